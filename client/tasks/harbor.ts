@@ -5,7 +5,7 @@ import { parse } from 'smol-toml';
 import { checked } from '../../domain/checked.js';
 import type { TaskRequest } from '../../domain/rl/task.js';
 import { readText } from '../text-files.js';
-import { hasBuildFile, readRecipe, type Recipe } from './environments.js';
+import { hasBuildFile, readRecipe, type Recipe } from './recipe.js';
 import { TaskFolder } from './folders.js';
 import { egressOf, type EnvironmentTable, resolveVariables, taskTomlSchema } from './task-toml.js';
 

@@ -12,6 +12,7 @@ export interface BuildOptions {
   readonly startCmd?: string;
   readonly readyCmd?: string;
   readonly cache: boolean;
+  readonly request?: object;
   readonly onLine?: (line: string) => void;
 }
 
@@ -65,14 +66,14 @@ export async function follow(api: Connection, buildPath: string, onLine?: (line:
   }
 }
 
-/** Returns the build's `name:tag`. */
-export async function build(
+/** Returns the build's path and its `name:tag`. */
+export async function startBuild(
   api: Connection,
   name: string,
   from: string,
   steps: readonly PackedStep[],
   options: BuildOptions,
-): Promise<string> {
+): Promise<{ path: string; reference: string }> {
   const image = isLocalImage(from) ? await imageArchive(from) : undefined;
   const [, fromTemplate] = /^template:(.+)$/.exec(from) ?? [];
   const source = image
@@ -102,7 +103,14 @@ export async function build(
     readyCmd,
     force: !options.cache,
     dockerDefaults: true,
+    ...options.request,
   });
-  await follow(api, buildPath, options.onLine);
-  return `${asked.names[0] ?? name}:${asked.tags[0] ?? asked.buildID}`;
+  return { path: buildPath, reference: `${asked.names[0] ?? name}:${asked.tags[0] ?? asked.buildID}` };
+}
+
+/** Returns the build's `name:tag`. */
+export async function build(...asked: Parameters<typeof startBuild>): Promise<string> {
+  const { path, reference } = await startBuild(...asked);
+  await follow(asked[0], path, asked[4].onLine);
+  return reference;
 }

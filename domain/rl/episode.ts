@@ -8,6 +8,7 @@ export const outcomeSchema = z.enum([
   'completed',
   'truncated',
   'agent_timeout',
+  'agent_error',
   'verifier_error',
   'infrastructure_error',
 ]);
@@ -21,6 +22,8 @@ export const episodeOptionsSchema = z.strictObject({
   idleSeconds: z.number().min(0).max(rlLimits.seconds).default(15),
   checkpointSeconds: z.number().min(0).max(rlLimits.seconds).default(60),
   lifetimeSeconds: secondsSchema.default(7 * 86400),
+  /** For an agent that breaks its verifier or its guest. By default, 0. */
+  agentErrorReward: z.number().optional(),
 });
 export type EpisodeOptions = z.infer<typeof episodeOptionsSchema>;
 
@@ -91,6 +94,8 @@ export const gradeSchema = z.object({
   reward: z.number().nullable(),
   rewards: z.record(z.string(), z.number()).nullable(),
   error: z.string().nullable(),
+  /** Why a reward may not mean what it says. */
+  warning: z.string().optional(),
   /** The start and the end of what the verifier printed. */
   output: z.string().optional(),
 });

@@ -5,7 +5,11 @@ import type { Egress } from '../network.js';
 import type { Pacing } from '../sandbox.js';
 import type { CommandDefaults } from '../template.js';
 import type { Decision, EpisodeOptions, EpisodeView, Grade, Outcome, Reset, StepResult } from './episode.js';
+import type { ActionSource } from './policy-messages.js';
 import type { Policy, RolloutState } from './rollout.js';
+
+export type * from './policy-messages.js';
+export type * from './rollout-messages.js';
 
 /** In the metadata of the sandboxes of episodes. The role is `setup`, `agent` or `verifier`. */
 export const metadataKeys = {
@@ -36,29 +40,6 @@ export interface Position {
   readonly generation: number;
   readonly nextIndex: number;
 }
-
-/** One use of a tool. A malformed one has no command, and is answered with its `fault`. */
-export interface ToolCall {
-  readonly id: string;
-  readonly name: string;
-  /** As the model wrote them. */
-  readonly arguments?: string;
-  readonly command?: string;
-  readonly fault?: string;
-}
-
-export interface Action extends Omit<Decision, 'command'> {
-  readonly calls: readonly ToolCall[];
-  readonly usage?: { readonly promptTokens?: number; readonly completionTokens?: number };
-}
-
-export type ActionSource =
-  | { readonly action: Action }
-  /** Of one that is waiting in the store. */
-  | { readonly actionId: string }
-  /** Not checked yet. */
-  | { readonly decision: unknown }
-  | { readonly solution: true };
 
 /** What sandboxes of one environment have in common. */
 export interface Image {
@@ -191,36 +172,3 @@ export interface StepDone {
 }
 
 export type Verdict = Pick<Grade, 'reward' | 'rewards' | 'error' | 'output'>;
-
-/** The argument of a user's policy activity. */
-export interface PolicyInput extends Position {
-  readonly episodeId: string;
-  readonly task: string;
-  readonly instruction: string;
-  /** The latest steps that fit in 256 KiB, oldest first. The whole of it is at `trajectory`. */
-  readonly history: readonly (StepResult & { readonly message?: string })[];
-  readonly trajectory: string;
-}
-
-export interface ModelTurn {
-  readonly source?: ActionSource;
-  readonly thinkingMs: number;
-  readonly ending?: 'truncated' | 'agent_timeout';
-}
-
-/** A group's episodes, as they are handed over to be published. */
-export interface FinishedGroup {
-  readonly group: number;
-  readonly taskId: string;
-  readonly preparedId: string;
-  readonly members: readonly { readonly member: number; readonly episodeId: string; readonly attempts: number }[];
-  /** Why it could not be set up. */
-  readonly error?: string;
-}
-
-/** Sent by a rollout's children as they end. */
-export interface Report {
-  readonly workflowId: string;
-  readonly error?: string;
-  readonly mayRetry?: boolean;
-}

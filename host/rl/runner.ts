@@ -1,27 +1,18 @@
 import { setTimeout as sleep } from 'node:timers/promises';
 import { ignore } from '../../domain/async.js';
-import { CoppiceError, hasType, messageOf } from '../../domain/errors.js';
+import { CoppiceError, messageOf } from '../../domain/errors.js';
 import type { Keys } from '../../domain/keys.js';
 import { actionOf, nothingRun, observationText, resultOf, toolName } from '../../domain/rl/actions.js';
 import type { Observation } from '../../domain/rl/episode.js';
-import { rlLimits } from '../../domain/rl/limits.js';
 import type { Action, StepCall, StepDone, TaskCall, Verdict } from '../../domain/rl/messages.js';
-import { noReward, readReward, verdictOf } from '../../domain/rl/rewards.js';
 import type { Environment, Task } from '../../domain/rl/task.js';
 import type { Sealed } from '../../domain/template.js';
 import type { RlCatalog } from '../../storage/rl/rl-catalog.js';
 import { sizeOfTurn, turnId } from '../../storage/rl/turns.js';
-import { isGuestError } from '../guest/agent.js';
 import type { Sandboxes } from '../sandboxes.js';
 import { type Job, quoted, rootUser, scratchFolder, Shell } from './shell.js';
 import { putEntries, takeArtifacts, unlessGuestError } from './transfers.js';
-
-const verifierLogs = '/logs/verifier';
-const rewardFiles = ['reward.json', 'reward.txt'] as const;
-
-/** What the guest or the task is to blame for, as against the cluster. */
-const isGuestsFault = (error: unknown): boolean =>
-  isGuestError(error) || hasType(error, 'BadRequest', 'Busy', 'Unauthorized');
+import { blamingGuest, isGuestsFault, judge, verifierLogs } from './verdict.js';
 
 async function awaitHealth(shell: Shell, check: NonNullable<Environment['healthcheck']>, key: string): Promise<void> {
   const graceEndsAt = Date.now() + 1000 * check.startPeriodSeconds;
@@ -170,15 +161,6 @@ export class TaskRunner {
     };
   }
 
-  async #blamingGuest<Value>(work: () => Promise<Value>): Promise<Value | { fault: string }> {
-    try {
-      return await work();
-    } catch (error) {
-      if (!isGuestsFault(error)) throw error;
-      return { fault: messageOf(error) };
-    }
-  }
-
   /** In the fork of the agent's sandbox. Gives the artifacts' name in the store if the verifier is a separate one. */
   async collect(call: TaskCall): Promise<{ artifactsId?: string; fault?: string }> {
     const { task, shell } = await this.#open(call);
@@ -186,7 +168,7 @@ export class TaskRunner {
       await shell.run({ key: `${call.sandboxId} collect ${at}`, command, user, timeoutMs: 1000 * timeoutSeconds });
     }
     if (!task.verifier.environment) return {};
-    return this.#blamingGuest(async () => {
+    return blamingGuest(async () => {
       const bundle = await takeArtifacts(shell.files, [
         { path: '/logs/artifacts', exclude: [] },
         ...task.verifier.artifacts,
@@ -199,7 +181,7 @@ export class TaskRunner {
   async placeTests(call: TaskCall, artifactsId?: string): Promise<{ fault?: string }> {
     const { task, shell } = await this.#open(call);
     const remove = (path: string) => shell.files.remove(path).catch(unlessGuestError('ENOENT', 'ENOTDIR'));
-    return this.#blamingGuest(async () => {
+    return blamingGuest(async () => {
       await this.#put(shell, '/', artifactsId);
       await Promise.all([verifierLogs, ...(task.verifier.files === undefined ? [] : ['/tests'])].map(remove));
       const logs = { path: verifierLogs, type: 'folder', mode: 0o777, content: Buffer.of() } as const;
@@ -220,25 +202,6 @@ export class TaskRunner {
       timeoutMs: 1000 * timeoutSeconds,
     };
     const seen = await shell.run({ ...job, outputPath: `${verifierLogs}/test-stdout.txt` });
-    return { ...(await this.#judge(shell, seen, task.verifier)), output: seen.output };
-  }
-
-  async #judge(
-    shell: Shell,
-    seen: Observation,
-    { timeoutSeconds, scoresExitCode }: Task['verifier'],
-  ): Promise<Verdict> {
-    // After a worker's restart, a deadline shows only as the signal.
-    if (seen.timedOut || seen.exitCode === 137)
-      return noReward(`The verifier was killed; its limit is ${timeoutSeconds} s`);
-    for (const name of rewardFiles) {
-      const read = await this.#blamingGuest(() =>
-        shell.files.readSmall(`${verifierLogs}/${name}`, rlLimits.rewardFileBytes).catch(unlessGuestError('ENOENT')),
-      );
-      if (read)
-        return 'fault' in read ? noReward(`Cannot read ${name}: ${read.fault}`) : readReward(name, read.toString());
-    }
-    if (scoresExitCode) return verdictOf({ reward: Number(seen.exitCode === 0) });
-    return noReward(`The verifier wrote no reward file. It printed: ${observationText(seen)}`);
+    return { ...(await judge(shell, seen, task.verifier)), output: seen.output };
   }
 }

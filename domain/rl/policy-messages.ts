@@ -1,0 +1,42 @@
+/** What policies are given, and what they give back. */
+import type { Decision, StepResult } from './episode.js';
+import type { Position } from './messages.js';
+
+/** One use of a tool. A malformed one has no command, and is answered with its `fault`. */
+export interface ToolCall {
+  readonly id: string;
+  readonly name: string;
+  /** As the model wrote them. */
+  readonly arguments?: string;
+  readonly command?: string;
+  readonly fault?: string;
+}
+
+export interface Action extends Omit<Decision, 'command'> {
+  readonly calls: readonly ToolCall[];
+  readonly usage?: { readonly promptTokens?: number; readonly completionTokens?: number };
+}
+
+export type ActionSource =
+  | { readonly action: Action }
+  /** Of one that is waiting in the store. */
+  | { readonly actionId: string }
+  /** Not checked yet. */
+  | { readonly decision: unknown }
+  | { readonly solution: true };
+
+/** The argument of a user's policy activity. */
+export interface PolicyInput extends Position {
+  readonly episodeId: string;
+  readonly task: string;
+  readonly instruction: string;
+  /** The latest steps that fit in 256 KiB, oldest first. The whole of it is at `trajectory`. */
+  readonly history: readonly (StepResult & { readonly message?: string })[];
+  readonly trajectory: string;
+}
+
+export interface ModelTurn {
+  readonly source?: ActionSource;
+  readonly thinkingMs: number;
+  readonly ending?: 'truncated' | 'agent_timeout';
+}
