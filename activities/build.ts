@@ -1,11 +1,11 @@
 import { Context } from '@temporalio/activity';
-import type { BaseRecipe, BuildRecord, BuildRef, LogEntry, Stage, StageCall, Step } from '../domain/build.js';
+import type { BaseRecipe, BuildRecord, BuildRef, Finish, LogEntry, Stage, StageCall, Step } from '../domain/build.js';
 import { CoppiceError } from '../domain/errors.js';
 import { type Host, stateOfHost } from '../domain/fleet.js';
 import type { Keys } from '../domain/keys.js';
 import { describePlatform, type Platform, samePlatform } from '../domain/machine.js';
 import { openCause } from '../domain/sealed-cause.js';
-import { baseTemplateName, type Sealed } from '../domain/template.js';
+import { baseTemplateName } from '../domain/template.js';
 import type { Builder } from '../host/templates/builder.js';
 import type { Catalog } from '../storage/catalog/catalog.js';
 import { asActivities } from './failures.js';
@@ -23,8 +23,7 @@ export function createBuildHostActivities(builder: Builder) {
       buildStep: (call: StageCall, from: Stage, step: Step) => builder.step(call, from, step, cancelled()),
 
       /** Needs the same. Also: the start command runs in the snapshot, which is durable. */
-      finalizeBuild: (call: StageCall, from: Stage, asked: { launch?: Sealed; minFreeDiskMb: number }) =>
-        builder.finalize(call, from, asked, cancelled()),
+      finalizeBuild: (call: StageCall, from: Stage, asked: Finish) => builder.finalize(call, from, asked, cancelled()),
     },
     'never',
   );

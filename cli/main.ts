@@ -52,8 +52,11 @@ withFlags(program.command('doctor'), 'dataDir', 'vmm')
 withFlags(program.command('setup'), 'vmm')
   .description('do the set-up of `up`, and start nothing')
   .option('--image', "for a container's image: all that a host needs, less the guests' files, which need mounts")
-  .action(async ({ image = false }: { image?: boolean }, command: Command) => {
-    await (await import('../infra/setup/setup.js')).setUp(configOf(command), { temporal: !image, vms: true, image });
+  .option('--buildkit', 'also make the image in which BuildKit runs, which is otherwise made on first need')
+  .action(async ({ image = false, buildkit }: { image?: boolean; buildkit?: boolean }, command: Command) => {
+    await (
+      await import('../infra/setup/setup.js')
+    ).setUp(configOf(command), { temporal: !image, vms: true, image, buildKit: buildkit });
   });
 
 withFlags(program.command('api'), 'port', 'listen', ...clusterFlags)

@@ -31,7 +31,7 @@ export function withFlags(command: Command, ...keys: readonly Flag[]): Command {
 }
 
 /** Variables of this family that are not settings. */
-const otherVariables = ['CONFIG', 'CHAT_API_KEY', 'REGISTRY_USERNAME', 'REGISTRY_PASSWORD'].map(
+const otherVariables = ['CONFIG', 'CHAT_API_KEY', 'REGISTRY', 'REGISTRY_USERNAME', 'REGISTRY_PASSWORD'].map(
   (name) => `COPPICE_${name}`,
 );
 

@@ -1,17 +1,18 @@
 import { existsSync } from 'node:fs';
 import { basename, join } from 'node:path';
-import type { Command } from 'commander';
+import { type Command, Option } from 'commander';
 import type { templateView } from '../api/templates/views.js';
 import type { Connection } from '../client/connection.js';
-import { readText } from '../client/text-files.js';
 import { printTable, repeated, whole } from './output.js';
 import { apiOf, withFlags } from './settings.js';
 import type { BuildOptions } from '../client/templates/build.js';
+import type { Builder } from '../client/templates/plan.js';
 
 interface DockerfileOptions extends BuildOptions {
   readonly file?: string;
   readonly from?: string;
   readonly buildArg?: string[];
+  readonly builder?: Builder;
 }
 
 const withBuildFlags = (command: Command): Command =>
@@ -41,17 +42,14 @@ async function buildDockerfile(
   folder: string,
   options: DockerfileOptions,
 ): Promise<void> {
-  const { build, isLocalImage, packSteps } = await import('../client/templates/build.js');
-  const { BuildContext } = await import('../client/templates/archives.js');
-  const { readDockerfile } = await import('../client/templates/dockerfile.js');
-  const file = options.file ?? join(folder, 'Dockerfile');
+  const { build } = await import('../client/templates/build.js');
+  const { planDockerfile } = await import('../client/templates/plan.js');
+  const { file = join(folder, 'Dockerfile'), from, builder } = options;
   if (!existsSync(file)) throw new Error(`There is no ${file}; name another with --file`);
-  const { from, steps, start, ignored } = readDockerfile(readText(file), buildArgumentsOf(options.buildArg ?? []));
-  if (options.from === undefined && isLocalImage(from)) throw new Error('FROM cannot name a path; give it with --from');
-  if (ignored.length > 0) console.error(`These mean nothing to a sandbox, and are left out: ${ignored.join(', ')}`);
-  const packed = await packSteps(steps, new BuildContext(folder, file));
-  const startCmd = options.startCmd ?? start;
-  console.log(await build(api, name, options.from ?? from, packed, { ...options, startCmd, onLine: console.error }));
+  const buildArguments = buildArgumentsOf(options.buildArg ?? []);
+  const plan = await planDockerfile(folder, { guest: 'sandbox', file, from, buildArguments, builder });
+  for (const notice of plan.notices ?? []) console.error(notice);
+  console.log(await build(api, name, plan, { ...options, onLine: console.error }));
 }
 
 const nameOfImage = (image: string): string =>
@@ -79,6 +77,13 @@ export function addTemplateCommands(program: Command): void {
     .option('-f, --file <path>', 'the Dockerfile (default: the one in the folder)')
     .option('--from <image>', 'use this in place of FROM: an image, ./a-layout-or-archive, or template:<name>')
     .option('--build-arg <name[=value]>', 'set an ARG; may be repeated', repeated)
+    .addOption(
+      new Option('--builder <which>', 'by default, the quick one where it equals Docker').choices([
+        'auto',
+        'quick',
+        'buildkit',
+      ]),
+    )
     .action((name: string, folder: string | undefined, options: DockerfileOptions, command: Command) =>
       buildDockerfile(apiOf(command), name, folder ?? '.', options),
     );
@@ -88,7 +93,12 @@ export function addTemplateCommands(program: Command): void {
     .action(async (image: string, name: string | undefined, options: BuildOptions, command: Command) => {
       const { build } = await import('../client/templates/build.js');
       console.log(
-        await build(apiOf(command), name ?? nameOfImage(image), image, [], { ...options, onLine: console.error }),
+        await build(
+          apiOf(command),
+          name ?? nameOfImage(image),
+          { from: image, steps: [] },
+          { ...options, onLine: console.error },
+        ),
       );
     });
 

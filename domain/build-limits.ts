@@ -14,6 +14,9 @@ export const buildLimits = {
   minFreeDiskMb: 512 << 10,
   /** Free on every disk that is made from an image, beyond what the build asks for. */
   workingDiskMb: 8 << 10,
+  /** A Dockerfile's extra space is rounded up to this, so that builds which ask for about as much share steps. */
+  diskStepMb: 10 << 10,
+  imagesPerDockerfile: 32,
   pullsAtOnce: 2,
   stepMs: 2 * 3600_000,
   readyMs: 600_000,

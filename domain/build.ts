@@ -24,6 +24,8 @@ export interface Step {
   /** By position. Commands and variables often hold tokens. */
   readonly args: Sealed;
   readonly upload?: Upload;
+  /** Stands for the upload in the cache, where a Dockerfile's COPY takes no notice of times. */
+  readonly contentHash?: string;
   readonly force: boolean;
 }
 
@@ -36,6 +38,8 @@ export const stageSchema = z.object({
   buildArguments: sealedSchema.optional(),
   /** `start` and `ready` commands. */
   launch: sealedSchema.optional(),
+  /** What its image asks of a Dockerfile that starts from it: SHELL, and ONBUILD, which may read the build context. */
+  inherited: z.object({ hasShell: z.boolean(), triggers: z.enum(['none', 'plain', 'copying']) }).optional(),
 });
 export type Stage = z.infer<typeof stageSchema>;
 
@@ -50,6 +54,34 @@ export interface TemplateSource {
   readonly stage: Stage;
   /** A snapshot of a sandbox has processes, and writes that have not reached its disk. */
   readonly isSandbox: boolean;
+}
+
+/** A Dockerfile for BuildKit. */
+export interface DockerfileSource {
+  readonly kind: 'dockerfile';
+  /** Holds `text`. */
+  readonly dockerfile: Sealed;
+  readonly buildArguments: Sealed;
+  /** Unpacked over each other, they make the build context. */
+  readonly context: readonly { readonly upload: Upload; readonly contentHash: string }[];
+  /** Each by the name that the Dockerfile has for it. */
+  readonly images: readonly { readonly name: string; readonly source: ImageSource | TemplateSource }[];
+}
+
+/** A `sandbox` has what E2B's clients count on. A `container` has only what Docker would give it. */
+export const guestKinds = ['sandbox', 'container'] as const;
+export type GuestKind = (typeof guestKinds)[number];
+
+/** Makes a build's steps mean what they do in a Dockerfile. */
+export interface DockerMeaning {
+  /** Of the finished template. */
+  readonly guest: GuestKind;
+  /** False for an image that is taken as it is. */
+  readonly hasDockerfile: boolean;
+  /** The `entrypoint` and `cmd` that the Dockerfile sets, each as JSON, where BuildKit is not there to read them. */
+  readonly commands: Sealed;
+  /** Makes the image's entry point and command the start command. */
+  readonly startsCommands: boolean;
 }
 
 export const buildStatuses = ['waiting', 'building', 'ready', 'error'] as const;
@@ -81,7 +113,8 @@ export const logEntrySchema = z.object({
 export type LogEntry = z.infer<typeof logEntrySchema>;
 
 export interface BaseRecipe extends Pick<BuildRecord, 'cpuCount' | 'memoryMb' | 'minFreeDiskMb'> {
-  readonly source: ImageSource | TemplateSource;
+  readonly source: ImageSource | TemplateSource | DockerfileSource;
+  readonly docker?: DockerMeaning;
   /** For an image that names no user or no working directory. */
   readonly fallback: { readonly user: string; readonly workdir: string };
 }
@@ -89,9 +122,18 @@ export interface BaseRecipe extends Pick<BuildRecord, 'cpuCount' | 'memoryMb' | 
 export interface BuildInput extends BuildRef {
   readonly base: BaseRecipe;
   readonly steps: readonly Step[];
+  /** The same build, should a host find that the steps might not give what Docker does. */
+  readonly viaBuildKit?: DockerfileSource;
   readonly launch?: Sealed;
   readonly force: boolean;
   readonly timeScale: number;
+}
+
+export interface Finish {
+  readonly launch?: Sealed;
+  readonly minFreeDiskMb: number;
+  /** A Dockerfile's steps run on a machine of the host's choice, so the template gets its size only now. */
+  readonly docker?: DockerMeaning & Pick<BuildRecord, 'cpuCount' | 'memoryMb'>;
 }
 
 export interface StageCall {

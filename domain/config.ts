@@ -88,6 +88,16 @@ const configSchema = z.object({
   networkSlots: whole(0, 1024).default(16),
 
   imageMap: z.string().optional(),
+  buildMemoryMb: whole(256, 1 << 20).default(4096),
+  buildCpus: whole(1, 32).optional(),
+
+  guestCaFile: path.optional(),
+  guestProxy: webUrl.optional(),
+  guestNoProxy: listOf(z.string().regex(/^[\w.:*/[\]-]+$/), 'host names or addresses').optional(),
+  guestAptProxy: webUrl.optional(),
+  guestPipIndex: webUrl.optional(),
+  guestNpmRegistry: webUrl.optional(),
+  guestGoProxy: webUrl.optional(),
 
   wait: durabilitySchema.default('held'),
   checkpointSeconds: whole(0, 86400).default(0),

@@ -10,6 +10,7 @@ export const errorTable = {
   WrongState: { status: 409, retryable: false },
   IdempotencyMismatch: { status: 409, retryable: false, code: 'idempotency_request_mismatch' },
   WrongPosition: { status: 409, retryable: false, code: 'wrong_position' },
+  NeedsBuildKit: { status: 422, retryable: false },
   SetupFailed: { status: 422, retryable: false },
   PolicyFailed: { status: 500, retryable: false },
   StaleEpoch: { status: 409, retryable: false },

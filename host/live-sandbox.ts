@@ -1,12 +1,13 @@
 import type { LogEntry } from '../domain/envd.js';
 import type { Keys } from '../domain/keys.js';
+import { defaultPath, hostName } from './guest/conventions.js';
 import { Guest } from './guest/guest.js';
 import { HealthCheck } from './health.js';
 import { Metrics } from './metrics.js';
 import type { Slot } from './network/slot.js';
+import type { Site } from './site.js';
 import type { VmRecord } from './vms.js';
 
-const defaultPath = '/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin';
 const maxLogEntries = 1000;
 const maxLogLength = 300;
 
@@ -32,18 +33,16 @@ export class LiveSandbox {
     public vm: VmRecord,
     readonly slot: Slot,
     keys: Keys,
+    site: Site,
   ) {
     const { sandboxId, templateId, defaults } = vm.tenant;
-    this.guest = new Guest(sandboxId);
+    this.guest = new Guest(sandboxId, (files) => site.equipSandbox(files));
     this.health = new HealthCheck(this.guest);
     this.metrics = new Metrics(this.guest, vm.tenant.machine.cpuCount, this.#closing.signal);
-    this.environment = {
-      PATH: defaultPath,
-      ...keys.unseal(defaults.environment),
-      E2B_SANDBOX: 'true',
-      E2B_SANDBOX_ID: sandboxId,
-      E2B_TEMPLATE_ID: templateId,
-    };
+    const given = { PATH: defaultPath, ...site.variables, ...keys.unseal(defaults.environment) };
+    this.environment = defaults.container
+      ? { HOSTNAME: hostName, ...given }
+      : { ...given, E2B_SANDBOX: 'true', E2B_SANDBOX_ID: sandboxId, E2B_TEMPLATE_ID: templateId };
   }
 
   get tenant(): VmRecord['tenant'] {

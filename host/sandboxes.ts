@@ -17,6 +17,7 @@ import type { Fences } from './fences.js';
 import { LiveSandbox } from './live-sandbox.js';
 import type { Networks } from './network/networks.js';
 import type { Learned, Slot } from './network/slot.js';
+import type { Site } from './site.js';
 import type { Spare, Spares } from './spares.js';
 import type { Tenant, VmRecord, Vms } from './vms.js';
 
@@ -39,6 +40,7 @@ export interface SandboxesParts {
   readonly spares: Spares;
   readonly fences: Fences;
   readonly keys: Keys;
+  readonly site: Site;
   readonly log: Logger;
   readonly guestWaitMs: number;
 }
@@ -116,7 +118,7 @@ export class Sandboxes extends EventEmitter<{ lost: [sandboxId: string]; pinned:
   }
 
   #enter(vm: VmRecord, slot: Slot): LiveSandbox {
-    const sandbox = new LiveSandbox(vm, slot, this.parts.keys);
+    const sandbox = new LiveSandbox(vm, slot, this.parts.keys, this.parts.site);
     this.#live.set(vm.tenant.sandboxId, sandbox);
     this.parts.admission.keep(vm.tenant.sandboxId, vm.tenant.machine.memoryMb);
     return sandbox;

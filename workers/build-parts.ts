@@ -1,4 +1,5 @@
 import { readFileSync } from 'node:fs';
+import { availableParallelism } from 'node:os';
 import { createBuildHostActivities } from '../activities/build.js';
 import type { Config } from '../domain/config.js';
 import { ImageMap } from '../domain/image-name.js';
@@ -10,6 +11,8 @@ import { Builder } from '../host/templates/builder.js';
 import type { Durability } from '../host/durability.js';
 import type { Sandboxes } from '../host/sandboxes.js';
 import type { Captures } from '../host/captures.js';
+import type { Site } from '../host/site.js';
+import { buildKitImage } from '../infra/setup/buildkit-image.js';
 import { guestFiles } from '../infra/setup/guest-files.js';
 import type { Catalog } from '../storage/catalog/catalog.js';
 import type { Fetcher } from '../storage/remote/fetcher.js';
@@ -23,6 +26,7 @@ export interface BuildHostParts extends BootParts {
   readonly sandboxes: Sandboxes;
   readonly captures: Captures;
   readonly keys: Keys;
+  readonly site: Site;
   readonly log: Logger;
 }
 
@@ -30,5 +34,12 @@ export function buildHostActivities(parts: BuildHostParts) {
   const { config } = parts;
   const guestVersion = `${guestFiles(config).version} ${config.kernel ? sha256(readFileSync(config.kernel)) : ''}`;
   const imageMap = new ImageMap(config.imageMap);
-  return createBuildHostActivities(new Builder({ ...parts, guestVersion, imageMap }));
+  const buildSize = {
+    // More than one emulated processor would only share a thread.
+    cpuCount:
+      config.buildCpus ?? (parts.vms.driver.platform.cpu === 'emulated' ? 1 : Math.min(4, availableParallelism())),
+    memoryMb: Math.min(config.buildMemoryMb, 2 * Math.floor(parts.admission.report().capacityMb / 4)),
+  };
+  const buildKitFiles = { ...buildKitImage(config), modules: guestFiles(config).modules };
+  return createBuildHostActivities(new Builder({ ...parts, guestVersion, imageMap, buildSize, buildKitFiles }));
 }

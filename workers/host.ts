@@ -28,6 +28,7 @@ import { Reconciler } from '../host/reconciler.js';
 import { TaskRunner } from '../host/rl/runner.js';
 import { Sandboxes } from '../host/sandboxes.js';
 import { createHostServer } from '../host/server.js';
+import { Site } from '../host/site.js';
 import { Spares } from '../host/spares.js';
 import { createDriver } from '../host/vmm/choose.js';
 import { Vms } from '../host/vms.js';
@@ -87,7 +88,7 @@ export async function run(config: Config, log: Logger): Promise<void> {
   const fences = new Fences(paths.fences);
   const generation = (): number => lease.generation;
   const networks = new Networks(config, new MachineFirewall(paths.home), log);
-  const shared = { hostId, vms, networks, storage, fences, log, guestWaitMs };
+  const shared = { hostId, vms, networks, storage, fences, log, guestWaitMs, site: new Site(config) };
   const spares = new Spares({ ...shared, admission, perTemplate: config.spareVms });
   admission.makeRoom = spares.clear.bind(spares);
   const sandboxes = new Sandboxes({ ...shared, generation, fetcher, admission, keys, spares });

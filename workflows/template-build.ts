@@ -37,7 +37,7 @@ class Build {
   step = 'base';
   #hostId: string | undefined;
 
-  constructor(private readonly input: BuildInput) {}
+  constructor(private input: BuildInput) {}
 
   #host(hostId: string, step: string, summary: string): BuildHostActivities {
     const { timeScale } = this.input;
@@ -64,10 +64,24 @@ class Build {
       stage = await this.#host(hostId, step, `${step}. ${next.type}`).buildStep({ buildId, step, force }, stage, next);
     }
     const host = this.#host(hostId, 'finalize', 'Finalize');
+    const { docker, cpuCount, memoryMb, minFreeDiskMb } = base;
     return host.finalizeBuild({ buildId, step: 'finalize', force }, stage, {
       launch,
-      minFreeDiskMb: base.minFreeDiskMb,
+      minFreeDiskMb,
+      docker: docker && { ...docker, cpuCount, memoryMb },
     });
+  }
+
+  async #attemptEitherWay(hostId: string): Promise<Stage> {
+    try {
+      return await this.#attempt(hostId);
+    } catch (error) {
+      const { buildId, base, viaBuildKit: source } = this.input;
+      if (!source || !hasType(error, 'NeedsBuildKit')) throw error;
+      await control.warnInBuildLog(buildId, `${problemOf(error).message}. Starting again with it`, this.step);
+      this.input = { ...this.input, base: { ...base, source }, steps: [], viaBuildKit: undefined };
+      return this.#attempt(hostId);
+    }
   }
 
   async run(): Promise<Stage> {
@@ -77,7 +91,7 @@ class Build {
       const wish = { memoryMb, platform: from?.machine.platform, hostId: this.#hostId ?? from?.snapshot.hostId };
       const hostId = (this.#hostId = await placing.chooseBuildHost(wish));
       try {
-        return await this.#attempt(hostId);
+        return await this.#attemptEitherWay(hostId);
       } catch (error) {
         if (isCancellation(error) || !isInterruption(error)) throw error;
         const cause = isSilence(error) ? `Host ${hostId} stopped answering` : problemOf(error).message;

@@ -1,8 +1,17 @@
 /** Checks the request that starts a build, and turns it into its workflow's input. */
 import { z } from 'zod';
 import { mapLimited } from '../../domain/async.js';
-import type { BaseRecipe, BuildInput, BuildRecord, StepType, Upload } from '../../domain/build.js';
-import { buildLimits, positional, stepTypes } from '../../domain/build.js';
+import type {
+  BuildInput,
+  BuildRecord,
+  DockerfileSource,
+  DockerMeaning,
+  ImageSource,
+  StepType,
+  TemplateSource,
+  Upload,
+} from '../../domain/build.js';
+import { buildLimits, guestKinds, positional, stepTypes } from '../../domain/build.js';
 import { CoppiceError } from '../../domain/errors.js';
 import type { ImageMap } from '../../domain/image-name.js';
 import { parse } from '../requests.js';
@@ -37,19 +46,52 @@ const registrySchema = z.discriminatedUnion('type', [
   z.object({ type: z.literal('aws') }),
 ]);
 
-export const recipeSchema = z.object({
+const sourceSchema = z.object({
   fromImage: z.string().optional(),
   fromTemplate: z.string().max(400).optional(),
   fromImageRegistry: registrySchema.optional(),
+  // Coppice's own.
+  fromImageUpload: hashSchema.optional(),
+});
+type Source = z.infer<typeof sourceSchema>;
+
+const buildKitSchema = z.strictObject({
+  text: z.string(),
+  buildArguments: z.record(z.string().regex(/^[^=\0]+$/), text).default({}),
+  context: z.array(hashSchema).max(buildLimits.steps).default([]),
+  images: z
+    .array(sourceSchema.extend({ name: z.string().regex(/^[\w.:@/[\]-]{1,512}$/) }))
+    .max(buildLimits.imagesPerDockerfile),
+});
+
+export const recipeSchema = sourceSchema.extend({
   steps: z.array(stepSchema).max(buildLimits.steps).default([]),
   startCmd: text.optional(),
   readyCmd: text.optional(),
   force: z.boolean().default(false),
-  // The last two are Coppice's own.
-  fromImageUpload: hashSchema.optional(),
+  // The last three are Coppice's own.
   dockerDefaults: z.boolean().default(false),
+  docker: z
+    .strictObject({
+      guest: z.enum(guestKinds),
+      hasDockerfile: z.boolean().default(true),
+      startsCommands: z.boolean().default(false),
+      entrypoint: z.array(text).optional(),
+      cmd: z.array(text).optional(),
+    })
+    .optional(),
+  buildKit: buildKitSchema.optional(),
 });
 type Recipe = z.infer<typeof recipeSchema>;
+
+/** With Docker's meaning, RUN and COPY have other arguments. */
+function dockerFaultOf(type: StepType, args: readonly string[]): string | undefined {
+  if (type === 'RUN') return args[0] ? undefined : 'takes a program and its arguments';
+  if (type !== 'COPY') return faultOf(type, args);
+  const [destination = '', owner = '', mode = '', ...sources] = args;
+  if (sources.length === 0) return 'takes a destination, an owner, a mode and sources';
+  return sources.map((source) => faultOf(type, [source, destination, owner, mode])).find(Boolean);
+}
 
 function faultOf(type: StepType, args: readonly string[]): string | undefined {
   const [first = '', second = '', , mode = ''] = args;
@@ -74,7 +116,7 @@ function faultOf(type: StepType, args: readonly string[]): string | undefined {
   }
 }
 
-function credentialsOf(registry: NonNullable<Recipe['fromImageRegistry']>): Record<string, string> {
+function credentialsOf(registry: NonNullable<Source['fromImageRegistry']>): Record<string, string> {
   if (registry.type === 'registry') return { username: registry.username, password: registry.password };
   if (registry.type === 'gcp') return { username: '_json_key', password: registry.serviceAccountJson };
   const remedy = 'give the username AWS and the output of `aws ecr get-login-password` as plain credentials';
@@ -91,9 +133,9 @@ async function sourceOf(
   services: Services,
   imageMap: ImageMap,
   templateId: string,
-  recipe: Recipe,
-): Promise<BaseRecipe['source']> {
-  const { fromImage, fromTemplate, fromImageUpload, fromImageRegistry } = recipe;
+  source: Source,
+): Promise<ImageSource | TemplateSource> {
+  const { fromImage, fromTemplate, fromImageUpload, fromImageRegistry } = source;
   if ([fromImage, fromTemplate, fromImageUpload].filter(Boolean).length > 1) {
     throw new CoppiceError('BadRequest', 'Give only one of fromImage, fromTemplate and fromImageUpload');
   }
@@ -107,6 +149,35 @@ async function sourceOf(
   const { snapshot, machine, defaults, launch, sandboxId } = (await services.catalog.templates.resolve(location.name))
     .build;
   return { ...location, stage: { snapshot, machine, defaults, launch }, isSandbox: sandboxId !== undefined };
+}
+
+async function dockerfileOf(
+  services: Services,
+  imageMap: ImageMap,
+  templateId: string,
+  { text: content, buildArguments, context, images }: z.infer<typeof buildKitSchema>,
+): Promise<DockerfileSource> {
+  return {
+    kind: 'dockerfile',
+    dockerfile: services.keys.seal({ text: content }),
+    buildArguments: services.keys.seal(buildArguments),
+    context: await mapLimited(context, 8, async (contentHash) => ({
+      contentHash,
+      upload: await requireUpload(services, templateId, contentHash, 'The build context'),
+    })),
+    images: await mapLimited(images, 8, async ({ name, ...source }) => ({
+      name,
+      source: await sourceOf(services, imageMap, templateId, source),
+    })),
+  };
+}
+
+function meaningOf({ keys }: Services, { entrypoint, cmd, ...rest }: NonNullable<Recipe['docker']>): DockerMeaning {
+  const lists = Object.entries({ entrypoint, cmd }).filter(([, list]) => list !== undefined);
+  return {
+    ...rest,
+    commands: keys.seal(Object.fromEntries(lists.map(([name, list]) => [name, JSON.stringify(list)]))),
+  };
 }
 
 export async function inputOf(
@@ -123,15 +194,21 @@ export async function inputOf(
   }
   const steps = await mapLimited([...recipe.steps.entries()], 8, async ([index, { type, args, filesHash, force }]) => {
     const what = `Step ${index + 1} (${type})`;
-    const fault = faultOf(type, args ?? []);
+    const fault = (recipe.docker ? dockerFaultOf : faultOf)(type, args ?? []);
     if (fault) throw new CoppiceError('BadRequest', `${what} ${fault}`);
     const upload = type === 'COPY' ? await requireUpload(services, templateId, filesHash ?? '', what) : undefined;
-    return { type, args: keys.seal(positional(args ?? [])), upload, force: force ?? false };
+    const contentHash = (recipe.docker && upload && filesHash) ?? undefined;
+    return { type, args: keys.seal(positional(args ?? [])), upload, contentHash, force: force ?? false };
   });
-  const source = await sourceOf(services, imageMap, templateId, recipe);
+  if (recipe.buildKit && !recipe.docker) throw new CoppiceError('BadRequest', 'buildKit needs docker');
+  const dockerfile = recipe.buildKit && (await dockerfileOf(services, imageMap, templateId, recipe.buildKit));
+  const namesSource = Boolean(recipe.fromImage ?? recipe.fromTemplate ?? recipe.fromImageUpload);
+  const source = dockerfile && !namesSource ? dockerfile : await sourceOf(services, imageMap, templateId, recipe);
+  const viaBuildKit = source === dockerfile ? undefined : dockerfile;
+  const docker = recipe.docker && meaningOf(services, recipe.docker);
   const fallback = recipe.dockerDefaults ? { user: 'root', workdir: '/' } : { user: 'user', workdir: '' };
   const { startCmd: start = '', readyCmd: ready = '', force } = recipe;
   const launch = start || ready ? keys.seal({ start, ready }) : undefined;
-  const base = { source, fallback, cpuCount, memoryMb, minFreeDiskMb };
-  return { templateId, buildId, base, steps, launch, force, timeScale: config.timeScale };
+  const base = { source, docker, fallback, cpuCount, memoryMb, minFreeDiskMb };
+  return { templateId, buildId, base, steps, viaBuildKit, launch, force, timeScale: config.timeScale };
 }

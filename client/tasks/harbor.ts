@@ -33,7 +33,7 @@ function readInstruction(folder: string): string {
 
 async function readEnvironment(task: string, context: 'environment' | 'tests', field: string, table: EnvironmentTable) {
   const env = resolveVariables(`${field}.env`, table.env);
-  const recipe = await readRecipe(join(task, context), table, env);
+  const recipe = await readRecipe(join(task, context), table);
   const files =
     context === 'environment' && !hasBuildFile(join(task, context)) ? new TaskFolder(task, context) : undefined;
   const { workdir, healthcheck: check } = table;

@@ -1,11 +1,21 @@
-/** The archives that `coppice template` uploads: the files of a COPY, and local images. */
+/** The archives that `coppice template` uploads: build contexts, the files of a COPY, and local images. */
 import { createHash } from 'node:crypto';
-import { createReadStream, existsSync, lstatSync, readdirSync, readlinkSync, realpathSync, statSync } from 'node:fs';
+import {
+  createReadStream,
+  existsSync,
+  lstatSync,
+  readdirSync,
+  readlinkSync,
+  realpathSync,
+  type Stats,
+  statSync,
+} from 'node:fs';
 import { createRequire } from 'node:module';
-import { basename, dirname, join, posix, relative } from 'node:path';
+import { basename, dirname, join, posix } from 'node:path';
 import { minimatch } from 'minimatch';
 import { create } from 'tar';
 import { readText } from '../text-files.js';
+import { NotQuick } from './quick.js';
 
 export interface Archive {
   /** Of names, modes and content, and not of times. */
@@ -21,48 +31,32 @@ const dockerignore = createRequire(import.meta.url)('@balena/dockerignore') as (
   ignorecase: boolean;
 }) => Ignorer;
 
-/** Remembers nothing, so each hard link is packed as a file: entries are renamed, and a link's target would not be. */
+/** Remembers nothing, so each hard link is packed as a file, which can be unpacked alone. */
 class NoLinks extends Map<`${number}:${number}`, string> {
   override set(): this {
     return this;
   }
 }
 
-/** Paths under a folder, each with its name in the archive. One path may have several names. */
-type Names = readonly (readonly [path: string, name: string])[];
-
-async function hashOf(cwd: string, names: Names): Promise<string> {
+async function hashOf(cwd: string, paths: readonly string[], nameOf = (path: string) => path): Promise<string> {
   const hash = createHash('sha256');
-  for (const [path, name] of names) {
+  for (const path of paths) {
     const facts = lstatSync(join(cwd, path));
     const link = facts.isSymbolicLink() ? readlinkSync(join(cwd, path)) : '';
-    hash.update(JSON.stringify([name, facts.mode, facts.isFile() ? facts.size : 0, link]));
+    hash.update(JSON.stringify([nameOf(path), facts.mode, facts.isFile() ? facts.size : 0, link]));
     if (facts.isFile()) for await (const data of createReadStream(join(cwd, path))) hash.update(data as Buffer);
   }
   return hash.digest('hex');
 }
 
-async function archiveOf(cwd: string, names: Names, gzip: boolean): Promise<Archive> {
-  const open = () => {
-    const unused = new Map<string, string[]>();
-    for (const [path, name] of names) unused.set(path, [...(unused.get(path) ?? []), name]);
-    return create(
-      {
-        cwd,
-        gzip,
-        strict: true,
-        noDirRecurse: true,
-        linkCache: new NoLinks(),
-        onWriteEntry(entry) {
-          entry.path = unused.get(relative(cwd, entry.absolute))?.shift() ?? entry.path;
-        },
-      },
-      // The prefix keeps a name that starts with @ from meaning "the entries of this archive".
-      names.map(([path]) => `./${path}`),
-    );
-  };
-  return { hash: await hashOf(cwd, names), open };
+async function archiveOf(cwd: string, paths: readonly string[], gzip: boolean): Promise<Archive> {
+  // The prefix keeps a name that starts with @ from meaning "the entries of this archive".
+  const names = paths.map((path) => `./${path}`);
+  const open = () => create({ cwd, gzip, strict: true, noDirRecurse: true, linkCache: new NoLinks() }, names);
+  return { hash: await hashOf(cwd, paths), open };
 }
+
+const maxSources = 256;
 
 /** The folder that a Dockerfile copies from, less what `<Dockerfile>.dockerignore` names, or else `.dockerignore`. */
 export class BuildContext {
@@ -88,61 +82,49 @@ export class BuildContext {
       : [];
   }
 
-  #isFolder(path: string): boolean {
-    return lstatSync(join(this.#folder, path)).isDirectory();
+  #factsOf(path: string): Stats {
+    return lstatSync(join(this.#folder, path));
   }
 
   /** The path and all under it. An ignored folder stays if an exception keeps something in it. */
   #walk(path: string): string[] {
+    const facts = this.#factsOf(path);
+    if (!facts.isFile() && !facts.isDirectory() && !facts.isSymbolicLink()) return [];
     const isIgnored = path !== '.' && this.#ignorer.ignores(path);
-    const mayHold = this.#isFolder(path) && (!isIgnored || this.#hasExceptions);
+    const mayHold = facts.isDirectory() && (!isIgnored || this.#hasExceptions);
     const inside = mayHold ? this.#children(path).flatMap((child) => this.#walk(child)) : [];
     return isIgnored && inside.length === 0 ? [] : [path, ...inside];
   }
 
-  /** A link that a source names is followed, as long as it stays in the context. */
-  #match(source: string): { name: string; paths: string[] }[] {
+  #match(source: string): string[] {
     let matches = ['.'];
     for (const part of posix.resolve('/', source).split('/').filter(Boolean)) {
       const fits = (name: string) =>
         name === part ||
         minimatch(name, part, { dot: true, nobrace: true, noext: true, nonegate: true, nocomment: true });
       matches = matches.flatMap((path) => this.#children(path)).filter((path) => fits(basename(path)));
+      if (matches.some((path) => this.#factsOf(path).isSymbolicLink())) throw new NotQuick(`the link ${source}`);
     }
-    return matches.flatMap((match) => {
-      if (match !== '.' && !this.#isFolder(match) && this.#ignorer.ignores(match)) return [];
-      if (!existsSync(join(this.#folder, match))) throw new Error(`COPY: '${match}' is a link to nothing`);
-      const path = relative(this.#folder, realpathSync(join(this.#folder, match))) || '.';
-      if (/^\.\.(\/|$)/.test(path)) throw new Error(`COPY: '${match}' is a link that leaves the build context`);
-      const paths = this.#walk(path);
-      return paths.length > 0 ? [{ name: basename(match), paths }] : [];
-    });
+    return matches;
   }
 
-  /** Returns the archive, and the source in it that stands for all of `sources`. */
-  async pack(sources: readonly string[], isAdd: boolean): Promise<Archive & { source: string }> {
-    const matches = sources.flatMap((source) => this.#match(source));
-    const missing = sources.find(
-      (source) => (matches.length === 0 || !/[*?[]/.test(source)) && this.#match(source).length === 0,
-    );
-    if (missing !== undefined) throw new Error(`COPY: nothing in ${this.#folder} matches '${missing}'`);
-    const names = new Map<string, Names[number]>();
-    const add = (path: string, name: string) => names.set(`${path}\0${name}`, [path, name]);
-    for (const {
-      name,
-      paths: [top = '', ...inside],
-    } of matches) {
-      if (isAdd && /\.(tar(\.(gz|bz2|xz|zst))?|tgz)$/.test(name)) {
-        throw new Error(`ADD: unpacking '${name}' is not supported; COPY it and RUN tar`);
-      }
-      if (!this.#isFolder(top)) add(top, name);
-      for (const path of inside) add(path, relative(top, path));
-    }
-    // An archive needs an entry, and the folder itself changes nothing.
-    if (names.size === 0) add('', '.');
-    const [only] = matches;
-    const isOneFile = matches.length === 1 && only && !this.#isFolder(only.paths[0] ?? '');
-    return { ...(await archiveOf(this.#folder, [...names.values()], true)), source: isOneFile ? only.name : '.' };
+  /** For one COPY: what its sources stand for, and an archive of those at their places in the context. */
+  async pack(sources: readonly string[]): Promise<{ paths: string[]; archive: Archive }> {
+    const trees = sources.flatMap((source) => {
+      const found = this.#match(source).map((path) => this.#walk(path));
+      if (found.flat().length === 0) throw new NotQuick(`${source}, which is not in the build context`);
+      return found.filter((tree) => tree.length > 0);
+    });
+    const all = trees.flat();
+    if (trees.length > maxSources) throw new NotQuick(`a COPY of more than ${maxSources} sources`);
+    if (new Set(all).size < all.length) throw new NotQuick('sources that overlap');
+    const special = all.find((path) => this.#factsOf(path).mode & 0o7000);
+    if (special !== undefined) throw new NotQuick(`the mode of ${special}`);
+    return { paths: trees.map(([top = '']) => top), archive: await archiveOf(this.#folder, all, true) };
+  }
+
+  packAll(): Promise<Archive> {
+    return archiveOf(this.#folder, this.#walk('.'), true);
   }
 }
 
@@ -151,16 +133,12 @@ export async function imageArchive(given: string): Promise<Archive> {
   if (!existsSync(given)) throw new Error(`There is no file or folder ${given}`);
   const path = realpathSync(given);
   if (!statSync(path).isDirectory()) {
-    return { hash: await hashOf(dirname(path), [[basename(path), '']]), open: () => createReadStream(path) };
+    return { hash: await hashOf(dirname(path), [basename(path)], () => ''), open: () => createReadStream(path) };
   }
   if (!existsSync(join(path, 'oci-layout')))
     throw new Error(`${given} is not an OCI layout: it has no file oci-layout`);
   const blobs = readdirSync(join(path, 'blobs'), { recursive: true, encoding: 'utf8' }).map((name) =>
     join('blobs', name),
   );
-  return archiveOf(
-    path,
-    ['oci-layout', 'index.json', ...blobs.sort()].map((name) => [name, name]),
-    false,
-  );
+  return archiveOf(path, ['oci-layout', 'index.json', ...blobs.sort()], false);
 }

@@ -1,8 +1,9 @@
 /** Drives one build through the same routes as E2B's SDKs. */
 import { setTimeout as sleep } from 'node:timers/promises';
+import { parseImageName } from '../../domain/image-name.js';
 import type { Connection } from '../connection.js';
-import { type Archive, type BuildContext, imageArchive } from './archives.js';
-import type { DockerStep } from './dockerfile.js';
+import { type Archive, imageArchive } from './archives.js';
+import type { BuildPlan } from './plan.js';
 
 export interface BuildOptions {
   readonly tag?: string[];
@@ -16,12 +17,6 @@ export interface BuildOptions {
   readonly onLine?: (line: string) => void;
 }
 
-export interface PackedStep {
-  readonly type: string;
-  readonly args: readonly string[];
-  readonly archive?: Archive;
-}
-
 interface Status {
   readonly status: string;
   readonly reason?: { readonly message: string };
@@ -31,25 +26,58 @@ interface Status {
 const pollEveryMs = 250;
 
 /** No image's name starts so. */
-export const isLocalImage = (image: string): boolean => /^\.{0,2}\//.test(image);
+const isLocalImage = (image: string): boolean => /^\.{0,2}\//.test(image);
 
-export async function packSteps(steps: readonly DockerStep[], context: BuildContext): Promise<PackedStep[]> {
-  const packed: PackedStep[] = [];
-  for (const step of steps) {
-    if (step.type === 'COPY') {
-      const archive = await context.pack(step.sources, step.isAdd);
-      packed.push({ type: 'COPY', args: [archive.source, step.destination, step.owner, step.mode], archive });
-    } else packed.push(step);
-  }
-  return packed;
-}
+const registryOf = (image: string): string => parseImageName(image).registry;
+const isPulled = (from: string): boolean => !isLocalImage(from) && !from.startsWith('template:');
 
-/** From variables, since `ps` would show a flag. */
-function credentials() {
-  const { COPPICE_REGISTRY_USERNAME: username, COPPICE_REGISTRY_PASSWORD: password } = process.env;
+/** From variables, since `ps` would show a flag. `all` are the build's sources: a login goes to only one registry. */
+function credentialsFor(image: string, all: readonly string[]) {
+  const {
+    COPPICE_REGISTRY: named,
+    COPPICE_REGISTRY_USERNAME: username,
+    COPPICE_REGISTRY_PASSWORD: password,
+  } = process.env;
   if (!username && !password) return undefined;
   if (!username || !password) throw new Error('Set both COPPICE_REGISTRY_USERNAME and COPPICE_REGISTRY_PASSWORD');
-  return { type: 'registry', username, password };
+  const registries = new Set(named ? [registryOf(`${named}/image`)] : all.filter(isPulled).map(registryOf));
+  if (registries.size > 1) {
+    throw new Error(`The build pulls from ${[...registries].join(' and ')}; set COPPICE_REGISTRY to the login's`);
+  }
+  return registries.has(registryOf(image)) ? { type: 'registry', username, password } : undefined;
+}
+
+/** The request that starts the build, less its options, and the archives that it names. */
+async function requestOf({
+  from,
+  steps,
+  buildKit,
+  docker,
+}: BuildPlan): Promise<{ request: object; archives: Archive[] }> {
+  const archives = [...steps.flatMap(({ archive }) => archive ?? []), ...(buildKit?.context ?? [])];
+  const all = [...new Set([from ?? [], (buildKit?.images ?? []).map((image) => image.from)].flat())];
+  const sources = new Map<string | undefined, object>();
+  for (const source of all) {
+    const image = isLocalImage(source) ? await imageArchive(source) : undefined;
+    if (image) {
+      archives.push(image);
+      sources.set(source, { fromImageUpload: image.hash });
+    } else if (isPulled(source))
+      sources.set(source, { fromImage: source, fromImageRegistry: credentialsFor(source, all) });
+    else sources.set(source, { fromTemplate: source.slice('template:'.length) });
+  }
+  const request = {
+    ...sources.get(from),
+    steps: steps.map(({ type, args, archive }) => ({ type, args, filesHash: archive?.hash })),
+    dockerDefaults: true,
+    docker,
+    buildKit: buildKit && {
+      ...buildKit,
+      context: buildKit.context.map(({ hash }) => hash),
+      images: buildKit.images.map((image) => ({ name: image.name, ...sources.get(image.from) })),
+    },
+  };
+  return { request, archives: [...new Map(archives.map((archive) => [archive.hash, archive])).values()] };
 }
 
 export async function follow(api: Connection, buildPath: string, onLine?: (line: string) => void): Promise<void> {
@@ -70,25 +98,17 @@ export async function follow(api: Connection, buildPath: string, onLine?: (line:
 export async function startBuild(
   api: Connection,
   name: string,
-  from: string,
-  steps: readonly PackedStep[],
+  plan: BuildPlan,
   options: BuildOptions,
 ): Promise<{ path: string; reference: string }> {
-  const image = isLocalImage(from) ? await imageArchive(from) : undefined;
-  const [, fromTemplate] = /^template:(.+)$/.exec(from) ?? [];
-  const source = image
-    ? { fromImageUpload: image.hash }
-    : fromTemplate
-      ? { fromTemplate }
-      : { fromImage: from, fromImageRegistry: credentials() };
+  const { request, archives } = await requestOf(plan);
   const { tag: tags, cpus: cpuCount, memoryMb: memoryMB, freeDiskMb: minFreeDiskMb, startCmd, readyCmd } = options;
   const asked = await api.call<{ templateID: string; buildID: string; names: string[]; tags: string[] }>(
     'POST',
     '/v3/templates',
     { name, tags, cpuCount, memoryMB, minFreeDiskMb },
   );
-  for (const archive of [image, ...steps.map((step) => step.archive)]) {
-    if (!archive) continue;
+  for (const archive of archives) {
     const link = await api.call<{ present: boolean; url: string }>(
       'GET',
       `/templates/${asked.templateID}/files/${archive.hash}`,
@@ -97,12 +117,10 @@ export async function startBuild(
   }
   const buildPath = `/templates/${asked.templateID}/builds/${asked.buildID}`;
   await api.call('POST', `/v2${buildPath}`, {
-    ...source,
-    steps: steps.map(({ type, args, archive }) => ({ type, args, filesHash: archive?.hash })),
+    ...request,
     startCmd,
     readyCmd,
     force: !options.cache,
-    dockerDefaults: true,
     ...options.request,
   });
   return { path: buildPath, reference: `${asked.names[0] ?? name}:${asked.tags[0] ?? asked.buildID}` };
@@ -111,6 +129,6 @@ export async function startBuild(
 /** Returns the build's `name:tag`. */
 export async function build(...asked: Parameters<typeof startBuild>): Promise<string> {
   const { path, reference } = await startBuild(...asked);
-  await follow(asked[0], path, asked[4].onLine);
+  await follow(asked[0], path, asked[3].onLine);
   return reference;
 }

@@ -30,6 +30,8 @@ const operations = {
   addWatch: 23,
   diskUsage: 24,
   sync: 25,
+  becomeContainer: 26,
+  setMode: 27,
 } as const;
 
 export const maxDataBytes = 256 << 10;

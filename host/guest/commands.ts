@@ -8,7 +8,7 @@ import { bytes, GuestProtocolError, text, texts, u32, u64 } from './fields.js';
 const maxCommands = 1024;
 const maxRememberedExits = 128;
 const maxLabelsBytes = 16 << 20;
-const flags = { stdin: 1, terminal: 2 };
+const flags = { stdin: 1, terminal: 2, isolated: 4 };
 const stages = { running: 0, ended: 1, acknowledged: 2 };
 const failedSteps = { user: 2, directory: 3, program: 4 };
 
@@ -38,6 +38,8 @@ export interface Launch extends Omit<CommandLabel, 'terminal'> {
   readonly environment: Readonly<Record<string, string>>;
   readonly stdin: boolean;
   readonly terminal?: { readonly cols: number; readonly rows: number };
+  /** As a Dockerfile's RUN is: all that it starts ends with it. Only a guest that became a container can do this. */
+  readonly isIsolated?: boolean;
   /** 0 means none. */
   readonly timeoutMs: number;
 }
@@ -93,7 +95,7 @@ export class Commands {
       bytes(id),
       bytes(Buffer.from(JSON.stringify(label))),
       u64(launch.timeoutMs),
-      u32(terminal ? flags.terminal : launch.stdin ? flags.stdin : 0),
+      u32((terminal ? flags.terminal : launch.stdin ? flags.stdin : 0) | (launch.isIsolated ? flags.isolated : 0)),
       u32(terminal?.cols ?? 0),
       u32(terminal?.rows ?? 0),
       text(launch.user),

@@ -99,6 +99,11 @@ export class GuestFiles {
     await this.agent('remove', text(path));
   }
 
+  /** Agents of format 1 answer ENOSYS. */
+  async setMode(path: string, mode: number): Promise<void> {
+    await this.agent('setMode', text(path), u32(mode));
+  }
+
   /** Replaces the whole set. */
   async setMetadata(path: string, metadata: Readonly<Record<string, string>>): Promise<void> {
     const pairs = Object.entries(metadata).flatMap(([key, value]) => [text(key), bytes(Buffer.from(value))]);

@@ -16,7 +16,11 @@ export class Guest {
   readonly commands = new Commands(this.agent);
   readonly files = new GuestFiles(this.agent);
 
-  constructor(private readonly sandboxId: string) {}
+  /** `prepare` runs once, before the guest counts as ready. */
+  constructor(
+    private readonly sandboxId: string,
+    private readonly prepare?: (files: GuestFiles) => Promise<void>,
+  ) {}
 
   /** Its kernel and its agent run. */
   get greeted(): Promise<void> {
@@ -35,7 +39,7 @@ export class Guest {
       if (this.#hasConnected) return void freshened.catch(ignore);
       this.#hasConnected = true;
       this.#greeted.resolve();
-      Promise.all([freshened, this.commands.load()]).then(() => {
+      Promise.all([freshened, this.commands.load(), this.prepare?.(this.files)]).then(() => {
         this.#ready.resolve();
       }, this.#ready.reject);
     });

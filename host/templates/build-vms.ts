@@ -10,11 +10,14 @@ import type { Admission } from '../admission.js';
 import type { BootParts } from '../base-template.js';
 import { Guest } from '../guest/guest.js';
 import type { Slot } from '../network/slot.js';
+import type { Site } from '../site.js';
 import type { StepLog } from './log.js';
+import { Shell } from './shell.js';
 
 export interface BuildVmParts extends BootParts {
   readonly fetcher: Fetcher;
   readonly admission: Admission;
+  readonly site: Site;
 }
 
 export type Origin =
@@ -30,7 +33,7 @@ export interface Job {
 }
 
 /** Says whether it changed the guest. If not, the snapshot that was restored still stands for it. */
-export type GuestWork = (guest: Guest) => Promise<'changed' | 'unchanged'>;
+export type GuestWork = (shell: Shell) => Promise<'changed' | 'unchanged'>;
 
 /** Each step has a VM of its own, which ends as a snapshot or not at all. So a step that is cut short leaves no trace. */
 export class BuildVms {
@@ -75,9 +78,15 @@ export class BuildVms {
     await vms.boot(vmId, machine, slot, diskFile);
   }
 
-  async #live(vmId: string, origin: Origin, machine: Machine, { signal }: Job, work: GuestWork): Promise<SnapshotRef> {
-    const { hostId, vms, networks, storage, guestWaitMs } = this.parts;
-    const guest = new Guest('template');
+  async #live(
+    vmId: string,
+    origin: Origin,
+    machine: Machine,
+    { log, signal }: Job,
+    work: GuestWork,
+  ): Promise<SnapshotRef> {
+    const { hostId, vms, networks, storage, site, guestWaitMs } = this.parts;
+    const guest = new Guest('template', (files) => site.equipBuild(files));
     const abort = (): void => guest.close(signal.reason as Error);
     signal.throwIfAborted();
     const slot = await networks.take();
@@ -90,7 +99,7 @@ export class BuildVms {
       await within(4 * guestWaitMs, "The guest's start", guest.ready).catch((error: unknown) => {
         throw new CoppiceError('VmFailed', messageOf(error));
       });
-      if ((await work(guest)) === 'unchanged' && 'restore' in origin) {
+      if ((await work(new Shell(guest, log, site.variables))) === 'unchanged' && 'restore' in origin) {
         guest.detach();
         await vms.remove(vmId);
         return origin.restore;

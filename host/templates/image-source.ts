@@ -1,4 +1,4 @@
-/** Brings an image, from wherever it is, into an OCI layout in a build's own folder. */
+/** Brings an image, from wherever it is, into a build's own folder. */
 import { createWriteStream, existsSync } from 'node:fs';
 import { mkdir, rm, writeFile } from 'node:fs/promises';
 import { join } from 'node:path';
@@ -9,15 +9,14 @@ import { CoppiceError, messageOf } from '../../domain/errors.js';
 import { fullNameOf, type ImageMap } from '../../domain/image-name.js';
 import { type Keys, sha256 } from '../../domain/keys.js';
 import type { Uploads } from '../../storage/catalog/uploads.js';
+import { type ImageConfig, readImageConfig } from './image-config.js';
 import { noRoomForImage, runProgram, spareDiskBytes, type Workplace } from './programs.js';
-
-/** Relative to the build's folder, whose path may hold a colon. */
-export const pulledImage = 'layout:image';
 
 export interface FoundImage {
   /** Changes when the image does. */
   readonly digest: string;
-  pull(place: Workplace): Promise<void>;
+  /** `destination` is as skopeo names it. */
+  pull(place: Workplace, destination: string): Promise<ImageConfig>;
 }
 
 export interface ImageParts {
@@ -33,17 +32,22 @@ const skopeo = ({ folder }: Workplace) => [
   `--tmpdir=${folder}`,
 ];
 
-async function copy(place: Workplace, failure: string, from: string, flags: readonly string[] = []): Promise<void> {
+export async function copyImage(
+  place: Workplace,
+  failure: string,
+  from: string,
+  destination: string,
+  flags: readonly string[] = [],
+): Promise<ImageConfig> {
+  // From the source, since an OCI layout has no place for SHELL and ONBUILD.
+  const inspect = ['inspect', '--config', '--raw', '--retry-times=2', ...flags.map((flag) => `--${flag}`), from];
+  const config = readImageConfig(await runProgram(place, failure, [...skopeo(place), ...inspect]));
   // Every umoci reads gzip, and older ones read no zstd.
-  const options = [
-    '--quiet',
-    '--retry-times=3',
-    '--remove-signatures',
-    '--dest-compress-format=gzip',
-    '--dest-compress-level=1',
-  ];
+  const compression = destination.startsWith('oci:') ? ['--dest-compress-format=gzip', '--dest-compress-level=1'] : [];
   const sourceFlags = flags.map((flag) => `--src-${flag}`);
-  await runProgram(place, failure, [...skopeo(place), 'copy', ...options, ...sourceFlags, from, `oci:${pulledImage}`]);
+  const options = ['--quiet', '--retry-times=3', '--remove-signatures', ...compression, ...sourceFlags];
+  await runProgram(place, failure, [...skopeo(place), 'copy', ...options, from, destination]);
+  return config;
 }
 
 const layoutFile = /^(\.\/)?(oci-layout|index\.json|blobs\/sha(256|512)\/[0-9a-f]{64,128})$/;
@@ -51,7 +55,12 @@ const maxLayoutFiles = 4096;
 const maxUnpackedBytes = buildLimits.uploadBytes;
 
 /** Only plain files with the names of a layout are taken out, so no link or path in the archive means anything. */
-async function pullUpload(place: Workplace, uploads: Uploads, upload: Upload): Promise<void> {
+async function pullUpload(
+  place: Workplace,
+  uploads: Uploads,
+  upload: Upload,
+  destination: string,
+): Promise<ImageConfig> {
   const [file, cwd] = [join(place.folder, 'upload.tar'), join(place.folder, 'upload')];
   const failure = 'The upload is not an OCI or Docker archive of one image';
   await pipeline(uploads.read(upload), createWriteStream(file), { signal: place.signal });
@@ -75,8 +84,10 @@ async function pullUpload(place: Workplace, uploads: Uploads, upload: Upload): P
   });
   place.signal.throwIfAborted();
   if (bytes > room) throw noRoomForImage();
-  await copy(place, failure, existsSync(join(cwd, 'index.json')) ? 'oci:upload' : 'docker-archive:upload.tar');
+  const from = existsSync(join(cwd, 'index.json')) ? 'oci:upload' : 'docker-archive:upload.tar';
+  const config = await copyImage(place, failure, from, destination);
   for (const path of [file, cwd]) await rm(path, { recursive: true });
+  return config;
 }
 
 /** Credentials go into `authFile`, which the caller deletes: on a command line `ps` would show them. */
@@ -87,7 +98,7 @@ export async function findImage(
   authFile: string,
 ): Promise<FoundImage> {
   if (source.kind === 'archive') {
-    return { digest: `upload:${source.upload.sha256}`, pull: (at) => pullUpload(at, uploads, source.upload) };
+    return { digest: `upload:${source.upload.sha256}`, pull: (at, to) => pullUpload(at, uploads, source.upload, to) };
   }
   const failure = `Cannot pull '${source.name}'`;
   const inspect = async (from: string, flags: readonly string[] = []): Promise<string> => {
@@ -99,7 +110,10 @@ export async function findImage(
     throw new CoppiceError('BadRequest', `${failure}: COPPICE_IMAGE_MAP differs between the API and this host`);
   }
   if (location.kind === 'local') {
-    return { digest: await inspect(location.reference), pull: (at) => copy(at, failure, location.reference) };
+    return {
+      digest: await inspect(location.reference),
+      pull: (at, to) => copyImage(at, failure, location.reference, to),
+    };
   }
 
   const { image, isMapped, isPlainHttp } = location;
@@ -113,5 +127,8 @@ export async function findImage(
   } else if (!isMapped) flags.push('no-creds');
   const digest = await inspect(`docker://${fullNameOf(image)}`, flags);
   // By digest, in case the tag has moved since.
-  return { digest, pull: (at) => copy(at, failure, `docker://${fullNameOf({ ...image, digest })}`, flags) };
+  return {
+    digest,
+    pull: (at, to) => copyImage(at, failure, `docker://${fullNameOf({ ...image, digest })}`, to, flags),
+  };
 }

@@ -2,8 +2,9 @@
 import { setTimeout as sleep } from 'node:timers/promises';
 import { ignore } from '../../domain/async.js';
 import { buildLimits } from '../../domain/build.js';
+import { defaultPath } from '../guest/conventions.js';
 import type { Job } from './build-vms.js';
-import { commandFailed, type Context, defaultPath, type Shell, shortened } from './shell.js';
+import { commandFailed, type Context, type Shell, shortened } from './shell.js';
 import { toolsFolder } from './tools.js';
 
 const retryReadyMs = 1000;

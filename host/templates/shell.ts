@@ -3,13 +3,12 @@ import { ignore } from '../../domain/async.js';
 import { CoppiceError, hasType, messageOf } from '../../domain/errors.js';
 import { isGuestError } from '../guest/agent.js';
 import type { Command, Exit } from '../guest/command.js';
+import { defaultPath, root } from '../guest/conventions.js';
 import type { Guest } from '../guest/guest.js';
 import { Lines, printable, type StepLog } from './log.js';
 import { readStaticProgram, type Script, scripts, toolsFolder } from './tools.js';
 
-export const defaultPath = '/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin';
 const tailCharacters = 1000;
-const root = { uid: 0, gid: 0, home: '/root' };
 
 export interface Context {
   readonly user: string;
@@ -30,17 +29,29 @@ function describeExit({ code, signal }: Exit): string {
 
 export const shortened = (text: string): string => (text.length > 500 ? `${text.slice(0, 500)}…` : text);
 
+interface Options {
+  readonly stdin?: boolean;
+  readonly isQuiet?: boolean;
+  readonly isIsolated?: boolean;
+  readonly timeoutMs?: number;
+  /** Takes standard output, which is then no part of the log. */
+  readonly onData?: (data: Buffer) => Promise<void> | void;
+}
+
+export const asRoot = (PATH = defaultPath): Context => ({ user: '0', workdir: '/', environment: { PATH } });
+
 /** Runs programs in a build's guest. A user's text is only ever one argument of one. */
 export class Shell {
   constructor(
     readonly guest: Guest,
     private readonly log: StepLog,
+    private readonly siteVariables: Context['environment'],
   ) {}
 
   async #start(
     [cmd = '', ...args]: readonly string[],
     { user, workdir, environment }: Context,
-    { stdin = false, isQuiet = false, timeoutMs = 0 } = {},
+    { stdin = false, isQuiet = false, isIsolated, timeoutMs = 0, onData }: Options = {},
   ): Promise<Running> {
     const streams = { stdout: new Lines(), stderr: new Lines(), pty: new Lines() };
     let tail = '';
@@ -48,9 +59,10 @@ export class Shell {
       tail = [tail, ...lines.slice(-20)].join('\n').slice(-tailCharacters);
       if (!isQuiet) await this.log.output(lines);
     };
+    const variables = { ...this.siteVariables, ...environment };
     const { command } = await this.guest.commands.start(
-      { cmd, args, envs: {}, environment, user, directory: workdir, stdin, timeoutMs },
-      ({ channel, data }) => hear(streams[channel].take(data)),
+      { cmd, args, envs: {}, environment: variables, user, directory: workdir, stdin, isIsolated, timeoutMs },
+      ({ channel, data }) => (onData && channel === 'stdout' ? onData(data) : hear(streams[channel].take(data))),
     );
     const failure = command.exit.then(async (exit) => {
       await hear(Object.values(streams).flatMap((lines) => lines.take()));
@@ -61,7 +73,7 @@ export class Shell {
   }
 
   /** As a sandbox runs commands. The errors have E2B's words, which its clients' tests look for. */
-  async start(line: string, context: Context, options?: { isQuiet: boolean; timeoutMs: number }): Promise<Running> {
+  async start(line: string, context: Context, options?: Options): Promise<Running> {
     const environment = { PATH: defaultPath, ...context.environment, E2B_SANDBOX: 'true' };
     try {
       return await this.#start(['/bin/bash', '-l', '-c', line], { ...context, environment }, options);
@@ -77,32 +89,58 @@ export class Shell {
     if (failure !== undefined) throw commandFailed(line, failure);
   }
 
-  /** Runs one of the tools folder's scripts as root. */
-  async script(what: string, name: Script, args: readonly string[], input?: AsyncIterable<Buffer>): Promise<void> {
-    const { command, failure } = await this.#start(
-      [`${toolsFolder}/busybox`, 'sh', `${toolsFolder}/${name}`, ...args],
-      { user: '0', workdir: '/', environment: { PATH: `${toolsFolder}/bin` } },
-      { stdin: input !== undefined },
-    );
+  /** Runs a program with no shell around it. Returns why it failed, if it did. */
+  async attempt(
+    words: readonly string[],
+    context: Context,
+    { input, ...options }: Options & { readonly input?: AsyncIterable<Buffer> } = {},
+  ): Promise<string | undefined> {
+    let running: Running;
     try {
-      for await (const data of input ?? []) await command.write(data);
-      if (input) await command.closeInput();
+      running = await this.#start(words, context, { ...options, stdin: input !== undefined });
     } catch (error) {
-      // The script has stopped reading, and its own failure says why.
+      if (!hasType(error, 'Unauthorized', 'BadRequest')) throw error;
+      return messageOf(error);
+    }
+    try {
+      for await (const data of input ?? []) await running.command.write(data);
+      if (input) await running.command.closeInput();
+    } catch (error) {
+      // The program has stopped reading, and its own failure says why.
       if (!isGuestError(error)) throw error;
     }
-    const cause = await failure;
+    return running.failure;
+  }
+
+  /** The same, for a program that must succeed. `what` follows "failed to". */
+  async require(what: string, ...call: Parameters<Shell['attempt']>): Promise<void> {
+    const cause = await this.attempt(...call);
     if (cause !== undefined) throw new CoppiceError('BadRequest', `failed to ${what}: ${cause}`);
   }
 
-  /** May be repeated. A disk that was made from an image already has BusyBox; `base` and its snapshots have chmod. */
+  /** Runs one of the tools folder's scripts as root. */
+  script(what: string, name: Script, args: readonly string[], input?: AsyncIterable<Buffer>): Promise<void> {
+    const words = [`${toolsFolder}/busybox`, 'sh', `${toolsFolder}/${name}`, ...args];
+    return this.require(what, words, asRoot(`${toolsFolder}/bin`), { input });
+  }
+
+  async install(path: string, content: Buffer): Promise<void> {
+    const { files } = this.guest;
+    await files.write(path, root, [content]);
+    await files.setMode(path, 0o755).catch((error: unknown) => {
+      // Only `base` and its snapshots can have an old agent and no BusyBox, and they have chmod.
+      if (!isGuestError(error, 'ENOSYS')) throw error;
+      return this.require(`install ${path}`, ['chmod', '755', path], asRoot());
+    });
+  }
+
+  /** Gives the guest what E2B's clients count on. May be repeated. */
   async prepare(): Promise<void> {
     const { files } = this.guest;
     const lacks = async (name: string) => !(await files.stat(`${toolsFolder}/${name}`).catch(ignore));
-    if (await lacks('busybox')) {
-      await files.write(`${toolsFolder}/busybox`, root, [readStaticProgram('busybox')]);
-      await this.run(`chmod 755 ${toolsFolder}/busybox`, { user: '0', workdir: '/', environment: {} });
-    }
+    // An image may have anything there.
+    if (await lacks('prepare.sh')) await files.remove(toolsFolder);
+    if (await lacks('busybox')) await this.install(`${toolsFolder}/busybox`, readStaticProgram('busybox'));
     if (await lacks('bash')) await files.write(`${toolsFolder}/bash`, root, [readStaticProgram('bash-static')]);
     for (const [name, content] of scripts()) await files.write(`${toolsFolder}/${name}`, root, [content]);
     await this.script('prepare the image', 'prepare.sh', []);

@@ -1,4 +1,4 @@
-/** What each kind of step does to a guest. */
+/** What each kind of step does to a guest, with E2B's meaning. */
 import { posix } from 'node:path';
 import { pipeline, Readable } from 'node:stream';
 import { createGunzip } from 'node:zlib';
@@ -8,8 +8,9 @@ import { CoppiceError, errnoOf, hasType, messageOf } from '../../domain/errors.j
 import { expand } from '../../domain/expand.js';
 import { limits } from '../../domain/limits.js';
 import { isGuestError } from '../guest/agent.js';
+import { defaultPath } from '../guest/conventions.js';
 import { type GuestUser, isDirectory } from '../guest/files.js';
-import { type Context, defaultPath, type Shell, shortened } from './shell.js';
+import { type Context, type Shell, shortened } from './shell.js';
 
 export interface Settings extends Context {
   readonly buildArguments: Readonly<Record<string, string>>;
@@ -67,7 +68,7 @@ export async function ensureUser(shell: Shell, name: string): Promise<boolean> {
 }
 
 /** Unpacked here because a guest may be emulated, and slow at it. What comes out is bounded by the guest's disk. */
-async function* asTar(archive: AsyncGenerator<Buffer, void>): AsyncGenerator<Buffer, void> {
+export async function* asTar(archive: AsyncGenerator<Buffer, void>): AsyncGenerator<Buffer, void> {
   const { done, value: first } = await archive.next();
   if (done) return;
   const whole = (async function* () {

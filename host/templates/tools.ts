@@ -22,12 +22,12 @@ export function readStaticProgram(name: 'busybox' | 'bash-static'): Buffer {
 
 export type Script = 'prepare.sh' | 'add-user.sh' | 'keep-path.sh' | 'copy.sh';
 
-const read = (name: string): Buffer => readFileSync(new URL(name, scriptsFolder));
+export const readScript = (name: string): Buffer => readFileSync(new URL(name, scriptsFolder));
 
 /** By path under the tools folder. */
 export const scripts = (): [string, Buffer][] => [
-  ...['prepare.sh', 'add-user.sh', 'keep-path.sh', 'copy.sh'].map((name): [string, Buffer] => [name, read(name)]),
-  ...['ss', 'pgrep', 'curl'].map((name): [string, Buffer] => [`ready/${name}`, read('ready-check.sh')]),
+  ...['prepare.sh', 'add-user.sh', 'keep-path.sh', 'copy.sh'].map((name): [string, Buffer] => [name, readScript(name)]),
+  ...['ss', 'pgrep', 'curl'].map((name): [string, Buffer] => [`ready/${name}`, readScript('ready-check.sh')]),
 ];
 
 export const scriptsVersion = (): string => sha256(Buffer.concat(scripts().map(([, content]) => content)));

@@ -1,18 +1,15 @@
-import { once } from 'node:events';
 import { mkdirSync } from 'node:fs';
 import { createRequire } from 'node:module';
-import { createServer, type Server } from 'node:net';
 import { availableParallelism } from 'node:os';
 import { dirname, join, relative } from 'node:path';
-import { setTimeout as sleep } from 'node:timers/promises';
 import type { Config } from '../../domain/config.js';
-import { errnoOf } from '../../domain/errors.js';
 import { chooseDriver } from '../../host/vmm/choose.js';
 import { nativeBuildDirectory } from '../../native/addon.js';
+import { buildKitImage } from './buildkit-image.js';
 import { packageRoot } from './guest-files.js';
 import { ensureGuestFiles } from './guest.js';
 import { ensureFirecracker, ensureTemporal } from './programs.js';
-import { run, step } from './steps.js';
+import { run, step, takeLock } from './steps.js';
 import {
   buildRequirements,
   ensurePackages,
@@ -26,6 +23,8 @@ export interface Needs {
   readonly vms: boolean;
   /** The machine that will run it is not this one, so both VMMs are installed. */
   readonly image?: boolean;
+  /** Made now, and not when a Dockerfile first needs it. */
+  readonly buildKit?: boolean;
 }
 
 export function requirementsFor(config: Config, { vms, image }: Needs): Requirement[] {
@@ -49,26 +48,12 @@ async function ensureNativeBuild(): Promise<void> {
   await run([...make, '--question'], { cwd }).catch(() => step('Building the native code', () => run(make, { cwd })));
 }
 
-/** An abstract socket, because the kernel frees it when its owner dies, and the addon's lock is not built yet. */
-async function takeSetupLock(): Promise<Server> {
-  for (let hasSaid = false; ; hasSaid = true, await sleep(500)) {
-    const lock = createServer();
-    try {
-      await once(lock.listen('\0coppice-setup'), 'listening');
-      return lock;
-    } catch (error) {
-      if (errnoOf(error) !== 'EADDRINUSE') throw error;
-      if (!hasSaid) console.error('==> Waiting for another set-up to finish');
-    }
-  }
-}
-
 /** Does whatever is missing, and nothing else. */
 export async function setUp(config: Config, needs: Needs): Promise<void> {
   if (process.platform !== 'linux' || process.arch !== 'x64') {
     throw new Error(`Coppice runs on x86-64 Linux, and this is ${process.platform} on ${process.arch}.`);
   }
-  const lock = await takeSetupLock();
+  const lock = await takeLock('setup');
   try {
     await ensurePackages(requirementsFor(config, needs));
     if (needs.temporal) await ensureTemporal(config);
@@ -76,6 +61,7 @@ export async function setUp(config: Config, needs: Needs): Promise<void> {
       await ensureFirecracker(config);
     await ensureNativeBuild();
     if (needs.vms && !needs.image) await ensureGuestFiles(config);
+    if (needs.buildKit) await buildKitImage(config).ensure();
   } finally {
     lock.close();
   }

@@ -1,8 +1,10 @@
 import { spawn } from 'node:child_process';
 import { once } from 'node:events';
 import { existsSync, mkdirSync, renameSync } from 'node:fs';
+import { createServer, type Server } from 'node:net';
 import { dirname } from 'node:path';
-import { messageOf } from '../../domain/errors.js';
+import { setTimeout as sleep } from 'node:timers/promises';
+import { errnoOf, messageOf } from '../../domain/errors.js';
 
 export const isRoot = (): boolean => process.getuid?.() === 0;
 
@@ -61,4 +63,18 @@ export async function makeFolder(path: string, what: string, make: (folder: stri
     await run(['sync', '--file-system', partial]);
     renameSync(partial, path);
   });
+}
+
+/** An abstract socket, because the kernel frees it when its owner dies, and the addon's lock may not be built yet. */
+export async function takeLock(name: string): Promise<Server> {
+  for (let hasSaid = false; ; hasSaid = true, await sleep(500)) {
+    const lock = createServer();
+    try {
+      await once(lock.listen(`\0coppice-${name}`), 'listening');
+      return lock;
+    } catch (error) {
+      if (errnoOf(error) !== 'EADDRINUSE') throw error;
+      if (!hasSaid) console.error('==> Waiting for another set-up to finish');
+    }
+  }
 }

@@ -39,6 +39,8 @@ enum operation {
   OP_ADD_WATCH = 23,
   OP_DISK_USAGE = 24,
   OP_SYNC = 25,
+  OP_BECOME_CONTAINER = 26,
+  OP_SET_MODE = 27,
 };
 
 /* buffer.c: a growing queue of bytes, and the protocol's little-endian fields. */
@@ -87,6 +89,12 @@ void boot(void);
 void network_raise(bool has_gateway);
 handler handle_restored;
 
+/* container.c */
+extern bool is_container;
+handler handle_become_container;
+/* In a process that has namespaces of its own: gives it the mounts and the capabilities of a Dockerfile's RUN. */
+int isolate(void);
+
 /* transport.c: the byte stream to the host, over a serial port or vsock. */
 void transport_open(void);
 void transport_wait(bool has_output);
@@ -106,6 +114,7 @@ struct user {
   uid_t uid;
   gid_t gid;
   char name[256], home[1024];
+  bool has_named_group;
 };
 bool find_user(const char *name, struct user *user);
 int become_user(const struct user *user);
@@ -113,7 +122,7 @@ void put_owner_names(struct buffer *reply, uid_t uid, gid_t gid);
 handler handle_find_user;
 
 /* launch.c */
-enum spawn_flag { SPAWN_STDIN = 1, SPAWN_TERMINAL = 2 };
+enum spawn_flag { SPAWN_STDIN = 1, SPAWN_TERMINAL = 2, SPAWN_ISOLATED = 4 };
 enum launch_step { STEP_SYSTEM = 1, STEP_USER = 2, STEP_DIRECTORY = 3, STEP_PROGRAM = 4 };
 struct launched {
   pid_t pid;
@@ -147,5 +156,6 @@ void handles_forget_session(void);
 
 /* files.c */
 handler handle_stat, handle_read_directory, handle_make_directory, handle_rename, handle_remove, handle_set_attributes,
-    handle_disk_usage, handle_sync;
+    handle_set_mode, handle_disk_usage, handle_sync;
+int remove_tree(const char *path);
 int make_parents(const char *path, uid_t uid, gid_t gid);

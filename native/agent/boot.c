@@ -125,6 +125,6 @@ int handle_restored(struct request *request, struct buffer *reply) {
 
   struct timespec now = {.tv_sec = (time_t)(unix_ms / 1000), .tv_nsec = (long)(unix_ms % 1000) * 1000000};
   if (clock_settime(CLOCK_REALTIME, &now) < 0) return errno;
-  publish_identity(sandbox_id);
+  if (!is_container) publish_identity(sandbox_id);
   return 0;
 }

@@ -118,11 +118,21 @@ static int remove_one(const char *path, const struct stat *status, int kind, str
   return remove(path) < 0 && errno != ENOENT ? -1 : 0;
 }
 
+int remove_tree(const char *path) { return nftw(path, remove_one, MAX_OPEN_FOLDERS, FTW_DEPTH | FTW_PHYS); }
+
 int handle_remove(struct request *request, struct buffer *reply) {
   (void)reply;
   const char *path = take_text(request);
   if (request->malformed) return EPROTO;
-  return nftw(path, remove_one, MAX_OPEN_FOLDERS, FTW_DEPTH | FTW_PHYS) < 0 && errno != ENOENT ? errno : 0;
+  return remove_tree(path) < 0 && errno != ENOENT ? errno : 0;
+}
+
+int handle_set_mode(struct request *request, struct buffer *reply) {
+  (void)reply;
+  const char *path = take_text(request);
+  mode_t mode = take_u32(request);
+  if (request->malformed) return EPROTO;
+  return chmod(path, mode) < 0 ? errno : 0;
 }
 
 /* Replaces every extended attribute that has the prefix. */

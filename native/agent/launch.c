@@ -2,10 +2,12 @@
 #include <errno.h>
 #include <fcntl.h>
 #include <pty.h>
+#include <sched.h>
 #include <signal.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/ioctl.h>
+#include <sys/syscall.h>
 #include <unistd.h>
 
 #include "agent.h"
@@ -54,12 +56,15 @@ static enum launch_step run_child(const struct command *command, const int strea
     if (!is_null && fchown(fd, command->user.uid, (gid_t)-1) < 0) return STEP_SYSTEM;
   }
   if (command->flags & SPAWN_TERMINAL && ioctl(0, TIOCSCTTY, 0) < 0) return STEP_SYSTEM;
+  if (command->flags & SPAWN_ISOLATED && isolate() < 0) return STEP_SYSTEM;
   if (become_user(&command->user) < 0) return STEP_SYSTEM;
   if (enter_directory(command) < 0) return STEP_DIRECTORY;
   clearenv();
   setenv("HOME", command->user.home, 1);
-  setenv("USER", command->user.name, 1);
-  setenv("LOGNAME", command->user.name, 1);
+  if (!is_container) {
+    setenv("USER", command->user.name, 1);
+    setenv("LOGNAME", command->user.name, 1);
+  }
   for (const char *const *variable = command->variables; *variable; variable++) putenv((char *)*variable);
   execvp(command->arguments[0], (char *const *)command->arguments);
   return STEP_PROGRAM;
@@ -94,11 +99,17 @@ static int open_streams(const struct command *command, int ours[3], int theirs[3
   return 0;
 }
 
+/* An isolated process is the first of its namespace, so all that it starts is killed when it ends. */
+static pid_t fork_for(const struct command *command) {
+  if (!(command->flags & SPAWN_ISOLATED)) return fork();
+  return (pid_t)syscall(SYS_clone, CLONE_NEWPID | CLONE_NEWNS | CLONE_NEWIPC | CLONE_NEWUTS | SIGCHLD, 0, 0, 0, 0);
+}
+
 static struct failure start(const struct command *command, const int streams[3], pid_t *pid) {
   int report[2];
   if (pipe2(report, O_CLOEXEC) < 0) return (struct failure){STEP_SYSTEM, errno};
   struct failure failure = {0};
-  *pid = fork();
+  *pid = fork_for(command);
   if (*pid == 0) {
     failure.step = run_child(command, streams);
     failure.error = errno;

@@ -47,6 +47,8 @@ static handler *const handlers[] = {
     [OP_ADD_WATCH] = handle_add_watch,
     [OP_DISK_USAGE] = handle_disk_usage,
     [OP_SYNC] = handle_sync,
+    [OP_BECOME_CONTAINER] = handle_become_container,
+    [OP_SET_MODE] = handle_set_mode,
 };
 
 void die(const char *action) {

@@ -62,7 +62,8 @@ bool find_user(const char *name, struct user *user) {
   memcpy(account, name, length);
   account[length] = '\0';
   if (!find_account(account, user)) return false;
-  if (name[length] == '\0' || parse_id(name + length + 1, &user->gid)) return true;
+  user->has_named_group = name[length] != '\0';
+  if (!user->has_named_group || parse_id(name + length + 1, &user->gid)) return true;
   const struct group *group = read_group(name + length + 1, 0);
   if (group) user->gid = group->gr_gid;
   return group != NULL;
@@ -71,7 +72,8 @@ bool find_user(const char *name, struct user *user) {
 int become_user(const struct user *user) {
   gid_t memberships[MAX_GROUPS] = {user->gid};
   size_t count = 1;
-  FILE *groups = fopen("/etc/group", "re");
+  /* Under Docker, a user with a named group has no other. */
+  FILE *groups = is_container && user->has_named_group ? NULL : fopen("/etc/group", "re");
   for (struct group *entry; groups && (entry = fgetgrent(groups));) {
     for (char **member = entry->gr_mem; *member && count < MAX_GROUPS; member++) {
       if (strcmp(*member, user->name) == 0) memberships[count++] = entry->gr_gid;

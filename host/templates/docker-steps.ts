@@ -1,0 +1,106 @@
+/** What each kind of step does to a guest, with Docker's meaning. What is in doubt is left to BuildKit. */
+import { posix } from 'node:path';
+import { ignore } from '../../domain/async.js';
+import type { Stage, StepType } from '../../domain/build.js';
+import { CoppiceError } from '../../domain/errors.js';
+import { expand } from '../../domain/expand.js';
+import { isGuestError } from '../guest/agent.js';
+import { defaultPath, root } from '../guest/conventions.js';
+import { type GuestUser, isDirectory } from '../guest/files.js';
+import { withBusybox, writeNetworkFiles } from './container.js';
+import { commandFailed, type Shell, shortened } from './shell.js';
+import { asTar, type Settings, type StepOutcome, titleOf } from './steps.js';
+import { readScript } from './tools.js';
+
+const needsBuildKit = (what: string): CoppiceError => new CoppiceError('NeedsBuildKit', `${what} needs BuildKit`);
+
+/** RUN has a program and its arguments. COPY has a destination, an owner, a mode and its sources. */
+export function dockerTitleOf(type: StepType, args: readonly string[]): string {
+  if (type === 'RUN') return shortened(`RUN ${commandLineOf(args)}`);
+  return type === 'COPY' ? shortened(['COPY', ...args.slice(3), args[0]].join(' ')) : titleOf(type, args);
+}
+
+const commandLineOf = (words: readonly string[]): string =>
+  words.length === 3 && words[0] === '/bin/sh' && words[1] === '-c' ? (words[2] ?? '') : JSON.stringify(words);
+
+export function checkInherited({ inherited }: Stage): void {
+  if (inherited?.triggers === 'copying') {
+    // Only the files that the Dockerfile names were sent, so the build cannot go over by itself.
+    throw new CoppiceError('BadRequest', "The image's ONBUILD reads the build context; build with --builder buildkit");
+  }
+  if (inherited?.triggers === 'plain') throw needsBuildKit("The image's ONBUILD");
+  if (inherited?.hasShell) throw needsBuildKit("The image's SHELL");
+}
+
+const variablesOf = ({ buildArguments, environment }: Settings): Record<string, string> => ({
+  PATH: defaultPath,
+  ...buildArguments,
+  ...environment,
+});
+
+/** The settings after a step that needs no guest. Undefined for the other kinds. */
+export function applySetting(settings: Settings, type: StepType, args: readonly string[]): Settings | undefined {
+  const expanded = (text = ''): string => expand(text, variablesOf(settings));
+  if (type === 'USER') return { ...settings, user: expanded(args[0]) || 'root' };
+  if (type !== 'ENV' && type !== 'ARG') return undefined;
+  const pairs = args.flatMap((name, at): [string, string][] => (at % 2 ? [] : [[name, expanded(args[at + 1])]]));
+  // Which of the two then holds depends on BuildKit's release.
+  if (type === 'ARG' && pairs.some(([name]) => name === 'PATH' || Object.hasOwn(settings.environment, name)))
+    throw needsBuildKit('An ARG with the name of a variable');
+  const field = type === 'ENV' ? 'environment' : 'buildArguments';
+  return { ...settings, [field]: { ...settings[field], ...Object.fromEntries(pairs) } };
+}
+
+/** For files, a number alone names the group too. */
+async function ownerOf({ guest }: Shell, name: string): Promise<GuestUser> {
+  const owner = await guest.files.findUser(/^\d+$/.test(name) ? `${name}:${name}` : name).catch(ignore);
+  if (!owner) throw needsBuildKit('An owner that has no account');
+  return owner;
+}
+
+/** Returns whether it had to be made. */
+export async function ensureWorkdir(shell: Shell, path: string, userName?: string): Promise<boolean> {
+  const { files } = shell.guest;
+  if (path === '' || isDirectory((await files.stat(path).catch(ignore))?.targetMode ?? 0)) return false;
+  await files
+    .makeDirectory(path, userName === undefined ? root : await ownerOf(shell, userName))
+    .catch((error: unknown) => {
+      if (!isGuestError(error)) throw error;
+      if (userName !== undefined) throw needsBuildKit('A WORKDIR that cannot be made');
+      throw new CoppiceError('BadRequest', `failed to make the folder '${shortened(path)}': ${error.message}`);
+    });
+  return true;
+}
+
+export async function applyDockerStep(
+  shell: Shell,
+  settings: Settings,
+  type: StepType,
+  args: readonly string[],
+  archive?: AsyncGenerator<Buffer, void>,
+): Promise<StepOutcome> {
+  const environment = variablesOf(settings);
+  if (type === 'RUN') {
+    await Promise.all([ensureWorkdir(shell, settings.workdir), writeNetworkFiles(shell)]);
+    const failure = await shell.attempt(args, { ...settings, environment }, { isIsolated: true });
+    if (failure !== undefined) throw commandFailed(commandLineOf(args), failure);
+    return { settings, hasChangedGuest: true };
+  }
+
+  const [path = '', ownerName = ''] = args.slice(0, 2).map((text) => expand(text, environment));
+  if (path === '' || /(^|\/)\.\.(\/|$)|.\/\.$/.test(path)) throw needsBuildKit('A path that is empty or has dots');
+  const absolute = posix.resolve(settings.workdir || (await ownerOf(shell, settings.user)).home, path);
+  if (type === 'WORKDIR') {
+    const hasChangedGuest = await ensureWorkdir(shell, absolute, settings.user);
+    return { settings: { ...settings, workdir: absolute }, hasChangedGuest };
+  }
+
+  if (!archive) throw new CoppiceError('BadRequest', 'A COPY step has no upload');
+  const destination = path === '.' || path.endsWith('/') ? `${absolute}/` : absolute;
+  const owner = ownerName === '' ? undefined : await ownerOf(shell, ownerName);
+  const script = readScript('docker-copy.sh').toString();
+  const call = withBusybox(script, destination, owner ? `${owner.uid}:${owner.gid}` : '', ...args.slice(2));
+  if ((await shell.attempt(...call, { input: asTar(archive) })) !== undefined)
+    throw needsBuildKit('A COPY onto a link, or one that fails,');
+  return { settings, hasChangedGuest: true };
+}

@@ -1,0 +1,61 @@
+import { Turns } from '../../domain/async.js';
+import type { Stage, StageCall } from '../../domain/build.js';
+import type { Keys } from '../../domain/keys.js';
+import type { SnapshotRef } from '../../domain/machine.js';
+import type { Catalog } from '../../storage/catalog/catalog.js';
+import type { StorageClient } from '../../storage/daemon/client.js';
+import { namedPin } from '../../storage/daemon/protocol.js';
+import { readRoot } from '../../storage/remote/manifest.js';
+import type { Durability } from '../durability.js';
+import type { Job } from './build-vms.js';
+
+/** Raise it when a step comes to mean something else, so that older results are not reused. */
+const cacheFormat = 3;
+
+export type StageJob = Job & StageCall;
+
+export interface CacheParts {
+  readonly catalog: Catalog;
+  readonly storage: StorageClient;
+  readonly durability: Durability;
+  readonly keys: Keys;
+}
+
+/** Makes each stage of a build once, and finds it again by all that went into it. */
+export class StageCache {
+  /** Builds that need the same stage wait for the first of them, and then find it cached. */
+  readonly #turns = new Turns();
+
+  constructor(private readonly parts: CacheParts) {}
+
+  /** One that another host has not uploaded yet is of no use here. */
+  async canRestore({ snapshotId }: SnapshotRef): Promise<boolean> {
+    const { storage, catalog } = this.parts;
+    return Boolean((await storage.call('describe', snapshotId)) ?? (await readRoot(catalog.store, snapshotId)));
+  }
+
+  get(job: StageJob, title: string, inputs: readonly unknown[], make: () => Promise<Stage>): Promise<Stage> {
+    const { keys, catalog, storage, durability } = this.parts;
+    const key = keys.digest(`step ${JSON.stringify([cacheFormat, job.step === 'finalize', ...inputs])}`);
+    return this.#turns.run(key, async () => {
+      const found = await catalog.stepCache.find(key);
+      // What this very build made before a crash is as fresh as `force` asks.
+      const isOwn = found?.buildId === job.buildId;
+      if (found && (isOwn || !job.force) && (await this.canRestore(found.stage.snapshot))) {
+        job.log.say(`CACHED ${title}`);
+        return found.stage;
+      }
+      job.log.say(title);
+      const stage = await make();
+      const { snapshotId } = stage.snapshot;
+      try {
+        await catalog.stepCache.put(key, stage, job.buildId);
+        if (await storage.call('describe', snapshotId)) await storage.call('awaitLocal', snapshotId);
+      } finally {
+        // Only now: the pin goes after the upload, and by then the cache must be what keeps the snapshot.
+        durability.pinned(namedPin(snapshotId));
+      }
+      return stage;
+    });
+  }
+}
