@@ -1,189 +1,186 @@
 /** The policy that asks an OpenAI-compatible chat endpoint, and gives it one tool: bash. */
-import { once } from 'node:events';
-import * as http from 'node:http';
-import * as https from 'node:https';
-import { z } from 'zod';
-import { CoppiceError, messageOf } from '../../domain/errors.js';
-import { observationText, toolName, type Turn } from '../../domain/rl/actions.js';
-import { rlLimits } from '../../domain/rl/limits.js';
-import type { Action, ToolCall } from '../../domain/rl/messages.js';
+import { CoppiceError } from '../../domain/errors.js';
+import type { Turn } from '../../domain/rl/actions.js';
+import type { Fields } from '../../domain/rl/messages.js';
 import type { ChatPolicy } from '../../domain/rl/rollout.js';
-import { commandSchema } from '../../domain/rl/task.js';
+import { type Answer, garbledCall, readAnswer } from './chat-answer.js';
+import { without } from './chat-json.js';
+import { type Refusal, refusalOf, sizesIn } from './chat-refusals.js';
+import {
+  bashTool,
+  blanked,
+  messagesOf,
+  optionalFieldsOf,
+  type Style,
+  tokenLimitOf,
+  withTokenLimit,
+} from './chat-request.js';
+import { type ChatServer, type Reply, ServerBusy } from './chat-server.js';
 
 export const defaultSystemPrompt =
   'You are working in a Linux sandbox. Use the bash tool to do the task. When it is done, reply without calling a tool.';
 
-const bashTool = {
-  type: 'function',
-  function: {
-    name: toolName,
-    description: 'Runs a command. The working directory and variables persist. Start servers in the background.',
-    parameters: { type: 'object', properties: { command: { type: 'string' } }, required: ['command'] },
-  },
-};
-
-/** vLLM reads the second, and SGLang the last two. A server that refuses one is asked again without it. */
+/** vLLM reads the second, and SGLang the last three. A server that refuses one is asked again without it. */
 const wishes = { logprobs: true, return_token_ids: true, return_prompt_token_ids: true, return_meta_info: true };
-const contextIsFull = /context[ _-](length|window|size)|maximum (model |allowed )?length|too many tokens/i;
-const maxResponseBytes = 64 << 20;
-
-const ids = z.array(z.int()).nullish();
-const choiceSchema = z.object({
-  finish_reason: z.string().nullish(),
-  message: z.object({
-    content: z.string().nullish(),
-    reasoning: z.string().nullish(),
-    reasoning_content: z.string().nullish(),
-    tool_calls: z
-      .array(z.object({ id: z.string().nullish(), function: z.object({ name: z.string(), arguments: z.unknown() }) }))
-      .nullish(),
-  }),
-  token_ids: ids,
-  prompt_token_ids: ids,
-  logprobs: z.object({ content: z.array(z.object({ logprob: z.number() })).nullish() }).nullish(),
-  meta_info: z
-    .object({ output_token_logprobs: z.array(z.tuple([z.number(), z.int()]).rest(z.unknown())).nullish() })
-    .nullish(),
-});
-const responseSchema = z.object({
-  choices: z.tuple([choiceSchema]).rest(z.unknown()),
-  prompt_token_ids: ids,
-  usage: z.object({ prompt_tokens: z.int().nullish(), completion_tokens: z.int().nullish() }).nullish(),
-});
-
-/** A failure that may pass. */
-export class ServerBusy extends CoppiceError {
-  constructor(
-    message: string,
-    readonly retryAfterMs?: number,
-  ) {
-    super('Unavailable', message);
-  }
-}
-
-function parseJson(text: string): unknown {
-  try {
-    return JSON.parse(text);
-  } catch {
-    return undefined;
-  }
-}
-
-function callOf(id: string, name: string, given: unknown, at: number): ToolCall {
-  const text = typeof given === 'string' ? given : JSON.stringify(given ?? {});
-  const parsed = z.object({ command: commandSchema }).safeParse(parseJson(text));
-  const call = { id, name, arguments: text };
-  if (at >= rlLimits.commandsPerStep)
-    return { ...call, fault: `At most ${rlLimits.commandsPerStep} calls run in one turn.` };
-  if (name !== toolName) return { ...call, fault: `There is no such tool. The only one is ${toolName}.` };
-  if (parsed.success) return { ...call, command: parsed.data.command };
-  return {
-    ...call,
-    fault: `The arguments must be a JSON object with a string "command" of at most ${rlLimits.commandBytes} bytes.`,
-  };
-}
-
-function messagesOf(systemPrompt: string, instruction: string, turns: readonly Turn[]): object[] {
-  const said = turns.flatMap(({ message, reasoning, calls, observations }) => [
-    {
-      role: 'assistant',
-      content: message ?? '',
-      reasoning_content: reasoning,
-      // Servers parse these again for their templates, and refuse the whole request if they cannot.
-      tool_calls: calls.map(({ id, name, arguments: text = '' }) => ({
-        id,
-        type: 'function',
-        function: { name, arguments: parseJson(text) instanceof Object ? text : JSON.stringify({ unparsed: text }) },
-      })),
-    },
-    ...observations.map((seen, at) => ({ role: 'tool', tool_call_id: calls[at]?.id, content: observationText(seen) })),
-  ]);
-  return [{ role: 'system', content: systemPrompt }, { role: 'user', content: instruction }, ...said];
-}
-
-/** Not with `fetch`, which gives up on an answer after five minutes. */
-async function post(url: string, apiKey: string | undefined, body: object, signal: AbortSignal) {
-  const headers = {
-    'content-type': 'application/json',
-    ...(apiKey !== undefined && { authorization: `Bearer ${apiKey}` }),
-  };
-  const request = (url.startsWith('https:') ? https : http).request(url, { method: 'POST', headers, signal });
-  request.on('socket', (socket) => socket.setKeepAlive(true, 30_000)).on('error', () => undefined);
-  request.end(JSON.stringify(body));
-  const [response] = (await once(request, 'response')) as [http.IncomingMessage];
-  const pieces: Buffer[] = [];
-  let bytes = 0;
-  for await (const data of response as AsyncIterable<Buffer>) {
-    if ((bytes += data.length) > maxResponseBytes) throw new Error(`its answer is over ${maxResponseBytes >> 20} MiB`);
-    pieces.push(data);
-  }
-  return {
-    status: response.statusCode ?? 500,
-    text: Buffer.concat(pieces).toString(),
-    retryAfter: response.headers['retry-after'],
-  };
-}
-
-function readAnswer(text: string, index: number): { action: Action; isCut: boolean } {
-  const parsed = responseSchema.safeParse(parseJson(text));
-  if (!parsed.success)
-    throw new ServerBusy(`The chat server's answer is not a chat completion: ${z.prettifyError(parsed.error)}`);
-  const { choices, usage, prompt_token_ids: promptIds } = parsed.data;
-  const [{ message, logprobs, meta_info: meta, ...choice }] = choices;
-  // Servers abort what is in flight when their weights change. Such a fragment is not the model's last word.
-  if (choice.finish_reason === 'abort' || choice.finish_reason === 'error')
-    throw new ServerBusy(`The chat server ended its answer with "${choice.finish_reason}"`);
-  const isCut = choice.finish_reason === 'length';
-  const calls = (message.tool_calls ?? []).map(({ id, function: tool }, at) =>
-    callOf(id ?? `call-${index}-${at}`, tool.name, tool.arguments, at),
-  );
-  const action = {
-    message: message.content ?? undefined,
-    reasoning: message.reasoning_content ?? message.reasoning ?? undefined,
-    // Half a command is not what the model meant.
-    calls: isCut ? [] : calls,
-    promptTokenIds: promptIds ?? choice.prompt_token_ids ?? undefined,
-    completionTokenIds: choice.token_ids ?? meta?.output_token_logprobs?.map(([, id]) => id),
-    logprobs:
-      logprobs?.content?.map(({ logprob }) => logprob) ?? meta?.output_token_logprobs?.map(([logprob]) => logprob),
-    usage: { promptTokens: usage?.prompt_tokens ?? undefined, completionTokens: usage?.completion_tokens ?? undefined },
-  };
-  return { action, isCut };
-}
+const maxRounds = 16;
+const maxRefits = 3;
+/** No model that is worth asking is slower than this. The rest of a wait was the server's. */
+const slowest = { startMs: 60_000, tokenMs: 1000 };
 
 export interface Question {
+  readonly server: ChatServer;
   readonly policy: ChatPolicy;
-  readonly apiKey: string | undefined;
   readonly instruction: string;
   readonly turns: readonly Turn[];
-  readonly signal: AbortSignal;
+  /** Whether a failure that may pass has been waited out for long enough. */
+  readonly isPatienceOver: () => boolean;
 }
 
-/** Gives no action if the conversation has outgrown the model's context. */
-export async function ask({
-  policy,
-  apiKey,
-  instruction,
-  turns,
-  signal,
-}: Question): Promise<{ action?: Action; isCut: boolean }> {
-  const url = `${policy.baseUrl.replace(/\/+$/, '')}/chat/completions`;
-  const messages = messagesOf(policy.systemPrompt ?? defaultSystemPrompt, instruction, turns);
-  const given = Object.entries({ ...wishes, ...policy.parameters } as Record<string, unknown>);
-  for (const parameters = new Map(given.filter(([, value]) => value !== null)); ;) {
-    const body = { ...Object.fromEntries(parameters), model: policy.model, messages, tools: [bashTool] };
-    const { status, text, retryAfter } = await post(url, apiKey, body, signal).catch((error: unknown) => {
-      throw new ServerBusy(`The chat server at ${url} does not answer: ${messageOf(error)}`);
-    });
-    if (status === 200) return readAnswer(text, turns.length);
-    // Some servers repeat the key in their refusal.
-    const complaint = `The chat server answered ${status}: ${(apiKey ? text.replaceAll(apiKey, '…') : text).slice(0, 500)}`;
-    if (status === 429 || status === 408 || status >= 500)
-      throw new ServerBusy(complaint, 1000 * Number(retryAfter) || undefined);
-    if (contextIsFull.test(text)) return { isCut: true };
-    const refused = Object.keys(wishes).filter(
-      (name) => text.includes(name) && !(name in policy.parameters) && parameters.delete(name),
+export interface TimedAnswer extends Answer {
+  readonly thinkingMs: number;
+}
+
+const cutShort: TimedAnswer = { isCut: true, thinkingMs: 0 };
+const mentions = (words: string, name: string): boolean =>
+  words.toLowerCase().split(/\W+/).includes(name.toLowerCase());
+
+/** One turn. Each refusal changes the request, ends the episode with a grade, or is somebody else's fault. */
+class Asking {
+  #parameters: Fields;
+  #style: Style = { omitted: [] };
+  #refits = 0;
+
+  constructor(private readonly question: Question) {
+    this.#parameters = without({ ...wishes, ...question.policy.parameters }, []);
+  }
+
+  get #isFirstTurn(): boolean {
+    return this.question.turns.length === 0;
+  }
+
+  #send(turns = this.question.turns, style = this.#style): Promise<Reply> {
+    const { server, policy, instruction } = this.question;
+    const messages = messagesOf(policy.systemPrompt ?? defaultSystemPrompt, instruction, turns, style);
+    return server.send({ ...this.#parameters, model: policy.model, messages, tools: [bashTool] });
+  }
+
+  #complaint(reply: Reply): string {
+    return `The chat server answered ${reply.status}: ${this.question.server.quote(reply)}`;
+  }
+
+  #failure(reply: Reply, cause?: string): CoppiceError {
+    return new CoppiceError('PolicyFailed', `${cause ? `${cause}. ` : ''}${this.#complaint(reply)}`);
+  }
+
+  #busy(reply: Reply): ServerBusy {
+    return new ServerBusy(this.#complaint(reply), reply.retryAfterMs);
+  }
+
+  #read(reply: Reply): TimedAnswer {
+    if (reply.isTooLarge && /^\s*\{/.test(reply.text)) return cutShort;
+    const answer = readAnswer(reply.body, this.question.turns.length);
+    if (!answer)
+      throw new ServerBusy(`The chat server's answer is no finished completion: ${this.question.server.quote(reply)}`);
+    const tokens = answer.action?.usage?.completionTokens ?? answer.action?.completionTokenIds?.length ?? Infinity;
+    if (answer.isCut && this.#isFirstTurn && tokens === 0 && !answer.action?.message)
+      throw this.#failure(reply, 'The first reply was cut off before its first token');
+    return { ...answer, thinkingMs: Math.min(reply.tookMs, slowest.startMs + tokens * slowest.tokenMs) };
+  }
+
+  /** Asks for fewer tokens. Returns false if the prompt alone fills the context. */
+  #refit(reply: Reply, refusal: Refusal): boolean {
+    const limit = tokenLimitOf(this.#parameters);
+    const sizes = sizesIn(refusal);
+    if (sizes && limit !== undefined && limit >= sizes.window)
+      throw this.#failure(reply, `max_tokens (${limit}) can never fit in the model's context`);
+    // Prompts only grow, so no turn could have had what was asked for.
+    if (this.#isFirstTurn) {
+      const what = limit === undefined ? 'The first prompt does' : `The first prompt and max_tokens (${limit}) do`;
+      throw this.#failure(reply, `${what} not fit in the model's context`);
+    }
+    // Some releases of SGLang keep the last token free.
+    const room = sizes && sizes.window - sizes.prompt - 1;
+    if (++this.#refits > maxRefits || (room !== undefined && room <= 0)) return false;
+    // With no limit, a server generates what fits.
+    const next = room !== undefined && room < (limit ?? Infinity) ? room : undefined;
+    this.#parameters = withTokenLimit(this.#parameters, next);
+    return next !== limit;
+  }
+
+  /** Follows a refusal that names a field. Returns false if it names none that is Coppice's to change. */
+  #adapt({ words }: Refusal): boolean {
+    const { policy, turns } = this.question;
+    const unwanted = Object.keys(wishes).filter(
+      (name) => name in this.#parameters && !(name in policy.parameters) && mentions(words, name),
     );
-    if (refused.length === 0) throw new CoppiceError('PolicyFailed', complaint);
+    if (unwanted.length > 0) {
+      this.#parameters = without(this.#parameters, unwanted);
+      return true;
+    }
+    const { omitted, needsReasoning } = this.#style;
+    if (/\bmissing\b|must be passed back/i.test(words)) {
+      if (needsReasoning || !mentions(words, 'reasoning_content')) return false;
+      this.#style = { ...this.#style, needsReasoning: true };
+      return true;
+    }
+    const named = optionalFieldsOf(turns).filter((name) => !omitted.includes(name) && mentions(words, name));
+    this.#style = { ...this.#style, omitted: [...omitted, ...named] };
+    return named.length > 0;
+  }
+
+  /**
+   * Finds out whether a refusal in unknown words is the model's doing. It is if the server takes the conversation with
+   * its last turn blanked, and then refuses the real one again. Returns nothing in that case, and else a better reply.
+   */
+  async #investigate(refused: Reply, { kind }: Refusal): Promise<Reply | undefined> {
+    const { turns } = this.question;
+    const last = turns.at(-1);
+    if (!last) throw kind === 'crashed' ? this.#busy(refused) : this.#failure(refused);
+    const isAlike = (reply: Reply): boolean => refusalOf(reply)?.kind === kind;
+
+    const plainStyle = { ...this.#style, isPlain: true };
+    const plain = await this.#send(turns, plainStyle);
+    if (refusalOf(plain)?.kind === 'overflow') this.#style = plainStyle;
+    if (!isAlike(plain) && refusalOf(plain)?.kind !== 'rejected') return plain;
+
+    const harmless = [...turns.slice(0, -1), blanked(last)];
+    let control = await this.#send(harmless);
+    // An earlier turn may be one that is only taken in the plain style.
+    if (refusalOf(control)?.kind === 'rejected') control = await this.#send(harmless, plainStyle);
+    const verdict = refusalOf(control)?.kind;
+    if (verdict === 'busy') throw this.#busy(control);
+    if (verdict !== undefined) throw kind === 'crashed' ? this.#busy(refused) : this.#failure(refused);
+
+    const again = await this.#send();
+    return isAlike(again) ? undefined : again;
+  }
+
+  async run(): Promise<TimedAnswer> {
+    const { server, turns, isPatienceOver } = this.question;
+    let reply = await this.#send();
+    for (let round = 0; round < maxRounds; round++) {
+      const refusal = refusalOf(reply);
+      if (!refusal) return this.#read(reply);
+      const { kind } = refusal;
+      if (kind === 'denied') throw this.#failure(reply);
+      if (kind === 'busy' || ((kind === 'crashed' || kind === 'crowded') && !isPatienceOver())) throw this.#busy(reply);
+      if (kind === 'garbled') {
+        const action = { calls: [garbledCall(server.quote(reply), turns.length)] };
+        return { action, isCut: false, thinkingMs: reply.tookMs };
+      }
+      if (kind === 'promptFiltered' && this.#isFirstTurn) throw this.#failure(reply, 'The first prompt was filtered');
+      if (kind === 'promptFiltered' || kind === 'outputFiltered') return cutShort;
+
+      let next: Reply | undefined;
+      const isFull = kind === 'overflow' || kind === 'crowded';
+      if (isFull) next = this.#refit(reply, refusal) ? await this.#send() : undefined;
+      else if (kind === 'rejected' && this.#adapt(refusal)) next = await this.#send();
+      else next = await this.#investigate(reply, refusal);
+      if (!next) return cutShort;
+      reply = next;
+    }
+    throw this.#failure(reply, `The request was changed ${maxRounds} times`);
   }
 }
+
+export const ask = (question: Question): Promise<TimedAnswer> => new Asking(question).run();

@@ -5,36 +5,33 @@ import { resultOf } from '../../domain/rl/actions.js';
 import { type EpisodeRecord, type ModelTurn, type PolicyInput, trajectoryPath } from '../../domain/rl/messages.js';
 import type { ChatPolicy } from '../../domain/rl/rollout.js';
 import { pathOf, type RlCatalog } from '../../storage/rl/rl-catalog.js';
-import { ask, ServerBusy } from './chat.js';
+import { ChatServer, EndlessReply, ServerBusy } from './chat-server.js';
+import { ask } from './chat.js';
 
 const maxHistoryBytes = 256 << 10;
 const maxRetryAfterMs = 300_000;
-const maxThinkingMs = 3600_000;
 
 export const policyActivities = (rl: RlCatalog, keys: Keys) => ({
   /** Effect: a large action is in the store. Time lost to failures is not held against the agent. */
   async askModel(policy: ChatPolicy, record: EpisodeRecord, budgetMs: number): Promise<ModelTurn> {
+    if (budgetMs <= 0) return { thinkingMs: 0, ending: 'agent_timeout' };
     const { info, cancellationSignal } = Context.current();
     const { instruction, turns } = await rl.storyOf(record);
     const apiKey = policy.apiKey && keys.unseal(policy.apiKey).apiKey;
-    const timeoutMs = Math.min(1000 * (policy.timeoutSeconds ?? Infinity), maxThinkingMs);
-    const [startedAt, late] = [Date.now(), AbortSignal.timeout(Math.max(0, Math.ceil(Math.min(budgetMs, timeoutMs))))];
+    // One long reply can outlast the patience, and a first failure after it still deserves a second try.
+    const isPatienceOver = (): boolean =>
+      info.attempt !== 1 && Date.now() - info.scheduledTimestampMs > 1000 * policy.patienceSeconds;
+    const server = new ChatServer(policy, apiKey, budgetMs, cancellationSignal);
     try {
-      const { action, isCut } = await ask({
-        policy,
-        apiKey,
-        instruction,
-        turns,
-        signal: AbortSignal.any([cancellationSignal, late]),
-      });
-      const thinkingMs = Date.now() - startedAt;
+      const { action, isCut, thinkingMs } = await ask({ server, policy, instruction, turns, isPatienceOver });
+      if (thinkingMs >= budgetMs) return { thinkingMs: budgetMs, ending: 'agent_timeout' };
       return { source: action && (await rl.sourceOf(action)), thinkingMs, ending: isCut ? 'truncated' : undefined };
     } catch (error) {
-      if (late.aborted && budgetMs <= timeoutMs) return { thinkingMs: Math.max(0, budgetMs), ending: 'agent_timeout' };
+      if (error instanceof EndlessReply)
+        return { thinkingMs: Math.min(budgetMs, error.waitedMs), ending: 'agent_timeout' };
       if (!(error instanceof ServerBusy)) throw error;
-      if (Date.now() - info.scheduledTimestampMs > 1000 * policy.patienceSeconds) {
+      if (isPatienceOver())
         throw new CoppiceError('PolicyFailed', `${messageOf(error)} (for ${policy.patienceSeconds} s)`);
-      }
       const nextRetryDelay = error.retryAfterMs && Math.ceil(Math.min(error.retryAfterMs, maxRetryAfterMs));
       throw ApplicationFailure.create({ type: error.type, message: error.message, nextRetryDelay });
     }

@@ -10,11 +10,28 @@ export interface ToolCall {
   readonly arguments?: string;
   readonly command?: string;
   readonly fault?: string;
+  /** The chat server could not parse it, and `arguments` is what the server said. */
+  readonly isGarbled?: boolean;
+  /** Fields of the server's own, such as a thought signature, which go back with the call. */
+  readonly extras?: Fields;
+  readonly functionExtras?: Fields;
+}
+
+export type Fields = Readonly<Record<string, unknown>>;
+
+/** What a chat server gets back with a message. No trajectory shows it. */
+export interface Echo {
+  readonly extras: Fields;
+  /** The names under which the reasoning came. */
+  readonly reasoningFields: readonly string[];
+  /** The content, if it was a list with more than text in it. */
+  readonly parts?: readonly unknown[];
 }
 
 export interface Action extends Omit<Decision, 'command'> {
   readonly calls: readonly ToolCall[];
   readonly usage?: { readonly promptTokens?: number; readonly completionTokens?: number };
+  readonly echo?: Echo;
 }
 
 export type ActionSource =

@@ -4,7 +4,7 @@ import { join } from 'node:path';
 import { after, before, test } from 'node:test';
 import { DefaultLogger, NativeConnection, Runtime, Worker } from '@temporalio/worker';
 import { deferred } from '../../dist/domain/async.js';
-import { startChatServer } from '../support/chat-server.js';
+import { bashCall, completion, silence, startChatServer } from '../support/chat-server.js';
 import { Local } from '../support/local.js';
 import { Child, coppiceCommand, repository, runToEnd } from '../support/processes.js';
 import { allResults, byTask, rlClient } from '../support/rl.js';
@@ -75,7 +75,8 @@ test('outcomes stay apart, tokens are kept, and a busy chat server is waited for
   const scripts = {
     completed: (outputs) => [{ rawArguments: '{"command": ' }, 'touch done'][outputs.length],
     endless: () => 'touch done',
-    'context full': () => ({ status: 400, body: "This model's maximum context length is 8 tokens" }),
+    'context full': (outputs) =>
+      outputs.length === 0 ? 'true' : { status: 400, body: "This model's maximum context length is 8 tokens" },
     slow: () => 'touch done; sleep 600',
     'bad verifier': () => undefined,
     refused: () => ({ status: 401, body: 'wrong key sk-planted' }),
@@ -136,6 +137,93 @@ test('outcomes stay apart, tokens are kept, and a busy chat server is waited for
     assert.deepEqual([text.includes('scripted'), text.includes('sk-planted')], [true, false]);
   });
   assert.doesNotMatch(local.logs(), /sk-planted/);
+});
+
+/** One task for each script, which is passed if the file `done` is made. Gives the results by the scripts' names. */
+async function rollOut(t, scripts, settings, agentSeconds = {}) {
+  const chat = await startChatServer((asked) => scripts[asked.instruction](asked));
+  t.after(chat.stop);
+  const add = async (name) => {
+    const task = {
+      name,
+      instruction: name,
+      environment: { template: 'base' },
+      agent: { timeoutSeconds: agentSeconds[name] },
+      verifier: { command: 'test -e done', scoresExitCode: true },
+    };
+    return (await local.call('POST', '/coppice/v1/tasks', task)).taskId;
+  };
+  const tasks = await Promise.all(Object.keys(scripts).map(add));
+  return allResults(await coppice.startRollout({ tasks, policy: { ...chat.policy, ...settings }, attempts: 1 }));
+}
+
+test("a server that hangs and a max_tokens that cannot fit give no reward and the cause; the model's slowness is graded", async (t) => {
+  const tooLarge = (limit, window, prompt) => ({
+    status: 400,
+    body: `'max_tokens' or 'max_completion_tokens' is too large: ${limit}. This model's maximum context length is ${window} tokens and your request has ${prompt} input tokens (${limit} > ${window} - ${prompt}).`,
+  });
+  const scripts = {
+    'too large': ({ body }) => tooLarge(body.max_tokens, 4096, 200),
+    'fits late': ({ body, outputs }) => {
+      if (outputs.length === 0) return 'true';
+      return body.max_tokens > 1000
+        ? tooLarge(body.max_tokens, 16_000, 15_000)
+        : ['true', 'touch done'][outputs.length];
+    },
+    hangs: () => silence,
+    thinks: ({ body }) => (body.max_tokens === 1 ? undefined : sleep(6000).then(() => 'touch done')),
+  };
+  const settings = { parameters: { max_tokens: 8192 }, patienceSeconds: 3 };
+  const results = await rollOut(t, scripts, settings, { hangs: 2, thinks: 2 });
+  assert.deepEqual(
+    byTask(results, ({ outcome, reward }) => [outcome, reward]),
+    {
+      'too large': ['infrastructure_error', null],
+      'fits late': ['completed', 1],
+      hangs: ['infrastructure_error', null],
+      thinks: ['agent_timeout', 0],
+    },
+  );
+  const errors = byTask(results, ({ error }) => error);
+  assert.match(errors['too large'], /max_tokens \(8192\) can never fit.*maximum context length is 4096/);
+  assert.match(errors.hangs, /The chat server at .* hangs/);
+});
+
+test('an episode goes on, and is graded, whatever the model says', async (t) => {
+  const signed = { extra_content: { google: { thought_signature: 'c2lnbg==' } } };
+  const parts = [
+    { type: 'text', text: 'One, ' },
+    { type: 'text', text: 'two.' },
+  ];
+  const odd = [
+    completion({
+      content: `\0\ud83d${'x'.repeat(3 << 20)}`,
+      tool_calls: [bashCall('echo \0'), bashCall('echo \ud83d')],
+    }),
+    { status: 500, body: { error: { code: 500, message: 'Failed to parse input at pos 0: <tool_call>{' } } },
+    completion({ content: null, tool_calls: [bashCall(`touch done # ${'\x01'.repeat(100_000)}`, { id: null })] }),
+  ];
+  const scripts = {
+    signed: ({ body: { messages }, outputs }) => {
+      if (outputs.length === 0) return completion({ content: parts, tool_calls: [bashCall('true', signed)] });
+      if (messages[2].tool_calls[0].extra_content?.google.thought_signature !== 'c2lnbg==')
+        return { status: 400, body: 'Function call is missing a thought_signature in functionCall parts.' };
+      return outputs.length === 1 ? 'touch done' : undefined;
+    },
+    odd: ({ body }) => odd[body.messages.filter(({ role }) => role === 'assistant').length],
+  };
+  const results = await rollOut(t, scripts);
+  assert.deepEqual(
+    byTask(results, ({ outcome, reward, steps }) => [outcome, reward, steps]),
+    { signed: ['completed', 1, 3], odd: ['completed', 1, 4] },
+  );
+  const [first, second] = await Promise.all(results.map(({ trajectory }) => local.call('GET', trajectory)));
+  assert.equal(first.steps[2].message, 'One, two.');
+  const [refused, ran] = second.steps[2].observation.results;
+  assert.match(refused.content, /no NUL/);
+  assert.equal(ran.content, '\ufffd\n');
+  assert.notEqual(refused.source_call_id, ran.source_call_id);
+  assert.match(second.steps[3].observation.results[0].content, /could not be parsed/);
 });
 
 test("a policy of the user's own runs on its queue; a pause stops it being asked, and a cancellation frees the VMs", async (t) => {

@@ -8,7 +8,7 @@ const render = ({ content, tool_calls: calls = [] }) => content + calls.map((cal
 
 /**
  * Answers as vLLM does. `script` is given the conversation, and returns a command, nothing for a last message, or
- * `{ status, body, headers }`, `{ rawArguments }` or `{ finish }` for something less usual.
+ * `{ status, body, headers }`, `{ rawArguments }` or `{ finish }` for something less usual. `body` may be an object.
  */
 export async function startChatServer(script) {
   const requests = [];
@@ -18,7 +18,10 @@ export async function startChatServer(script) {
     requests.push({ ...body, authorization: request.headers.authorization });
     const outputs = body.messages.filter(({ role }) => role === 'tool').map(({ content }) => content);
     const move = await script({ instruction: body.messages[1].content, outputs, body });
-    if (move?.status) return response.writeHead(move.status, move.headers).end(move.body ?? '{}');
+    if (move?.status) {
+      const { status, headers, body: answer = {} } = move;
+      return response.writeHead(status, headers).end(typeof answer === 'string' ? answer : JSON.stringify(answer));
+    }
     const text = typeof move === 'string' ? JSON.stringify({ command: move }) : move?.rawArguments;
     const calls = text && [
       { id: `call-${outputs.length}`, type: 'function', function: { name: 'bash', arguments: text } },
@@ -37,3 +40,18 @@ export async function startChatServer(script) {
   const policy = { type: 'chat', baseUrl: `http://127.0.0.1:${server.address().port}/v1`, model: 'scripted' };
   return { policy, requests, stop: () => server.close().closeAllConnections() };
 }
+
+export const silence = new Promise(() => {});
+
+/** A move that gives this message as it is. `choice` and `rest` are added to the choice and to the body. */
+export const completion = (message, choice, rest) => ({
+  status: 200,
+  body: { choices: [{ message: { role: 'assistant', ...message }, finish_reason: 'stop', ...choice }], ...rest },
+});
+
+export const bashCall = (command, fields) => ({
+  id: 'call_1',
+  type: 'function',
+  function: { name: 'bash', arguments: JSON.stringify({ command }) },
+  ...fields,
+});

@@ -1,0 +1,143 @@
+/** Makes an action of a chat completion. Whatever the model put in it, there is one. */
+import { z } from 'zod';
+import { toolName } from '../../domain/rl/actions.js';
+import { rlLimits } from '../../domain/rl/limits.js';
+import type { Action, Fields, ToolCall } from '../../domain/rl/messages.js';
+import { commandSchema } from '../../domain/rl/task.js';
+import { isObject, parseJson, portable, wellFormed, without } from './chat-json.js';
+import { ownCallId } from './chat-request.js';
+
+/** What vLLM and OpenAI give for a token that could not have been chosen. */
+const leastLogprob = -9999;
+const keptLength = 64 << 10;
+const reasoningNames = ['reasoning_content', 'reasoning'];
+const standardNames = ['role', 'content', 'tool_calls', 'function_call', 'refusal', 'annotations', 'audio'];
+/** Servers abort what is in flight when their weights change. Such a fragment is not the model's last word. */
+const abortedFinish = /^(abort|error|network_error|insufficient_system_resource)$/i;
+const cutFinish = /length|max_tokens|context_window|repetition|content_filter/i;
+const garbledFinish = /malformed_function_call|unexpected_tool_call/i;
+
+/** A part that is missing or odd is left out, and the episode goes on without it. */
+const optional = <Schema extends z.ZodType>(schema: Schema) => schema.optional().catch(undefined);
+const ids = optional(z.array(z.int()));
+const logprob = z.custom<number>((value) => typeof value === 'number' && value < Infinity);
+
+const choiceSchema = z
+  .object({
+    finish_reason: optional(z.string()),
+    native_finish_reason: optional(z.string()),
+    message: optional(z.custom<Fields>(isObject)),
+    token_ids: ids,
+    response_token_ids: ids,
+    prompt_token_ids: ids,
+    logprobs: optional(z.object({ content: z.array(z.object({ logprob })) })),
+    meta_info: optional(
+      z.object({ output_token_logprobs: z.array(z.tuple([z.unknown(), z.int()]).rest(z.unknown())) }),
+    ),
+  })
+  .refine(({ message, finish_reason: finish }) => message ?? finish);
+const completionSchema = z.object({
+  choices: z.tuple([choiceSchema]).rest(z.unknown()),
+  prompt_token_ids: ids,
+  usage: optional(z.object({ prompt_tokens: optional(z.int()), completion_tokens: optional(z.int()) })),
+});
+
+export interface Answer {
+  readonly action?: Action;
+  /** The conversation cannot go on. */
+  readonly isCut: boolean;
+}
+
+const listOf = (value: unknown): unknown[] => (value === null || value === undefined ? [] : [value].flat());
+const isThought = (part: unknown): boolean => isObject(part) && /thinking|reasoning/.test(textOf(part.type));
+const isText = (part: unknown): boolean =>
+  !isObject(part) || (!isThought(part) && Object.keys(without(part, ['type', 'text'])).length === 0);
+const unlessEmpty = (fields: Fields): Fields | undefined => (Object.keys(fields).length > 0 ? fields : undefined);
+
+function textOf(content: unknown): string {
+  if (Array.isArray(content)) return content.map(textOf).join('');
+  if (isObject(content)) return textOf(content.text ?? content.thinking ?? content.summary ?? content.refusal);
+  return typeof content === 'string' || typeof content === 'number' ? String(content) : '';
+}
+
+function commandOf(name: string, text: string, at: number): Pick<ToolCall, 'command' | 'fault'> {
+  if (at >= rlLimits.commandsPerStep) return { fault: `At most ${rlLimits.commandsPerStep} calls run in one turn.` };
+  if (name !== toolName) return { fault: `There is no such tool. The only one is ${toolName}.` };
+  const parsed = z.object({ command: commandSchema }).safeParse(parseJson(text));
+  if (parsed.success) return { command: wellFormed(parsed.data.command) };
+  const command = `a string "command" of at most ${rlLimits.commandBytes} bytes, with no NUL in it`;
+  return { fault: `The arguments must be a JSON object with ${command}.` };
+}
+
+function callsOf(given: unknown, index: number): ToolCall[] {
+  const taken = new Set<string>();
+  return listOf(given).map((entry, at) => {
+    const call = isObject(entry) ? entry : {};
+    const tool = isObject(call.function) ? call.function : {};
+    const givenId = textOf(call.id);
+    const id = givenId === '' || taken.has(givenId) ? ownCallId(index, at) : givenId;
+    taken.add(id);
+    const name = textOf(tool.name);
+    const text = typeof tool.arguments === 'string' ? tool.arguments : JSON.stringify(tool.arguments ?? {});
+    return {
+      id,
+      name,
+      arguments: text,
+      ...commandOf(name, text, at),
+      extras: unlessEmpty(without(call, ['id', 'type', 'function', 'index'])),
+      functionExtras: unlessEmpty(without(tool, ['name', 'arguments', 'description'])),
+    };
+  });
+}
+
+function readMessage(message: Fields, index: number): Action {
+  const parts = listOf(message.content);
+  const reasoningFields = reasoningNames.filter((name) => typeof message[name] === 'string');
+  const thoughts = [...reasoningFields.map((name) => message[name]), parts.filter(isThought)].map(textOf);
+  return {
+    message: textOf(parts.filter((part) => !isThought(part))) || textOf(message.refusal),
+    reasoning: thoughts.find((text) => text !== '') ?? (reasoningFields.length > 0 ? '' : undefined),
+    calls: callsOf(message.tool_calls, index),
+    echo: {
+      extras: without(message, [...standardNames, ...reasoningFields]),
+      reasoningFields,
+      parts: parts.every(isText) ? undefined : parts,
+    },
+  };
+}
+
+function readTokens({ choices: [choice], usage, prompt_token_ids: promptIds }: z.infer<typeof completionSchema>) {
+  const sampled = choice.meta_info?.output_token_logprobs;
+  const logprobs =
+    choice.logprobs?.content.map((token) => token.logprob) ??
+    optional(z.array(logprob)).parse(sampled?.map(([value]) => value));
+  return {
+    promptTokenIds: promptIds ?? choice.prompt_token_ids,
+    completionTokenIds: choice.token_ids ?? choice.response_token_ids ?? sampled?.map(([, id]) => id),
+    logprobs: logprobs?.map((value) => Math.max(value, leastLogprob)),
+    usage: { promptTokens: usage?.prompt_tokens, completionTokens: usage?.completion_tokens },
+  };
+}
+
+/** Stands for a call that the server could not parse. `said` is all that is known of it. */
+export function garbledCall(said: string, index: number): ToolCall {
+  const fault = `Your tool call could not be parsed. Call ${toolName} with a JSON object that has a string "command".`;
+  return { id: ownCallId(index, 0), name: toolName, arguments: said, fault, isGarbled: true };
+}
+
+/** Gives nothing if the body is no completion, or one that the server gave up on. */
+export function readAnswer(body: unknown, index: number): Answer | undefined {
+  const { data: completion } = completionSchema.safeParse(body);
+  if (!completion) return undefined;
+  const [{ message = {}, finish_reason: finish = '', native_finish_reason: nativeFinish = '' }] = completion.choices;
+  const action = { ...readMessage(portable(message) as Fields, index), ...readTokens(completion) };
+  if (Buffer.byteLength(JSON.stringify(action)) > rlLimits.actionBytes) {
+    const start = wellFormed(action.message?.slice(0, keptLength) ?? '');
+    return { action: { message: start, calls: [], usage: action.usage }, isCut: true };
+  }
+  const garbled = garbledFinish.exec(`${finish} ${nativeFinish}`);
+  if (garbled) return { action: { ...action, calls: [garbledCall(garbled[0], index)] }, isCut: false };
+  if (abortedFinish.test(finish)) return undefined;
+  // Half a command is not what the model meant.
+  return cutFinish.test(finish) ? { action: { ...action, calls: [] }, isCut: true } : { action, isCut: false };
+}
