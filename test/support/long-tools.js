@@ -3,6 +3,7 @@ import { cpSync, existsSync, mkdirSync, readdirSync, rmSync, writeFileSync } fro
 import { join } from 'node:path';
 import { readConfig } from '../../dist/domain/config.js';
 import { findOnPath } from '../../dist/host/vmm/choose.js';
+import { buildKitImage } from '../../dist/infra/setup/buildkit-image.js';
 import { installFromCondaForge } from '../../dist/infra/setup/programs.js';
 import { run, step } from '../../dist/infra/setup/steps.js';
 import { ensurePackages, program } from '../../dist/infra/setup/system-packages.js';
@@ -19,6 +20,7 @@ export const withoutHarbor = 'SKIPPED: Harbor needs Python 3.12, which comes fro
 
 export async function installLongTools() {
   await installClients();
+  await buildKitImage(readConfig(process.env)).ensure();
   await ensurePackages([program('docker-compose'), program('systemd-analyze', 'systemd'), program('git')]);
   if (!findOnPath('micromamba')) return console.error(`\n!!! ${withoutHarbor} So do kubectl and Node 24.\n`);
   await installFromCondaForge(inCache('kubectl'), 'kubernetes-client');
