@@ -8,7 +8,7 @@ CFLAGS := -std=gnu17 -O2 -D_GNU_SOURCE $(WARNINGS)
 OBJECTS := $(patsubst addon/%.cc,$(OUT)/%.o,$(wildcard addon/*.cc))
 
 .DELETE_ON_ERROR:
-all: $(OUT)/coppice.node $(OUT)/agent $(OUT)/jail $(OUT)/read_only_memory.so
+all: $(OUT)/coppice.node $(OUT)/agent $(OUT)/jail $(OUT)/read_only_memory.so $(OUT)/keeper $(OUT)/hook.so
 
 $(OUT)/%.o: addon/%.cc $(wildcard addon/*.h) Makefile
 	$(CXX) $(CXXFLAGS) -c $< -o $@.partial && mv $@.partial $@
@@ -24,3 +24,10 @@ $(OUT)/jail: jail/jail.c jail/tap.c jail/jail.h Makefile
 
 $(OUT)/read_only_memory.so: jail/read_only_memory.c Makefile
 	$(CC) $(CFLAGS) -fPIC -shared $< -o $@.partial && chmod 755 $@.partial && mv $@.partial $@
+
+$(OUT)/keeper: $(wildcard keeper/*.c keeper/*.h) hook/mailbox.h Makefile
+	$(CC) $(CFLAGS) $(SANITIZE) $(STATIC) $(filter %.c,$^) -o $@.partial && mv $@.partial $@
+
+# It gets every symbol from the bash that loads it, whichever C library that has.
+$(OUT)/hook.so: hook/hook.c hook/mailbox.h Makefile
+	$(CC) $(CFLAGS) -U_FORTIFY_SOURCE -fno-stack-protector -fPIC -shared -nostdlib -s -Wl,-z,now,-z,nodelete $< -o $@.partial && mv $@.partial $@

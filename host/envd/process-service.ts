@@ -7,6 +7,7 @@ import type { Command, Exit, Listener } from '../guest/command.js';
 import { explained, sandboxOf, userNameOf } from './context.js';
 import { EventStream } from './event-stream.js';
 import { type EventResponseSchema, type Input, type Process, type Selector, Signal } from './gen/process_pb.js';
+import { loginVariables } from './login-shell.js';
 
 type Response = MessageInitShape<typeof EventResponseSchema>;
 
@@ -88,7 +89,8 @@ export const processService: ServiceImpl<typeof Process> = {
     const stream = new EventStream<Response>(context);
     const { cmd, args, envs, cwd = '' } = process;
     const launch = {
-      ...{ cmd, args, envs, cwd: cwd || undefined, tag, stdin, environment },
+      ...{ cmd, args, envs, cwd: cwd || undefined, tag, stdin },
+      environment: { ...loginVariables(cmd, args), ...environment },
       user: userNameOf(context),
       directory: cwd || tenant.defaults.workdir,
       terminal: pty && { cols: pty.size?.cols ?? 80, rows: pty.size?.rows ?? 24 },
@@ -113,6 +115,7 @@ export const processService: ServiceImpl<typeof Process> = {
   list: (_request, context) => ({
     processes: sandboxOf(context)
       .guest.commands.running()
+      .filter(({ isOwn }) => !isOwn)
       .map(({ pid, label: { cmd, args, envs, cwd, tag } }) => ({ pid, tag, config: { cmd, args, envs, cwd } })),
   }),
 

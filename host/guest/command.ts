@@ -9,6 +9,9 @@ const maxListeners = 64;
 /** Output that nobody hears is drawn no faster, so that a flood costs the host little. */
 const unheardBytesPerMs = 8 << 10;
 
+/** Begins the tag of a process that is Coppice's own machinery, and no user's command. */
+export const ownTagPrefix = 'coppice.own.';
+
 export interface CommandLabel {
   readonly cmd: string;
   readonly args: string[];
@@ -44,13 +47,17 @@ export class Command {
 
   constructor(
     private readonly agent: Agent,
-    private readonly id: Buffer,
+    readonly id: Buffer,
     readonly pid: number,
     readonly label: CommandLabel,
   ) {}
 
   get hasEnded(): boolean {
     return this.#hasEnded;
+  }
+
+  get isOwn(): boolean {
+    return this.label.tag?.startsWith(ownTagPrefix) ?? false;
   }
 
   /** Resolves after the last output has been delivered. */

@@ -1,3 +1,4 @@
+import { posix } from 'node:path';
 import { setTimeout as sleep } from 'node:timers/promises';
 import { ignore } from '../../domain/async.js';
 import { CoppiceError, messageOf } from '../../domain/errors.js';
@@ -7,12 +8,18 @@ import type { Observation } from '../../domain/rl/episode.js';
 import type { Action, StepCall, StepDone, TaskCall, Verdict } from '../../domain/rl/messages.js';
 import type { Environment, Task } from '../../domain/rl/task.js';
 import type { Sealed } from '../../domain/template.js';
+import type { Entry } from '../../storage/rl/bundles.js';
 import type { RlCatalog } from '../../storage/rl/rl-catalog.js';
 import { sizeOfTurn, turnId } from '../../storage/rl/turns.js';
 import type { Sandboxes } from '../sandboxes.js';
-import { type Job, quoted, rootUser, scratchFolder, Shell } from './shell.js';
+import { keeperFolder, rootUser } from './keeper.js';
+import { type Job, Shell } from './shell.js';
 import { putEntries, takeArtifacts, unlessGuestError } from './transfers.js';
 import { blamingGuest, isGuestsFault, judge, verifierLogs } from './verdict.js';
+
+const openFolder = (path: string): Entry => ({ path, type: 'folder', mode: 0o777, content: Buffer.of() });
+
+const keyOfCall = (path: StepCall['path'], at: number): string => `${turnId(path, path.length)} ${at}`;
 
 async function awaitHealth(shell: Shell, check: NonNullable<Environment['healthcheck']>, key: string): Promise<void> {
   const graceEndsAt = Date.now() + 1000 * check.startPeriodSeconds;
@@ -70,12 +77,10 @@ export class TaskRunner {
     try {
       const { user } = call.phase === 'agent' ? task.agent : task.verifier;
       await shell.files.findUser(user ?? shell.sandbox.tenant.defaults.user);
-      const folders = `${scratchFolder} /logs/agent /logs/artifacts ${verifierLogs}`;
-      const { ok, output } = await shell.chore(
-        `mkdir -p ${folders} ${quoted(shell.workdir || '/')} && chmod 777 ${folders}`,
-      );
-      if (!ok) throw new CoppiceError('SetupFailed', `Cannot make ${folders}: ${output.toString()}`);
-      const done = `${scratchFolder}/set-up-${call.sandboxId}`;
+      await putEntries(shell, '/', ['/logs/agent', '/logs/artifacts', verifierLogs].map(openFolder));
+      const workdir = posix.resolve('/', shell.workdir);
+      await shell.files.makeDirectory(workdir, rootUser).catch(unlessGuestError('EEXIST'));
+      const done = `${keeperFolder}/set-up-${call.sandboxId}`;
       // Files are put once, since the set-up may have changed them.
       if (environment.files !== undefined && !(await shell.files.stat(done).catch(unlessGuestError()))) {
         const { home } = await shell.files.findUser(shell.sandbox.tenant.defaults.user);
@@ -106,10 +111,8 @@ export class TaskRunner {
     if (!task.solution)
       throw new CoppiceError('PolicyFailed', `Task ${task.name} has no solution for the oracle to run`);
     // A repeat must not write over a script that is running.
-    const isThere = shell.sandbox.guest.commands
-      .running()
-      .some(({ label }) => label.args[1]?.includes('__coppice_save'));
-    if (!isThere) await this.#put(shell, '/solution', task.solution.files);
+    if (!shell.hasStarted({ key: keyOfCall(path, 0), command: task.solution.command }))
+      await this.#put(shell, '/solution', task.solution.files);
     return { calls: [{ id: 'solution', name: toolName, command: task.solution.command }] };
   }
 
@@ -117,7 +120,9 @@ export class TaskRunner {
     const { task, shell } = await this.#open(call);
     const { path, source, outputBytes } = call;
     const action = await this.#actionOf(call, task, shell);
-    const variables = 'solution' in source ? this.#unseal(task.solution?.env) : {};
+    // As in Harbor, the oracle has a bash of its own, which asks no questions while it installs.
+    const isOracle = 'solution' in source;
+    const variables = isOracle ? { DEBIAN_FRONTEND: 'noninteractive', ...this.#unseal(task.solution?.env) } : {};
     const [jobs, observations]: [Job[], Observation[]] = [[], []];
     let spentMs = 0;
     for (const [at, { command, fault = '' }] of action.calls.entries()) {
@@ -126,17 +131,14 @@ export class TaskRunner {
         observations.push({ ...nothingRun, output: fault, exitCode: 2, timedOut: command !== undefined });
         continue;
       }
-      const key = `${turnId(path, path.length)} ${at}`;
-      const startedAt = call.startedAt + spentMs;
       const job = {
-        key,
+        key: keyOfCall(path, at),
         command,
         user: task.agent.user,
         variables,
         timeoutMs,
         outputBytes,
-        startedAt,
-        keepsState: true,
+        keepsState: !isOracle,
       };
       const seen = await shell.run(job);
       jobs.push(job);
@@ -184,7 +186,7 @@ export class TaskRunner {
     return blamingGuest(async () => {
       await this.#put(shell, '/', artifactsId);
       await Promise.all([verifierLogs, ...(task.verifier.files === undefined ? [] : ['/tests'])].map(remove));
-      const logs = { path: verifierLogs, type: 'folder', mode: 0o777, content: Buffer.of() } as const;
+      const logs = openFolder(verifierLogs);
       const tests = task.verifier.files === undefined ? [] : await this.rl.bundles.read(task.verifier.files);
       await putEntries(shell, '/', [logs, ...tests.map((entry) => ({ ...entry, path: `/tests/${entry.path}` }))]);
       return {};

@@ -1,142 +1,176 @@
 import { createHash } from 'node:crypto';
-import { readFileSync } from 'node:fs';
-import { ignore } from '../../domain/async.js';
-import { hasType } from '../../domain/errors.js';
+import { setTimeout as sleep } from 'node:timers/promises';
+import { backoffMs, ignore } from '../../domain/async.js';
+import { CoppiceError, hasType, messageOf } from '../../domain/errors.js';
 import type { Observation } from '../../domain/rl/episode.js';
-import { rlLimits } from '../../domain/rl/limits.js';
 import { isGuestError } from '../guest/agent.js';
-import type { Command, Listener } from '../guest/command.js';
-import type { Launch } from '../guest/commands.js';
+import { type Command, type Exit, ownTagPrefix } from '../guest/command.js';
 import type { LiveSandbox } from '../live-sandbox.js';
-
-export const scratchFolder = '/var/tmp/.coppice';
-export const rootUser = { uid: 0, gid: 0, home: '/root' };
+import { Keeper, keeperFolder, type Report, shellFolder, shellTag } from './keeper.js';
+import { findOldProcess, oldOutputPath, removeOldFiles } from './old-steps.js';
+import { shellScript } from './shell-script.js';
 
 const sigkill = 9;
-const floodCheckMs = 1000;
-const choreMs = 600_000;
-const stepScript = readFileSync(new URL('../../../host/rl/step.sh', import.meta.url), 'utf8');
-const plainScript = `exec > "$COPPICE_OUTPUT" 2>&1 < /dev/null
-__coppice_command=$COPPICE_COMMAND; unset COPPICE_OUTPUT COPPICE_COMMAND; eval "$__coppice_command"`;
-
-export const quoted = (text: string): string => `'${text.replaceAll("'", "'\\''")}'`;
+const defaultOutputBytes = 1500;
+/** How long past a job's deadline one keeper may stay silent. */
+const graceMs = 15_000;
+const longestWaitMs = 86_400_000;
+/** Keepers that may fail a job past its deadline before the host kills it. As many more may then try for its output. */
+const maxLateWatches = 4;
+const maxShellStarts = 3;
 
 export interface Job {
-  /** The same key attaches to the same process, so a job runs once however often it is asked for. */
+  /** The same key attaches to the same run, so a job runs once however often it is asked for. */
   readonly key: string;
   readonly command: string;
   readonly user?: string;
   readonly variables?: Readonly<Record<string, string>>;
   readonly timeoutMs: number;
   readonly outputBytes?: number;
+  /** A file to print to, in place of a pipe. */
   readonly outputPath?: string;
+  /** Runs in the sandbox's one long-lived bash, whose user and variables are those of the job that started it. */
   readonly keepsState?: boolean;
-  /** When it was first asked for, if that may have been of an earlier worker. */
-  readonly startedAt?: number;
 }
 
-const idOf = ({ key, command }: Job): Buffer =>
-  createHash('sha256').update(`${key}\0${command}`).digest().subarray(0, 16);
-const outputPathOf = (job: Job): string => job.outputPath ?? `${scratchFolder}/${idOf(job).toString('hex')}`;
+type Result = Omit<Observation, 'durationMs'>;
 
-/** Runs a task's commands in one sandbox. Output goes to a file in the guest, where it waits out a crash of this process. */
+const idOf = ({ key, command }: Pick<Job, 'key' | 'command'>): Buffer =>
+  createHash('sha256').update(`job\0${key}\0${command}`).digest().subarray(0, 16);
+
+/** Where the keeper has the job's record. */
+function placeOf(job: Job): { folder: string; name: string } {
+  const name = idOf(job).toString('hex');
+  return { folder: job.keepsState ? shellFolder : `${keeperFolder}/${name}`, name };
+}
+
+const exitCodeOf = ({ code, signal }: Exit): number => (signal === undefined ? code : 128 + signal);
+
+function textOf({ output, omittedBytes }: Report): string {
+  if (omittedBytes === 0) return output.toString();
+  const half = output.length >> 1;
+  return `${output.toString('utf8', 0, half)}\n[… ${omittedBytes} bytes omitted …]\n${output.toString('utf8', half)}`;
+}
+
+/** Runs a task's commands in one sandbox. The guest keeps each one's deadline and output, so they outlast this process. */
 export class Shell {
+  readonly keeper: Keeper;
+  #hasStartedShell = false;
+
   constructor(
     readonly sandbox: LiveSandbox,
     readonly workdir: string,
     private readonly variables: Readonly<Record<string, string>>,
-  ) {}
+  ) {
+    this.keeper = new Keeper(sandbox.guest);
+  }
 
   get files() {
     return this.sandbox.guest.files;
   }
 
-  async #spawn(launch: Partial<Launch> & Pick<Launch, 'args'>, listener: Listener = ignore): Promise<Command> {
-    const environment = { PATH: '/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin:/.coppice/bin' };
-    const defaults = {
-      cmd: '/bin/bash',
-      envs: {},
-      environment,
-      user: '0',
-      directory: '/',
-      stdin: false,
-      timeoutMs: choreMs,
+  /** Of a job that keeps no state. */
+  hasStarted(job: Pick<Job, 'key' | 'command'>): boolean {
+    const [{ guest }, id] = [this.sandbox, idOf(job)];
+    return (guest.commands.find((command) => command.id.equals(id)) ?? findOldProcess(guest, job)) !== undefined;
+  }
+
+  /** The job's own bash, or the long-lived one. Either is started unless it has been. */
+  async #bashOf(job: Job): Promise<Command> {
+    const { guest, environment, tenant } = this.sandbox;
+    const { folder } = placeOf(job);
+    const launch = {
+      user: job.user ?? tenant.defaults.user,
+      directory: this.workdir,
+      environment: { ...environment, ...this.variables, ...job.variables },
     };
-    return (await this.sandbox.guest.commands.start({ ...defaults, ...launch }, listener)).command;
-  }
-
-  /** A script of Coppice's own, as root. Gives the first `maxBytes` of what it prints. */
-  async chore(script: string, maxBytes = 2000): Promise<{ ok: boolean; output: Buffer }> {
-    let output = Buffer.of();
-    const command = await this.#spawn({ args: ['-c', script] }, ({ data }) => {
-      if (output.length < maxBytes) output = Buffer.concat([output, data]).subarray(0, maxBytes);
-    });
-    return { ok: (await command.exit).code === 0, output };
-  }
-
-  async #sizeOf(path: string): Promise<number> {
-    return Number((await this.files.stat(path).catch(ignore))?.size ?? 0);
-  }
-
-  async #readOutput(path: string, maxBytes: number): Promise<Pick<Observation, 'output' | 'omittedBytes'>> {
-    try {
-      return { output: (await this.files.readSmall(path, maxBytes)).toString(), omittedBytes: 0 };
-    } catch (error) {
-      if (isGuestError(error)) return { output: `[the output could not be read: ${error.message}]`, omittedBytes: 0 };
-      if (!hasType(error, 'BadRequest')) throw error;
+    if (!job.keepsState) {
+      const own = { ...launch, id: idOf(job), tag: `${ownTagPrefix}job` };
+      return this.keeper.enter({ folder, script: job.command, outputPath: job.outputPath }, own);
     }
-    const half = maxBytes >> 1;
-    const { output } = await this.chore(`head -c ${half} ${quoted(path)}; tail -c ${half} ${quoted(path)}`, 2 * half);
-    const omittedBytes = Math.max(0, (await this.#sizeOf(path)) - output.length);
-    const [head, tail] = [output.toString('utf8', 0, half), output.toString('utf8', half)];
-    return { output: `${head}\n[… ${omittedBytes} bytes omitted …]\n${tail}`, omittedBytes };
+    const running = guest.commands.running().find(({ label }) => label.tag === shellTag);
+    if (running) return running;
+    this.#hasStartedShell = true;
+    const start = (directory: string) =>
+      this.keeper.enter({ folder, script: shellScript }, { ...launch, directory, tag: shellTag });
+    // It goes on to where the last one was, which must work even if the agent has removed where that began.
+    return start(this.workdir).catch((error: unknown) => {
+      if (!hasType(error, 'BadRequest')) throw error;
+      return start('/');
+    });
+  }
+
+  async #resultOf(report: Report): Promise<Result> {
+    const { ending, status, pid, omittedBytes } = report;
+    let exitCode = ending === 'commandDone' ? status : 128 + sigkill;
+    if (ending !== 'commandDone') {
+      const bash = this.sandbox.guest.commands.find((command) => command.pid === pid);
+      // The next step must not take it for alive. One that cannot die, or a guest that lies, is not waited for.
+      const waited = new AbortController();
+      const exit = await Promise.race([bash?.exit, sleep(graceMs, undefined, { signal: waited.signal })]).finally(() =>
+        waited.abort(),
+      );
+      if (exit && ending === 'shellEnded') exitCode = exitCodeOf(exit);
+    }
+    return { output: textOf(report), omittedBytes, exitCode, timedOut: ending === 'timedOut' };
+  }
+
+  /** A command may kill its keeper, as `kill -9 -1` does. Another then goes on from the job's record. */
+  async #see(job: Job): Promise<Result> {
+    const { command, outputPath, outputBytes = defaultOutputBytes } = job;
+    const timeoutMs = Math.max(1, Math.ceil(job.timeoutMs));
+    const step = job.keepsState ? { command, sandboxId: this.sandbox.tenant.sandboxId } : undefined;
+    const deadline = Date.now() + timeoutMs;
+    for (let attempt = 0, late = 0, starts = 0; late < 2 * maxLateWatches; attempt++) {
+      const bash = await this.#bashOf(job);
+      if (late === maxLateWatches) await bash.signal(sigkill).catch(ignore);
+      const watch = { ...placeOf(job), pid: bash.pid, timeoutMs, outputBytes, outputPath, step };
+      const patienceMs = Math.min(Math.max(0, deadline - Date.now()) + graceMs, longestWaitMs);
+      const answer = await this.keeper.watch(watch, patienceMs);
+      if (typeof answer === 'object') {
+        const result = await this.#resultOf(answer);
+        return late >= maxLateWatches && answer.ending === 'shellEnded' ? { ...result, timedOut: true } : result;
+      }
+      if (answer === 'notBegun' && ++starts === maxShellStarts)
+        throw new CoppiceError('BadRequest', 'The command cannot be run: /bin/bash ends as soon as it starts');
+      if (Date.now() > deadline) late++;
+      await sleep(backoffMs(attempt, 10, 1000));
+    }
+    return { output: '[the output could not be read]', omittedBytes: 0, exitCode: 128 + sigkill, timedOut: true };
+  }
+
+  /** The agent keeps this one's deadline, and shows it only as the signal. */
+  async #seeOld(job: Job, process: Command): Promise<Result> {
+    const exit = await process.exit;
+    const { outputPath = oldOutputPath(process), outputBytes = defaultOutputBytes } = job;
+    const place = placeOf({ ...job, keepsState: false });
+    const report = await this.keeper.watch({ ...place, pid: process.pid, timeoutMs: 1, outputBytes, outputPath }, graceMs);
+    const printed =
+      typeof report === 'object'
+        ? { output: textOf(report), omittedBytes: report.omittedBytes }
+        : { output: '[the output could not be read]', omittedBytes: 0 };
+    return { ...printed, exitCode: exitCodeOf(exit), timedOut: exit.signal === sigkill };
   }
 
   async run(job: Job): Promise<Observation> {
-    const { environment, tenant } = this.sandbox;
-    const [path, startedAt] = [outputPathOf(job), Date.now()];
-    const own = {
-      COPPICE_OUTPUT: path,
-      COPPICE_COMMAND: job.command,
-      ...(job.keepsState && { COPPICE_STATE: `${scratchFolder}/shell` }),
-    };
-    let command: Command;
+    const startedAt = Date.now();
     try {
-      command = await this.#spawn({
-        id: idOf(job),
-        args: ['-c', job.keepsState ? stepScript : plainScript, 'bash'],
-        environment: { ...environment, ...this.variables, ...job.variables, ...own },
-        user: job.user ?? tenant.defaults.user,
-        // A shell with a state goes where it last was, which must work even if the agent has removed where it began.
-        directory: job.keepsState && (await this.#sizeOf(`${scratchFolder}/shell`)) > 0 ? '/' : this.workdir,
-        timeoutMs: Math.max(1, Math.ceil(job.timeoutMs)),
-      });
+      const old = findOldProcess(this.sandbox.guest, job);
+      const result = await (old ? this.#seeOld(job, old) : this.#see(job));
+      const waitedMs = Date.now() - startedAt;
+      return { ...result, durationMs: result.timedOut ? Math.max(waitedMs, job.timeoutMs) : waitedMs };
     } catch (error) {
       // The agent has broken its own sandbox, which is an outcome of its actions like any other.
       if (!isGuestError(error) && !hasType(error, 'BadRequest', 'Busy', 'Unauthorized')) throw error;
-      return { output: (error as Error).message, exitCode: 126, timedOut: false, omittedBytes: 0, durationMs: 0 };
+      return { output: messageOf(error), exitCode: 126, timedOut: false, omittedBytes: 0, durationMs: 0 };
     }
-    const flood = { isCut: false };
-    const watch = setInterval(() => {
-      void this.#sizeOf(path).then((bytes) => {
-        flood.isCut ||= bytes > rlLimits.floodBytes;
-        if (flood.isCut) command.signal(sigkill).catch(ignore);
-      });
-    }, floodCheckMs);
-    const { code, signal } = await command.exit.finally(() => clearInterval(watch));
-    const waitedMs = Date.now() - startedAt;
-    const mayBeLate = Math.max(waitedMs, Date.now() - (job.startedAt ?? startedAt)) >= 0.95 * job.timeoutMs;
-    const timedOut = signal === sigkill && mayBeLate && !flood.isCut;
-    return {
-      ...(await this.#readOutput(path, job.outputBytes ?? 1500)),
-      exitCode: signal === undefined ? code : 128 + signal,
-      timedOut,
-      durationMs: timedOut ? Math.max(waitedMs, job.timeoutMs) : waitedMs,
-    };
   }
 
   /** Once its result is safe elsewhere. */
   async forget(job: Job): Promise<void> {
-    await this.files.remove(outputPathOf(job)).catch(ignore);
+    const { folder, name } = placeOf(job);
+    await this.files.remove(job.keepsState ? `${folder}/${name}` : folder).catch(ignore);
+    if (this.#hasStartedShell && (await this.files.stat(`${shellFolder}/saved/state`).catch(ignore)))
+      await removeOldFiles(this.sandbox.guest);
   }
 }

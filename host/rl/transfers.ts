@@ -2,15 +2,13 @@
 import { posix } from 'node:path';
 import { minimatch } from 'minimatch';
 import { mapLimited } from '../../domain/async.js';
-import { CoppiceError } from '../../domain/errors.js';
-import { randomId } from '../../domain/keys.js';
 import type { Artifact } from '../../domain/rl/task.js';
 import { Bundle, type Entry } from '../../storage/rl/bundles.js';
 import { isGuestError } from '../guest/agent.js';
 import { type FileEntry, type GuestFiles, isDirectory, listingBudget } from '../guest/files.js';
-import { quoted, rootUser, scratchFolder, type Shell } from './shell.js';
+import { type Change, rootUser } from './keeper.js';
+import type { Shell } from './shell.js';
 
-const pathsPerCommand = 100;
 const isFile = (mode: number): boolean => (mode & 0o170000) === 0o100000;
 
 export function unlessGuestError(...errnos: string[]): (error: unknown) => undefined {
@@ -21,25 +19,15 @@ export function unlessGuestError(...errnos: string[]): (error: unknown) => undef
 
 /** Entries belong to root. Links are made last, so that no file is written through one. */
 export async function putEntries(shell: Shell, folder: string, entries: readonly Entry[]): Promise<void> {
-  const byMode = new Map<number, string[]>();
-  const links: string[] = [];
+  const [modes, links]: [Change[], Change[]] = [[], []];
   await mapLimited(entries, 4, async ({ path: name, type, mode, content }) => {
     const path = posix.join(folder, name);
-    if (type === 'link') return void links.push(`ln -sfn -- ${quoted(content.toString())} ${quoted(path)}`);
+    if (type === 'link') return void links.push({ kind: 'link', value: content.toString(), path });
     if (type === 'folder') await shell.files.makeDirectory(path, rootUser).catch(unlessGuestError('EEXIST'));
     else await shell.files.write(path, rootUser, [content]);
-    if (mode !== (type === 'folder' ? 0o755 : 0o644)) byMode.set(mode, [...(byMode.get(mode) ?? []), quoted(path)]);
+    if (mode !== (type === 'folder' ? 0o755 : 0o644)) modes.push({ kind: 'mode', value: mode.toString(8), path });
   });
-  const lines = [...links];
-  for (const [mode, paths] of byMode) {
-    while (paths.length > 0) lines.push(`chmod ${mode.toString(8)} ${paths.splice(0, pathsPerCommand).join(' ')}`);
-  }
-  if (lines.length === 0) return;
-  const script = `${scratchFolder}/${randomId()}`;
-  await shell.files.write(script, rootUser, [Buffer.from(lines.join('\n'))]);
-  const { ok, output } = await shell.chore(`set -e; . ${script}`);
-  await shell.files.remove(script);
-  if (!ok) throw new CoppiceError('BadRequest', `Cannot set up ${folder}: ${output.toString()}`);
+  await shell.keeper.arrange([...modes, ...links]);
 }
 
 /**

@@ -63,6 +63,9 @@ test('commands have their user, folder, variables and exit status, and bad ones 
     stdout: 'out\n',
     stderr: 'err\n',
   });
+  // ~/.bash_logout runs at `exit`, and fails under `set -e` if it tries to clear the console.
+  await assert.rejects(sandbox.commands.run('set -e; exit 3'), { exitCode: 3, stderr: '' });
+  assert.equal(await sh(sandbox, 'set -euo pipefail; echo fine; exit 0'), 'fine');
   await assert.rejects(sh(sandbox, 'true', { user: 'nobody-here' }), /invalid username: 'nobody-here'/);
   await assert.rejects(sh(sandbox, 'true', { cwd: '/nowhere' }), /cwd '\/nowhere' does not exist/);
   await assert.rejects(sh(sandbox, 'echo \0'), /NUL/);
