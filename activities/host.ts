@@ -2,6 +2,7 @@ import { SharedWork } from '../domain/async.js';
 import type { AwaitCall, BootCall, CaptureCall, NetworkCall, Placed, StartCall } from '../domain/host-calls.js';
 import type { Keys } from '../domain/keys.js';
 import type { Machine, SnapshotRef } from '../domain/machine.js';
+import type { PauseRequest } from '../domain/sandbox.js';
 import type { Captures } from '../host/captures.js';
 import type { Durability } from '../host/durability.js';
 import type { Sandboxes } from '../host/sandboxes.js';
@@ -41,7 +42,8 @@ export function createHostActivities({
        * Needs: that epoch running here. Effect: one snapshot, held; the source running on, about to, or paused; each child
        * running, spilled or failed. On failure: no snapshot, and the source runs on unless the error is VmLost.
        */
-      captureSandbox: (call: CaptureCall) => captures.run(call),
+      captureSandbox: ({ requireIdleMs, ...call }: CaptureCall & Pick<PauseRequest, 'requireIdleMs'>) =>
+        requireIdleMs ? sandboxes.ifIdle(call.sandboxId, requireIdleMs, () => captures.run(call)) : captures.run(call),
 
       /** Needs: that epoch running here. Effect: the rules hold, for open connections too. On failure: the old ones. */
       setSandboxNetwork: (call: NetworkCall) => sandboxes.setNetwork(call),

@@ -52,6 +52,8 @@ export interface SandboxSpec {
   readonly createdAt: number;
   /** Of the request that made it, where that had an idempotency key. */
   readonly fingerprint?: string;
+  /** The workflow that pauses it when idle. If another caller resumes it, it keeps its life, and that workflow is told. */
+  readonly keeperId?: string;
 }
 
 export interface Recovery {
@@ -135,12 +137,15 @@ export interface PauseRequest extends CheckpointRequest {
   readonly diskOnly?: boolean;
   /** Fails, and leaves the sandbox running, if its agent is silent. */
   readonly requireHealthyGuest?: boolean;
+  /** Fails with WrongState, and leaves the sandbox running, unless no client has used it for this long. */
+  readonly requireIdleMs?: number;
 }
 
 export interface ConnectRequest {
   readonly timeoutMs: number;
   /** A paused sandbox boots from its disk, whatever its pause kept. */
   readonly reboot?: boolean;
+  readonly isFromKeeper?: boolean;
 }
 
 export interface ForkRequest extends Operation {
@@ -203,6 +208,7 @@ export function recordOfChild(
       origin: fork.snapshot,
       createdAt: fork.bornAt,
       fingerprint: undefined,
+      keeperId: undefined,
     },
     status: {
       revision: 0,

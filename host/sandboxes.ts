@@ -9,15 +9,17 @@ import type { Inspection, NetworkCall, Placed, StartCall } from '../domain/host-
 import type { Keys } from '../domain/keys.js';
 import type { Logger } from '../domain/log.js';
 import { timed } from '../domain/metrics.js';
+import { guestFaults } from '../domain/sandbox-faults.js';
 import type { StorageClient } from '../storage/daemon/client.js';
 import { sandboxPin } from '../storage/daemon/protocol.js';
 import type { Fetcher } from '../storage/remote/fetcher.js';
 import type { Admission } from './admission.js';
 import type { Fences } from './fences.js';
-import { LiveSandbox } from './live-sandbox.js';
+import type { LiveSandbox } from './live-sandbox.js';
 import type { Networks } from './network/networks.js';
 import type { Learned, Slot } from './network/slot.js';
 import type { Spare, Spares } from './spares.js';
+import { VisitedSandbox } from './visited-sandbox.js';
 import type { Tenant, VmRecord, Vms } from './vms.js';
 
 const maxReasonLength = 300;
@@ -46,7 +48,7 @@ export interface SandboxesParts {
 /** The sandboxes of one host. Work on each takes turns, and every call may be repeated. */
 export class Sandboxes extends EventEmitter<{ lost: [sandboxId: string]; pinned: [name: string]; removed: [string] }> {
   readonly turns = new Turns();
-  readonly #live = new Map<string, LiveSandbox>();
+  readonly #live = new Map<string, VisitedSandbox>();
   readonly #lossReasons = new LRUCache<string, string>({ max: 4096 });
   /** More at once would only make each of them late. */
   readonly #starts = new Semaphore(2 * availableParallelism());
@@ -55,7 +57,7 @@ export class Sandboxes extends EventEmitter<{ lost: [sandboxId: string]; pinned:
     super();
   }
 
-  find(sandboxId: string): LiveSandbox | undefined {
+  find(sandboxId: string): VisitedSandbox | undefined {
     const sandbox = this.#live.get(sandboxId);
     return sandbox?.isClosed ? undefined : sandbox;
   }
@@ -116,7 +118,7 @@ export class Sandboxes extends EventEmitter<{ lost: [sandboxId: string]; pinned:
   }
 
   #enter(vm: VmRecord, slot: Slot): LiveSandbox {
-    const sandbox = new LiveSandbox(vm, slot, this.parts.keys);
+    const sandbox = new VisitedSandbox(vm, slot, this.parts.keys);
     this.#live.set(vm.tenant.sandboxId, sandbox);
     this.parts.admission.keep(vm.tenant.sandboxId, vm.tenant.machine.memoryMb);
     return sandbox;
@@ -136,6 +138,11 @@ export class Sandboxes extends EventEmitter<{ lost: [sandboxId: string]; pinned:
     this.#lossReasons.set(sandboxId, reason);
   }
 
+  async #withLastWords({ vm }: LiveSandbox, reason: string): Promise<string> {
+    const lastWords = await this.parts.vms.lastWords(vm.vmId);
+    return lastWords ? `${reason} (${lastWords.slice(-maxReasonLength)})` : reason;
+  }
+
   lose(sandbox: LiveSandbox, reason: string): void {
     if (sandbox.isClosed) return;
     const { sandboxId, placement } = sandbox.tenant;
@@ -143,8 +150,7 @@ export class Sandboxes extends EventEmitter<{ lost: [sandboxId: string]; pinned:
     sandbox.close(new CoppiceError('VmLost', `The VM was lost: ${reason}`));
     this.turns
       .run(sandboxId, async () => {
-        const lastWords = await this.parts.vms.lastWords(sandbox.vm.vmId);
-        this.noteLoss(sandboxId, lastWords ? `${reason} (${lastWords.slice(-maxReasonLength)})` : reason);
+        this.noteLoss(sandboxId, await this.#withLastWords(sandbox, reason));
         await this.discard(sandbox);
       })
       .then(
@@ -205,12 +211,14 @@ export class Sandboxes extends EventEmitter<{ lost: [sandboxId: string]; pinned:
       await discarding;
     }
     try {
-      const { guest, vm } = await this.#launchInTurn(tenant, snapshotId, start);
+      const sandbox = await this.#launchInTurn(tenant, snapshotId, start);
+      const { guest, vm } = sandbox;
       this.checkPlacement(tenant);
       // It is freshened while the answer travels through Temporal. Requests wait for that.
-      await within((vm.wasBooted ? 4 : 1) * guestWaitMs, "The guest's first answer", guest.greeted).catch(
-        (error: unknown) => {
-          throw new CoppiceError('VmFailed', messageOf(error));
+      await within((vm.wasBooted ? 4 : 1) * guestWaitMs, guestFaults.silentAtStart, guest.greeted).catch(
+        async (error: unknown) => {
+          const reason = messageOf(error);
+          throw new CoppiceError('VmFailed', sandbox.isClosed ? await this.#withLastWords(sandbox, reason) : reason);
         },
       );
     } catch (error) {
@@ -225,13 +233,27 @@ export class Sandboxes extends EventEmitter<{ lost: [sandboxId: string]; pinned:
     try {
       this.checkPlacement(tenant);
       const sandbox = this.find(tenant.sandboxId) ?? (await this.launch(tenant, snapshotId, start));
-      const waking = timed('wake', sandbox.guest.ready).catch((error: unknown) => this.lose(sandbox, messageOf(error)));
+      const waking = timed('wake', sandbox.guest.ready).catch((error: unknown) => this.lose(sandbox, `${guestFaults.broken}: ${messageOf(error)}`));
       // A guest that hangs, or waits for the store, must not keep others from starting.
       void within(this.parts.guestWaitMs / 30, 'Waking', waking).then(release, release);
       return sandbox;
     } catch (error) {
       release();
       throw error;
+    }
+  }
+
+  /** Runs `pause` unless a client is using the sandbox, or has within `idleMs`. */
+  async ifIdle<Value>(sandboxId: string, idleMs: number, pause: () => Promise<Value>): Promise<Value> {
+    // In turn, so that a repeat is not refused while the first call is pausing it.
+    const sandbox = await this.turns.run(sandboxId, () => Promise.resolve(this.find(sandboxId)));
+    if (!sandbox) return pause();
+    if (sandbox.idleMs < idleMs) throw new CoppiceError('WrongState', `Sandbox ${sandboxId} is in use`);
+    sandbox.isFallingAsleep = true;
+    try {
+      return await pause();
+    } finally {
+      sandbox.isFallingAsleep = false;
     }
   }
 

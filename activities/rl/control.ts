@@ -7,6 +7,7 @@ import type { AnswerOf, RequestOf, UpdateName } from '../../domain/sandbox-messa
 import { hasEnded, type SandboxRecord } from '../../domain/sandbox.js';
 import type { Catalog } from '../../storage/catalog/catalog.js';
 import { asActivities, mayPass } from '../failures.js';
+import { blameActivities } from './blame.js';
 import { episodeActivities } from './episodes.js';
 import { policyActivities } from './policies.js';
 import { rolloutActivities } from './rollouts.js';
@@ -31,6 +32,7 @@ export function createRlControlActivities(catalog: Catalog, workflows: RlWorkflo
   return asActivities(
     {
       ...episodeActivities(catalog, keys, config),
+      ...blameActivities(catalog.rl, (workflowId) => workflows.isOpen(workflowId)),
       ...policyActivities(catalog.rl, keys),
       ...rolloutActivities(catalog.rl),
 
@@ -50,7 +52,13 @@ export function createRlControlActivities(catalog: Catalog, workflows: RlWorkflo
 
       /** Effect: the sandbox runs. */
       wakeSandbox: async (sandboxId: string, timeoutMs: number) =>
-        briefly((await workflows.update(sandboxId, 'connect', { timeoutMs })).record),
+        briefly((await workflows.update(sandboxId, 'connect', { timeoutMs, isFromKeeper: true })).record),
+
+      /** Changes nothing. False if anyone has resumed it since it paused into that snapshot. */
+      async isPausedAt(sandboxId: string, snapshotId: string): Promise<boolean> {
+        const { status } = (await workflows.describe(sandboxId)).record ?? {};
+        return status?.state === 'paused' && status.checkpoint?.snapshotId === snapshotId;
+      },
 
       /** Effect: the rules hold. */
       changeSandboxNetwork: async (sandboxId: string, request: RequestOf<'setNetwork'>) =>
@@ -60,12 +68,14 @@ export function createRlControlActivities(catalog: Catalog, workflows: RlWorkflo
       async keepSandbox(
         sandboxId: string,
         update: 'pause' | 'checkpoint',
+        requireIdleMs?: number,
       ): Promise<{ snapshot: SnapshotRef; loss?: string }> {
         try {
           const { result, record } = await workflows.update(sandboxId, update, {
             operationId: randomId(),
             wait: 'held',
             keep: true,
+            requireIdleMs,
           });
           return { snapshot: result, loss: briefly(record).loss };
         } catch (error) {

@@ -1,8 +1,24 @@
 import { setTimeout as sleep } from 'node:timers/promises';
 import { SharedWork } from '../../domain/async.js';
+import { CoppiceError, messageOf } from '../../domain/errors.js';
 import type { StepCall, TaskCall } from '../../domain/rl/messages.js';
+import { guestFaults } from '../../domain/sandbox-faults.js';
+import { isGuestError } from '../../host/guest/agent.js';
+import { GuestProtocolError } from '../../host/guest/fields.js';
 import type { TaskRunner } from '../../host/rl/runner.js';
+import { isGuestsFault } from '../../host/rl/verdict.js';
 import { asActivities } from '../failures.js';
+
+/** What an agent can do to its guest must not pass for a failure of the cluster, which would leave it no reward. */
+const namingGuest =
+  (isGuests: (error: unknown) => boolean) =>
+  (error: unknown): never => {
+    if (!isGuests(error) && !(error instanceof GuestProtocolError)) throw error;
+    throw new CoppiceError('VmFailed', `${guestFaults.broken}: ${messageOf(error)}`);
+  };
+/** A bad request there can be the caller's. */
+const inStep = namingGuest(isGuestError);
+const inGrading = namingGuest(isGuestsFault);
 
 /** On a host's queue. Each needs that epoch running here, and gives nothing if its work outlasts `waitMs`. */
 export function createRlHostActivities(runner: TaskRunner) {
@@ -24,17 +40,17 @@ export function createRlHostActivities(runner: TaskRunner) {
       setUpTask: (call: TaskCall) => join(call, 'set up', () => runner.setUp(call)),
 
       /** Effect: each command has run once, and the step is in the store. On failure: commands may still be running. */
-      runStep: (call: StepCall) => join(call, `step ${call.path.length}`, () => runner.step(call)),
+      runStep: (call: StepCall) => join(call, `step ${call.path.length}`, () => runner.step(call).catch(inStep)),
 
       /** Effect: the task's collect commands have run once, and any artifacts are in the store. */
-      collectArtifacts: (call: TaskCall) => join(call, 'collect', () => runner.collect(call)),
+      collectArtifacts: (call: TaskCall) => join(call, 'collect', () => runner.collect(call).catch(inGrading)),
 
       /** Effect: the tests are in the guest, and no reward file is. */
       placeTests: (call: TaskCall, artifactsId?: string) =>
-        join(call, 'tests', () => runner.placeTests(call, artifactsId)),
+        join(call, 'tests', () => runner.placeTests(call, artifactsId).catch(inGrading)),
 
       /** Effect: the tests have run once. A fault of theirs is a verdict with no reward, and no failure. */
-      runVerifier: (call: TaskCall) => join(call, 'verify', () => runner.verify(call)),
+      runVerifier: (call: TaskCall) => join(call, 'verify', () => runner.verify(call).catch(inGrading)),
     },
     'never',
   );

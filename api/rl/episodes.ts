@@ -9,6 +9,7 @@ import { toAtif } from '../../domain/rl/atif.js';
 import * as schemas from '../../domain/rl/episode.js';
 import { rlLimits } from '../../domain/rl/limits.js';
 import type { EpisodeRecord, EpisodeUpdates } from '../../domain/rl/messages.js';
+import { finalAgentError, withFinalGrade } from '../../domain/rl/outcomes.js';
 import { episodeWorkflowId } from '../../domain/temporal-names.js';
 import { pathOf } from '../../storage/rl/rl-catalog.js';
 import { idempotencyOf, parse } from '../requests.js';
@@ -26,7 +27,13 @@ export const promptsSchema = z.object({ prompts: z.enum(['whole', 'compact']).de
 export class Episodes {
   constructor(private readonly services: Services) {}
 
+  /** A workflow that was terminated, or is of an earlier release, gave its episode no outcome. */
   async read(episodeId: string): Promise<EpisodeRecord & { isStepping?: boolean }> {
+    const record = await this.#find(episodeId);
+    return { ...record, view: withFinalGrade(record.view) };
+  }
+
+  async #find(episodeId: string): Promise<EpisodeRecord & { isStepping?: boolean }> {
     const described = await describe(this.services, episodeWorkflowId(episodeId));
     const { view, lasting, stepping } = (described?.memo ?? {}) as {
       view?: schemas.EpisodeView;
@@ -54,7 +61,10 @@ export class Episodes {
     const options = { waitMs, updateId: name === 'started' ? name : undefined };
     const answer = await update(this.services, episodeWorkflowId(episodeId), name, request ?? {}, options);
     if (answer) return answer.result as EpisodeUpdates[Name]['result'];
-    const { reason } = (await this.read(episodeId)).view;
+    const { view } = await this.read(episodeId);
+    const blamed = finalAgentError(view);
+    if (blamed && name === 'grade') return blamed as EpisodeUpdates[Name]['result'];
+    const reason = blamed?.error ?? view.reason;
     throw new CoppiceError('WrongState', `Episode ${episodeId} has ended${reason ? `: ${reason}` : ''}`);
   }
 

@@ -78,6 +78,7 @@ export function toAtif(
       rewards: view.grade?.rewards ?? null,
       graded_step: view.grade?.step ?? null,
       error: view.grade?.error ?? null,
+      warning: view.grade?.warning ?? null,
       verifier_output: view.grade?.output ?? null,
       lineage: {
         episode_id: view.episodeId,

@@ -109,6 +109,8 @@ export interface EpisodeState extends EpisodeRecord {
   readonly checkpoints: readonly Checkpoint[];
   readonly storedBytes: number;
   readonly isHeld?: boolean;
+  /** How often its guest has gone down or hung by itself. Going back does not lower it. */
+  readonly falls?: number;
   /** How the policy ended, once it has. */
   readonly ending?: Outcome;
 }
@@ -171,4 +173,7 @@ export interface StepDone {
   readonly storedBytes: number;
 }
 
-export type Verdict = Pick<Grade, 'reward' | 'rewards' | 'error' | 'output'>;
+export type Verdict = Pick<Grade, 'reward' | 'rewards' | 'error' | 'warning' | 'output'>;
+
+/** What grading a task's untouched set-up gives: a reward, a map without one, nothing, or a guest that goes down. */
+export type Baseline = 'reward' | 'map' | 'nothing' | 'fall';

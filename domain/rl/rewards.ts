@@ -26,8 +26,10 @@ export function readReward(name: 'reward.json' | 'reward.txt', content: string):
   const wrong = (what: string): Verdict =>
     noReward(`${name} ${text ? `is not ${what}: ${text.slice(0, 200)}` : 'is empty'}`);
   if (name === 'reward.txt') {
-    const isNumber = /^[-+]?(\d+\.?\d*|\.\d+)(e[-+]?\d+)?$/i.test(text) && Number.isFinite(Number(text));
-    return isNumber ? verdictOf({ reward: Number(text) }) : wrong('a finite number');
+    // Python's float(), with which Harbor reads it, allows an underscore between two digits.
+    const plain = text.replace(/(?<=\d)_(?=\d)/g, '');
+    const isNumber = /^[-+]?(\d+(\.\d*)?|\.\d+)(e[-+]?\d+)?$/i.test(plain) && Number.isFinite(Number(plain));
+    return isNumber ? verdictOf({ reward: Number(plain) }) : wrong('a finite number');
   }
   const map = parseJson(text);
   const entries = typeof map === 'object' && map !== null && !Array.isArray(map) ? Object.entries(map) : [];

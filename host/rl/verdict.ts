@@ -6,12 +6,14 @@ import { rlLimits } from '../../domain/rl/limits.js';
 import type { Verdict } from '../../domain/rl/messages.js';
 import { noReward, readReward, verdictOf } from '../../domain/rl/rewards.js';
 import type { Task } from '../../domain/rl/task.js';
+import { whyTestsDidNotRun } from '../../domain/rl/unrun-tests.js';
 import { isGuestError } from '../guest/agent.js';
 import type { Shell } from './shell.js';
 import { unlessGuestError } from './transfers.js';
 
 export const verifierLogs = '/logs/verifier';
 const rewardFiles = ['reward.json', 'reward.txt'] as const;
+const maxScannedBytes = 1 << 20;
 
 /** What the guest or the task is to blame for, as against the cluster. */
 export const isGuestsFault = (error: unknown): boolean =>
@@ -26,14 +28,12 @@ export async function blamingGuest<Value>(work: () => Promise<Value>): Promise<V
   }
 }
 
-export async function judge(
+async function readVerdict(
   shell: Shell,
   seen: Observation,
   { timeoutSeconds, scoresExitCode }: Task['verifier'],
 ): Promise<Verdict> {
-  // After a worker's restart, a deadline shows only as the signal.
-  if (seen.timedOut || seen.exitCode === 137)
-    return noReward(`The verifier was killed; its limit is ${timeoutSeconds} s`);
+  if (seen.timedOut) return noReward(`The verifier was killed; its limit is ${timeoutSeconds} s`);
   for (const name of rewardFiles) {
     const read = await blamingGuest(() =>
       shell.files.readSmall(`${verifierLogs}/${name}`, rlLimits.rewardFileBytes).catch(unlessGuestError('ENOENT')),
@@ -43,4 +43,19 @@ export async function judge(
   }
   if (scoresExitCode) return verdictOf({ reward: Number(seen.exitCode === 0) });
   return noReward(`The verifier wrote no reward file. It printed: ${observationText(seen)}`);
+}
+
+/** The observation has lost its middle. Of a very long output, its two ends have to do. */
+async function wholeOutput(shell: Shell, seen: Observation): Promise<string> {
+  if (seen.omittedBytes === 0) return seen.output;
+  const read = await blamingGuest(() => shell.files.readSmall(`${verifierLogs}/test-stdout.txt`, maxScannedBytes));
+  return 'fault' in read ? seen.output : read.toString();
+}
+
+/** As under Harbor, the verifier's exit status does not matter if it wrote a reward in time. */
+export async function judge(shell: Shell, seen: Observation, verifier: Task['verifier']): Promise<Verdict> {
+  const verdict = await readVerdict(shell, seen, verifier);
+  const isZero = verdict.rewards && (verdict.reward ?? Object.values(verdict.rewards).find(Boolean) ?? 0) === 0;
+  const warning = isZero ? whyTestsDidNotRun(await wholeOutput(shell, seen)) : undefined;
+  return warning === undefined ? verdict : { ...verdict, warning };
 }

@@ -8,6 +8,7 @@ import type { Action, ActionSource, EpisodeRecord, Path, Prepared } from '../../
 import { type Result, resultSchema, type RolloutView, rolloutViewSchema } from '../../domain/rl/rollout.js';
 import type { ObjectStore } from '../stores/object-store.js';
 import { Records } from '../stores/records.js';
+import { Baselines } from './baselines.js';
 import { Bundles } from './bundles.js';
 import { Scratch } from './scratch.js';
 import { Tasks } from './tasks.js';
@@ -31,6 +32,7 @@ export const pathOf = ({ segments, view }: EpisodeRecord): Path => ({ segments, 
 
 /** What episodes and rollouts keep in the object store. */
 export class RlCatalog {
+  readonly baselines: Baselines;
   readonly bundles: Bundles;
   readonly scratch: Scratch;
   readonly tasks: Tasks;
@@ -45,6 +47,7 @@ export class RlCatalog {
   readonly #prompts: Records<string>;
 
   constructor(store: ObjectStore) {
+    this.baselines = new Baselines(store);
     this.bundles = new Bundles(store);
     this.scratch = new Scratch(store);
     this.tasks = new Tasks(store, this.bundles);

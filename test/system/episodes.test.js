@@ -1,5 +1,6 @@
 import assert from 'node:assert/strict';
 import { after, before, test } from 'node:test';
+import { sh } from '../support/client.js';
 import { Local } from '../support/local.js';
 import { signalIfAlive } from '../support/processes.js';
 import { rlClient } from '../support/rl.js';
@@ -93,6 +94,19 @@ test('an episode is graded midway in a fork, pauses when idle, and branches now 
     return nodes.filter(({ metadata }) => metadata['coppice.role'] === 'agent').length === 4;
   });
   await Promise.all([episode, early, left, right].map((each) => each.close()));
+});
+
+test("what is done through its sandbox's id puts off the idle pause, wakes it, and is graded", async () => {
+  const episode = await coppice.reset(task, { idleSeconds: 1 });
+  const untilPaused = () => until('it is paused', async () => (await episode.describe()).state === 'paused');
+  await untilPaused();
+  const sandbox = await local.connect((await episode.describe()).sandboxId);
+  await until('it is known to run', async () => (await episode.describe()).state === 'running');
+  assert.equal(await sh(sandbox, 'sleep 5; echo finished'), 'finished');
+  await untilPaused();
+  await sandbox.files.write('log', '1\n2\n3\n');
+  assert.equal((await episode.grade()).reward, 1);
+  await episode.close();
 });
 
 test('when its VM is lost, sandbox and trajectory go back to the checkpoint, and the old generation is refused', async () => {

@@ -2,8 +2,10 @@ import {
   CancellationScope,
   ChildWorkflowCancellationType,
   ParentClosePolicy,
+  patched,
   sleep,
   startChild,
+  workflowInfo,
 } from '@temporalio/workflow';
 import { backoffMs } from '../../domain/async.js';
 import { CoppiceError, hasType, problemOf } from '../../domain/errors.js';
@@ -17,6 +19,7 @@ import {
   type TaskCall,
   type TaskPlan,
 } from '../../domain/rl/messages.js';
+import { guestFaults, isGuestsDoing } from '../../domain/sandbox-faults.js';
 import { firstStatus, type Placement, type SandboxInput } from '../../domain/sandbox.js';
 import { sandboxWorkflowId, workflowTaskMs } from '../../domain/temporal-names.js';
 import { presentationOf } from '../../domain/visibility.js';
@@ -30,9 +33,27 @@ const graceMs = 120_000;
 
 /** The sandbox no longer has the state that its episode knows. */
 export class BoxLost extends CoppiceError {
-  constructor(reason: string) {
+  constructor(
+    reason: string,
+    readonly isFall = isGuestsDoing(reason),
+  ) {
     super('VmLost', reason);
   }
+}
+
+/** One or two can be chance. */
+export const maxFalls = 3;
+
+export const blamesAgents = (): boolean => patched('blame-agents');
+
+/** A fall is a loss that the guest brought on itself: it went down, hung, or broke its link. */
+export const isFall = (error: unknown): error is BoxLost & { isFall: true } =>
+  error instanceof BoxLost && error.isFall && blamesAgents();
+
+/** A guest that cannot be woken or spoken to is as lost as one that has gone. */
+function throwIfFallen(error: unknown): void {
+  const { type, message } = problemOf(error);
+  if (type === 'VmFailed' && isGuestsDoing(message) && blamesAgents()) throw new BoxLost(message);
 }
 
 export interface Birth {
@@ -72,6 +93,8 @@ export class Box {
       onTimeout: 'kill',
       checkpointSeconds: 0,
       createdAt: Date.now(),
+      // Whoever uses it through its id need not know of idle pauses.
+      ...(role === 'agent' && { autoResume: true, keeperId: workflowInfo().workflowId }),
     } as const;
     const input = {
       spec,
@@ -101,6 +124,7 @@ export class Box {
         answer = await call();
       } catch (error) {
         if (hasType(error, 'SandboxNotFound', 'SnapshotLost')) throw new BoxLost(problemOf(error).message);
+        throwIfFallen(error);
         // The sandbox's own workflow finds out what these meant, and the next answer says.
         const isUnclear = hasType(error, 'OutcomeUnknown') || (hasType(error, 'VmLost', 'HostLost') && attempt < 10);
         if (!isUnclear && !(waitsForRoom && hasType(error, 'NoCapacity'))) throw error;
@@ -147,21 +171,23 @@ export class Box {
         if (value !== undefined) return value;
         leftMs -= call.waitMs;
       } catch (error) {
+        throwIfFallen(error);
         if (!hasType(error, 'VmLost', 'HostLost', 'SandboxNotFound', 'Unavailable')) throw error;
         this.#placement = undefined;
         await sleep(backoffMs(failures++, 100, 10_000));
       }
     }
-    throw new BoxLost('The guest stopped answering');
+    throw new BoxLost(guestFaults.silent);
   }
 
   async setNetwork(egress: Egress | undefined): Promise<void> {
     await this.#ask(() => control.changeSandboxNetwork(this.sandboxId, { egress }));
   }
 
-  async keep(how: 'pause' | 'checkpoint'): Promise<SnapshotRef> {
+  /** With `requireIdleMs`, fails with WrongState if it has been used through its id within that time. */
+  async keep(how: 'pause' | 'checkpoint', requireIdleMs?: number): Promise<SnapshotRef> {
     if (how === 'pause') this.#placement = undefined;
-    return (await this.#ask(() => control.keepSandbox(this.sandboxId, how))).snapshot;
+    return (await this.#ask(() => control.keepSandbox(this.sandboxId, how, requireIdleMs))).snapshot;
   }
 
   kill(): Promise<void> {

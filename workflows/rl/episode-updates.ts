@@ -87,7 +87,7 @@ const branch: Handlers['branch'] = (episode, request) =>
       };
       await startChild<(input: EpisodeInput) => Promise<void>>('episode', {
         workflowId: episodeWorkflowId(episodeId),
-        args: [{ reset: { task: view.taskId }, state: { ...state, view, isHeld: false } }],
+        args: [{ reset: { task: view.taskId }, state: { ...state, view, isHeld: false, falls: 0 } }],
         staticSummary: `Branch of ${parent.episodeId} at step ${at}`,
         workflowTaskTimeout: workflowInfo().taskTimeoutMs,
         workflowIdReusePolicy: 'REJECT_DUPLICATE',
@@ -122,7 +122,12 @@ export const handlers: Handlers = {
     return episode.journal.view;
   },
   grade: (episode, { generation }) =>
-    episode.operate(generation ?? undefined, () => episode.grade(episode.journal.limit ?? 'completed', 'checkpoint')),
+    episode
+      .operate(generation ?? undefined, () => episode.grade(episode.journal.limit ?? 'completed', 'checkpoint'))
+      .catch((error: unknown) => {
+        if (!episode.fatalGrade) throw error;
+        return episode.fatalGrade;
+      }),
   async close(episode) {
     await episode.end('closed', 'It was closed');
     return episode.journal.view;

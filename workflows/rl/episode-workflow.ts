@@ -15,6 +15,7 @@ import { CoppiceError, hasType, problemOf } from '../../domain/errors.js';
 import type { EpisodeView, Reset } from '../../domain/rl/episode.js';
 import { rlLimits } from '../../domain/rl/limits.js';
 import { type EpisodeInput, metadataKeys, type Report } from '../../domain/rl/messages.js';
+import { resumedSignal } from '../../domain/sandbox-messages.js';
 import { rolloutWorkflowId } from '../../domain/temporal-names.js';
 import { toFailure } from '../failures.js';
 import { control } from './activities.js';
@@ -87,7 +88,7 @@ function register(name: Name, episode: Promise<Episode>): void {
 /** Returns when the episode has ended, or at a moment when nothing is under way and this run has grown too long. */
 async function live(episode: Episode, { rollout }: EpisodeInput): Promise<void> {
   const policy = { isRunning: rollout !== undefined };
-  const isQuiet = (): boolean => !episode.isBusy && !episode.isEnding && !policy.isRunning && allHandlersFinished();
+  const isQuiet = (): boolean => !episode.isBusy && !episode.mayHaveResumed && !episode.isEnding && !policy.isRunning && allHandlersFinished();
   const chores = episode.doChores(() => episode.hasEnded || (isRunTooLong() && isQuiet()));
   if (!rollout) return chores;
   const thinking = new CancellationScope();
@@ -121,6 +122,7 @@ export async function episode(given: EpisodeInput | Reset | null): Promise<Episo
       ...(input.state ?? firstState(episodeId, input, await control.openEpisode(input))),
       isHeld,
     });
+    setHandler(defineSignal(resumedSignal), entity.noteResume.bind(entity));
     opened.resolve(entity);
     if (entity.journal.view.sandboxId === null) await entity.operate(undefined, () => Promise.resolve());
     started.resolve(entity);

@@ -11,15 +11,19 @@ import {
   metadataKeys,
   type StepDone,
 } from '../../domain/rl/messages.js';
+import { agentErrorOf, gradeOf, withFinalGrade } from '../../domain/rl/outcomes.js';
 import { Hosts } from '../hosts.js';
 import { newOperationId } from '../sandbox/operations.js';
 import { control } from './activities.js';
-import { Box, BoxLost, type Owner } from './box.js';
+import { Blame } from './blame.js';
+import { blamesAgents, Box, BoxLost, isFall, maxFalls, type Owner } from './box.js';
 import { Journal, nowInIso, stateAt } from './journal.js';
-import { gradeCheckpoint, setUpTask } from './phases.js';
+import { type Finding, gradeCheckpoint, setUpTask } from './phases.js';
 
 const gradingAttempts = 3;
 const choreRetryMs = 30_000;
+/** The least time between two tries at pausing a sandbox that is in use. */
+const inUseRetryMs = 2000;
 
 /** One episode. Operations take turns; a close cuts short the one in progress; chores run between them. */
 export class Episode {
@@ -31,6 +35,8 @@ export class Episode {
   #ending: Promise<void> | undefined;
   #activeAt = Date.now();
   #choresWaitUntil = 0;
+  #mayHaveResumed = false;
+  #fatalGrade: Grade | undefined;
 
   constructor(state: EpisodeState) {
     this.journal = new Journal(state);
@@ -55,8 +61,23 @@ export class Episode {
     return this.#mutex.isLocked();
   }
 
+  get mayHaveResumed(): boolean {
+    return this.#mayHaveResumed;
+  }
+
+  /** Set once the agent has ended the episode by bringing its guest down. */
+  get fatalGrade(): Grade | undefined {
+    return this.#fatalGrade;
+  }
+
+  /** Somebody has resumed the sandbox through its id. */
+  noteResume(): void {
+    this.#mayHaveResumed = true;
+  }
+
   requireOpen(): void {
-    const { episodeId, reason } = this.journal.view;
+    const { episodeId } = this.journal.view;
+    const reason = this.#fatalGrade?.error ?? this.journal.view.reason;
     if (this.#ending)
       throw new CoppiceError('WrongState', `Episode ${episodeId} has ended${reason ? `: ${reason}` : ''}`);
   }
@@ -92,9 +113,37 @@ export class Episode {
     if (!(error instanceof BoxLost)) throw error;
     await this.#box?.kill();
     this.#box = undefined;
+    if (isFall(error)) await this.#countFall(error.message);
     this.#rewind(this.journal.state.checkpoints.at(-1), error.message);
     await this.#restore();
     throw this.wrongPosition(`The sandbox was lost. ${error.message}`);
+  }
+
+  get #blame(): Blame {
+    return new Blame(this.#owner, this.journal.state.checkpoints[0]);
+  }
+
+  get #falls(): number {
+    return this.journal.state.falls ?? 0;
+  }
+
+  /** The last fall ends the episode where it is, with the steps that led to it. It closes, so no rollout tries it again. */
+  async #countFall(cause: string): Promise<void> {
+    const { journal } = this;
+    journal.set({ falls: this.#falls + 1 });
+    if (this.#falls < maxFalls) return;
+    const { nextIndex } = journal.view;
+    let reason = `Its guest went down ${maxFalls} times. ${cause}`;
+    try {
+      if (nextIndex > 0 && (await this.#blame.brokeGuest()))
+        this.#fatalGrade = agentErrorOf(nextIndex, { error: reason }, journal.state.options.agentErrorReward);
+      else reason = `The task's guest goes down with no agent in it. ${cause}`;
+    } catch (error) {
+      if (CancellationScope.current().consideredCancelled) throw error;
+      reason += ` Whose fault that is cannot be told. ${problemOf(error).message}`;
+    }
+    void (this.#fatalGrade ? this.end('closed', null, this.#fatalGrade) : this.end('failed', reason));
+    throw new CoppiceError('VmFailed', reason);
   }
 
   #rewind(checkpoint: Checkpoint | undefined, cause: string, isNewLoss = true): void {
@@ -131,6 +180,11 @@ export class Episode {
         this.journal.set({}, { state: 'running', sandboxId: box.sandboxId });
       } catch (error) {
         await box.kill();
+        if (from && isFall(error)) {
+          // Going further back would drop the step that did it.
+          await this.#countFall(error.message);
+          continue;
+        }
         if (!(error instanceof BoxLost || hasType(error, 'Corrupt')) || setUps >= gradingAttempts) throw error;
         const { checkpoints } = this.journal.state;
         const earlier = checkpoints.at(-2);
@@ -163,9 +217,9 @@ export class Episode {
       await this.#running.wake();
       const step = { path, source, timeoutMs, budgetMs, outputBytes, startedAt: Date.now() };
       if (journal.view.state === 'paused') journal.set({}, { state: 'running' });
-      const done = await this.#running.call(`Step ${path.length}`, 'agent', limitMs, (host, call) =>
-        host.runStep({ ...call, ...step }),
-      );
+      const done = await this.#running
+        .call(`Step ${path.length}`, 'agent', limitMs, (host, call) => host.runStep({ ...call, ...step }))
+        .catch((error: unknown) => this.#keepStepIfFatal(source, error));
       const storedBytes = journal.state.storedBytes + done.storedBytes;
       journal.set({ storedBytes }, { nextIndex: path.length + 1, ...journal.spent('agentMs', done.durationMs) });
       return done;
@@ -174,13 +228,33 @@ export class Episode {
     }
   }
 
-  /** A paused sandbox has not changed since its last. */
-  async checkpoint(how: 'pause' | 'checkpoint'): Promise<Checkpoint> {
+  async #keepStepIfFatal(source: ActionSource, error: unknown): Promise<never> {
+    const { path, view } = this.journal;
+    if (isFall(error) && this.#falls + 1 >= maxFalls) {
+      await control.recordFatalStep(view.taskId, path, source);
+      this.journal.set({}, { nextIndex: path.length + 1 });
+    }
+    throw error;
+  }
+
+  /** A sandbox that the episode paused can be resumed, changed, and even paused again, through its id. */
+  async #catchUpWithSandbox(): Promise<void> {
+    const { view, checkpoints } = this.journal.state;
+    const last = checkpoints.at(-1);
+    if (view.state !== 'paused' || !last || !patched('catch-up')) return;
+    if (await control.isPausedAt(this.#running.sandboxId, last.snapshot.snapshotId)) return;
+    await this.#running.wake();
+    this.journal.set({}, { state: 'running' });
+  }
+
+  /** A sandbox that has stayed paused has not changed since its last. */
+  async checkpoint(how: 'pause' | 'checkpoint', requireIdleMs?: number): Promise<Checkpoint> {
+    if (this.journal.view.state === 'paused') await this.#catchUpWithSandbox();
     const { checkpoints, storedBytes, ending, view } = this.journal.state;
     const last = checkpoints.at(-1);
     if (view.state === 'paused' && last) return last;
     const { sandboxId } = this.#running;
-    const snapshot = await this.#running.keep(how);
+    const snapshot = await this.#running.keep(how, requireIdleMs);
     const rootId = last?.rootId ?? sandboxId;
     const { agentMs } = view.timings;
     const taken = { step: view.nextIndex, snapshot, sandboxId, rootId, agentMs, storedBytes, ending };
@@ -197,14 +271,23 @@ export class Episode {
     await hosts.call({ hostId }, `Wait until ${level}`, (host) => host.awaitSnapshot({ snapshotId, level }));
   }
 
+  async #gradeOf(step: number, ending: Outcome, finding: Finding): Promise<Grade> {
+    const { verdict } = finding;
+    const { view, options } = this.journal.state;
+    // A caller who drives the episode may have acted through the sandbox's id.
+    const mayHaveActed = step > 0 || view.rolloutId === null;
+    const isAgents =
+      verdict.reward === null && mayHaveActed && blamesAgents() && (await this.#blame.brokeGrading(finding));
+    return isAgents ? agentErrorOf(step, verdict, options.agentErrorReward) : gradeOf(step, ending, verdict);
+  }
+
   /** `how` says whether the agent's sandbox runs on meanwhile. */
   async grade(ending: Outcome, how: 'pause' | 'checkpoint'): Promise<Grade> {
     const startedAt = Date.now();
     for (let attempt = 1; ; attempt++) {
       const from = await this.checkpoint(how);
       try {
-        const verdict = await gradeCheckpoint(this.#owner, from);
-        const grade: Grade = { step: from.step, outcome: verdict.rewards ? ending : 'verifier_error', ...verdict };
+        const grade = await this.#gradeOf(from.step, ending, await gradeCheckpoint(this.#owner, from));
         this.journal.set({}, { grade, ...this.journal.spent('gradeMs', Date.now() - startedAt) });
         return grade;
       } catch (error) {
@@ -225,29 +308,32 @@ export class Episode {
         await this.#box?.kill();
         const { view } = this.journal;
         const timings = { ...view.timings, totalMs: Date.now() - Date.parse(view.createdAt) };
-        const ended = {
+        const ended = withFinalGrade({
+          ...view,
           state,
           reason: reason?.slice(0, rlLimits.messageLength) ?? null,
           timings,
           endedAt: nowInIso(),
           grade: grade ?? view.grade,
-        };
+          checkpoints: [],
+        });
         try {
-          await control.recordEpisode({ ...this.journal.record, view: { ...view, ...ended, checkpoints: [] } });
+          await control.recordEpisode({ ...this.journal.record, view: ended });
           this.journal.set({ checkpoints: [] }, ended);
         } catch (error) {
           if (!patched('end-unrecorded')) throw error;
           const cause = `Its trajectory cannot be stored. ${problemOf(error).message}`.slice(0, rlLimits.messageLength);
-          this.journal.set({ checkpoints: [] }, { ...ended, state: 'failed', reason: cause });
+          this.journal.set({ checkpoints: [] }, withFinalGrade({ ...ended, state: 'failed', reason: cause }));
         }
       }),
     ));
   }
 
-  #nextChore(): { at: number; what: 'expire' | 'pause' | 'checkpoint' } {
+  #nextChore(): { at: number; what: 'expire' | 'catch up' | 'pause' | 'checkpoint' } {
     const { options, view, checkpoints } = this.journal.state;
     const expiry = { at: Date.parse(view.createdAt) + 1000 * options.lifetimeSeconds, what: 'expire' } as const;
     const last = checkpoints.at(-1);
+    if (this.#mayHaveResumed && !this.isBusy) return { at: 0, what: 'catch up' };
     if (view.state !== 'running' || this.isBusy || !last) return expiry;
     const after = (since: number, seconds: number): number =>
       seconds > 0 ? Math.max(this.#choresWaitUntil, since + 1000 * seconds) : Infinity;
@@ -274,6 +360,11 @@ export class Episode {
     });
   }
 
+  async #doChore(what: 'catch up' | 'pause' | 'checkpoint'): Promise<void> {
+    if (what === 'catch up') return this.#catchUpWithSandbox();
+    await this.checkpoint(what, what === 'pause' ? 1000 * this.journal.state.options.idleSeconds : undefined);
+  }
+
   /** Pauses the sandbox when it is idle, takes checkpoints, and ends the episode at its time. */
   async doChores(shouldStop: () => boolean): Promise<void> {
     while (!shouldStop()) {
@@ -284,10 +375,12 @@ export class Episode {
       else if (what === 'expire')
         await this.end('failed', `It outlived its ${this.journal.state.options.lifetimeSeconds} s`);
       else {
-        await this.operate(undefined, () => this.checkpoint(what)).catch((error: unknown) => {
+        this.#mayHaveResumed = false;
+        await this.operate(undefined, () => this.#doChore(what)).catch((error: unknown) => {
           if (CancellationScope.current().consideredCancelled) throw error;
-          log.warn('a chore failed and will be tried again', { ...problemOf(error) });
-          this.#choresWaitUntil = Date.now() + choreRetryMs;
+          const isInUse = hasType(error, 'WrongState');
+          if (!isInUse) log.warn('a chore failed and will be tried again', { ...problemOf(error) });
+          this.#choresWaitUntil = Date.now() + (isInUse ? inUseRetryMs : choreRetryMs);
         });
       }
     }

@@ -1,10 +1,17 @@
 /** The parts of a task that use sandboxes of their own, which are gone when they return. */
 import { CancellationScope } from '@temporalio/workflow';
 import { hasType, problemOf } from '../../domain/errors.js';
+import { rlLimits } from '../../domain/rl/limits.js';
 import type { Checkpoint, Verdict } from '../../domain/rl/messages.js';
 import { newOperationId } from '../sandbox/operations.js';
 import { control } from './activities.js';
-import { type Birth, Box, type Owner } from './box.js';
+import { type Birth, Box, BoxLost, isFall, maxFalls, type Owner } from './box.js';
+
+export interface Finding {
+  readonly verdict: Verdict;
+  /** Why there is no reward, if the guest went down each time, or a separate verifier could not be set up. */
+  readonly cause?: 'fall' | 'environment';
+}
 
 async function withBox<Value>(owner: Owner, birth: Birth, work: (box: Box) => Promise<Value>): Promise<Value> {
   const box = new Box(newOperationId(), owner);
@@ -25,18 +32,25 @@ export function setUpTask(owner: Owner): Promise<Checkpoint> {
   });
 }
 
-const faulty = (what: string, fault: string): Verdict => ({ reward: null, rewards: null, error: `${what}: ${fault}` });
+export function tryStarting(owner: Owner, from: Checkpoint): Promise<void> {
+  const { image, egress } = owner.plan.environment;
+  return withBox(owner, { role: 'verifier', image, from, egress }, () => Promise.resolve());
+}
 
-async function runTests(box: Box, { plan: { verifier } }: Owner, artifactsId?: string): Promise<Verdict> {
+function faulty(what: string, fault: string, cause?: Finding['cause']): Finding {
+  const error = `${what}: ${fault}`.slice(0, rlLimits.messageLength);
+  return { verdict: { reward: null, rewards: null, error }, cause };
+}
+
+async function runTests(box: Box, { plan: { verifier } }: Owner, artifactsId?: string): Promise<Finding> {
   const { fault } = await box.call('Place the tests', 'verifier', 0, (host, call) =>
     host.placeTests(call, artifactsId),
   );
   if (fault !== undefined) return faulty('Cannot place the tests', fault);
-  return box.call('Verify', 'verifier', verifier.timeoutMs, (host, call) => host.runVerifier(call));
+  return { verdict: await box.call('Verify', 'verifier', verifier.timeoutMs, (host, call) => host.runVerifier(call)) };
 }
 
-/** Grades a fork of the checkpoint, so the agent's own sandbox never sees the tests. */
-export async function gradeCheckpoint(owner: Owner, from: Checkpoint): Promise<Verdict> {
+async function gradeFork(owner: Owner, from: Checkpoint): Promise<Finding> {
   const { environment, verifier } = owner.plan;
   const collect = (box: Box) =>
     box.call('Collect', 'agent', verifier.collectMs, (host, call) => host.collectArtifacts(call));
@@ -51,6 +65,7 @@ export async function gradeCheckpoint(owner: Owner, from: Checkpoint): Promise<V
 
   const { artifactsId, fault } = await withBox(owner, { ...fork, egress: environment.egress }, collect);
   if (artifactsId === undefined) return faulty('Cannot take the artifacts', fault ?? '');
+  const progress = { hasArtifacts: false };
   try {
     const birth = {
       role: 'verifier',
@@ -61,12 +76,27 @@ export async function gradeCheckpoint(owner: Owner, from: Checkpoint): Promise<V
     return await withBox(owner, birth, async (box) => {
       await box.call('Set up the verifier', 'verifier', separate.setupMs, (host, call) => host.setUpTask(call));
       if (JSON.stringify(separate.egress) !== JSON.stringify(verifier.egress)) await box.setNetwork(verifier.egress);
+      progress.hasArtifacts = true;
       return runTests(box, owner, artifactsId);
     });
   } catch (error) {
-    if (hasType(error, 'SetupFailed')) return faulty("The verifier's environment", problemOf(error).message);
+    if (hasType(error, 'SetupFailed')) return faulty("The verifier's environment", problemOf(error).message, 'environment');
+    // Nothing of the agent's has reached that guest yet.
+    if (!progress.hasArtifacts && isFall(error)) throw new BoxLost(error.message, false);
     throw error;
   } finally {
     await CancellationScope.nonCancellable(() => control.dropScratch(artifactsId));
+  }
+}
+
+/** Grades a fork of the checkpoint, so the agent's own sandbox never sees the tests. */
+export async function gradeCheckpoint(owner: Owner, from: Checkpoint): Promise<Finding> {
+  for (let falls = 1; ; falls++) {
+    try {
+      return await gradeFork(owner, from);
+    } catch (error) {
+      if (!isFall(error)) throw error;
+      if (falls === maxFalls) return faulty(`The verifier's guest went down ${falls} times`, error.message, 'fall');
+    }
   }
 }

@@ -2,16 +2,19 @@ import { WorkflowExecutionAlreadyStartedError } from '@temporalio/common';
 import {
   CancellationScope,
   ChildWorkflowCancellationType,
+  getExternalWorkflowHandle,
   ParentClosePolicy,
   patched,
   startChild,
   uuid4,
 } from '@temporalio/workflow';
+import { ignore } from '../../domain/async.js';
 import { CoppiceError, hasType, problemOf } from '../../domain/errors.js';
 import type { CaptureCall, CaptureOutcome } from '../../domain/host-calls.js';
 import { limits } from '../../domain/limits.js';
 import type { SnapshotRef } from '../../domain/machine.js';
 import type { Egress } from '../../domain/network.js';
+import { resumedSignal } from '../../domain/sandbox-messages.js';
 import {
   childId,
   type ConnectRequest,
@@ -35,6 +38,9 @@ import { type Recovery, Unrecoverable } from './recovery.js';
 const childrenPerTask = 20;
 const maxChildErrorLength = 400;
 const catalogWaitMs = 15_000;
+
+type CaptureWish = Partial<Pick<CaptureCall, 'source' | 'childIds' | 'named' | 'diskOnly'>> &
+  Pick<PauseRequest, 'requireHealthyGuest' | 'requireIdleMs'>;
 
 export const newOperationId = (): string => uuid4().replaceAll('-', '').slice(-18);
 
@@ -64,7 +70,7 @@ export class Operations {
   async #capture(
     operationId: string,
     summary: string,
-    { source = 'runs on', childIds = [], named = false, diskOnly, requireHealthyGuest }: Partial<CaptureCall>,
+    { source = 'runs on', childIds = [], named = false, diskOnly, ...conditions }: CaptureWish,
     stateIfStopped: 'paused' | 'moving' | 'recovering' = 'recovering',
   ): Promise<CaptureOutcome> {
     this.#requireRunning();
@@ -76,7 +82,7 @@ export class Operations {
     const call = { sandboxId: spec.sandboxId, operationId: `${operationId}s${sequence}`, placement, sequence };
     const egress = childIds.length > 0 ? this.ledger.status.egress : undefined;
     const outcome = await this.hosts.call(placement, summary, (host) =>
-      host.captureSandbox({ ...call, source, childIds, egress, named, diskOnly, requireHealthyGuest }),
+      host.captureSandbox({ ...call, source, childIds, egress, named, diskOnly, ...conditions }),
     );
     const pause = stateIfStopped === 'paused' ? { pause: { at: Date.now(), diskOnly: diskOnly ?? false } } : {};
     this.ledger.change({
@@ -87,8 +93,9 @@ export class Operations {
     return outcome;
   }
 
-  async pause({ operationId, diskOnly, requireHealthyGuest, keep }: Omit<PauseRequest, 'wait'>): Promise<SnapshotRef> {
-    const call = { source: 'pauses', diskOnly, requireHealthyGuest, named: keep } as const;
+  async pause(request: Omit<PauseRequest, 'wait'>): Promise<SnapshotRef> {
+    const { operationId, diskOnly, requireHealthyGuest, requireIdleMs, keep } = request;
+    const call = { source: 'pauses', diskOnly, requireHealthyGuest, requireIdleMs, named: keep } as const;
     return (await this.#capture(operationId, 'Pause', call, 'paused')).snapshot;
   }
 
@@ -96,8 +103,11 @@ export class Operations {
     return (await this.#capture(operationId, 'Checkpoint', { named: keep })).snapshot;
   }
 
-  async connect({ timeoutMs, reboot }: ConnectRequest): Promise<{ resumed: boolean }> {
+  async connect({ timeoutMs: wishMs, reboot, isFromKeeper }: ConnectRequest): Promise<{ resumed: boolean }> {
     const { state, endAt, pause } = this.ledger.status;
+    const { keeperId } = this.ledger.spec;
+    const isVisit = keeperId !== undefined && state === 'paused' && !isFromKeeper;
+    const timeoutMs = isVisit ? Math.max(wishMs, this.ledger.input.timeoutMs) : wishMs;
     if (state === 'paused' && reboot && !pause?.diskOnly) {
       // Files may exist only in the guest's memory, so it runs once more to write them out.
       await this.recovery.resume({}, timeoutMs);
@@ -105,6 +115,7 @@ export class Operations {
     }
     if (state === 'paused') await this.recovery.resume({}, timeoutMs);
     else if (Date.now() + timeoutMs > endAt) this.ledger.change({ endAt: Date.now() + timeoutMs });
+    if (isVisit) await getExternalWorkflowHandle(keeperId).signal(resumedSignal).catch(ignore);
     return { resumed: state === 'paused' };
   }
 

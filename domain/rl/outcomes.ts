@@ -1,0 +1,38 @@
+/** Which outcome and reward an episode gets. Workflows load this, so it has no schemas. */
+import type { EpisodeView, Grade, Outcome } from './episode.js';
+import { rlLimits } from './limits.js';
+import type { Baseline, Verdict } from './messages.js';
+
+export const gradeOf = (step: number, ending: Outcome, verdict: Verdict): Grade => ({
+  step,
+  outcome: verdict.rewards ? ending : 'verifier_error',
+  ...verdict,
+});
+
+/** Whether the untouched set-up got what this verdict lacks. Some tasks only ever give a map, with no one reward. */
+export const fallsShortOf = (verdict: Verdict, baseline: Baseline): boolean =>
+  (verdict.reward === null && baseline === 'reward') || (verdict.rewards === null && baseline === 'map');
+
+export const agentErrorOf = (step: number, { error, output }: Partial<Verdict>, reward = 0): Grade => ({
+  step,
+  outcome: 'agent_error',
+  reward,
+  rewards: { reward },
+  error: error?.slice(0, rlLimits.messageLength) ?? null,
+  output,
+});
+
+/** Gives an episode that was cut short its outcome. A grade that somebody asked for midway is not that. */
+export function withFinalGrade(view: EpisodeView): EpisodeView {
+  const { state, reason, rolloutId, grade, nextIndex } = view;
+  const isCutShort = rolloutId === null ? state === 'failed' && grade?.step !== nextIndex : reason !== null;
+  if (!isCutShort) return view;
+  return {
+    ...view,
+    grade: { step: nextIndex, outcome: 'infrastructure_error', reward: null, rewards: null, error: reason },
+  };
+}
+
+/** The grade of an episode that ended by the agent's fault. */
+export const finalAgentError = ({ state, reason, grade }: EpisodeView): Grade | undefined =>
+  state === 'closed' && reason === null && grade?.outcome === 'agent_error' ? grade : undefined;

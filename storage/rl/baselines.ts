@@ -1,0 +1,61 @@
+import { z } from 'zod';
+import { sha256 } from '../../domain/keys.js';
+import type { Baseline, TaskPlan } from '../../domain/rl/messages.js';
+import type { ObjectStore } from '../stores/object-store.js';
+import { Records } from '../stores/records.js';
+
+const hourMs = 3600_000;
+
+/** Verifiers lean on mirrors and services, which change. A failure may have been a passing one, so it goes sooner. */
+const keepMs: Record<Baseline, number> = { reward: 24 * hourMs, map: 24 * hourMs, nothing: hourMs, fall: hourMs };
+
+/** With no `baseline`, that workflow is finding it out. */
+const entrySchema = z.object({
+  workflowId: z.string(),
+  until: z.number(),
+  baseline: z.enum(['reward', 'map', 'nothing', 'fall']).optional(),
+});
+
+/** A task's id covers its files and commands, but names its templates, which can be built anew. */
+function idOf({ taskId, environment, verifier }: TaskPlan): string {
+  const builds = [environment, verifier.environment].map((each) => each?.snapshot.snapshotId);
+  return `${taskId}-${sha256(builds.join()).slice(0, 20)}`;
+}
+
+/** Far more than a grading takes. It frees a claim that an open workflow does not know it has. */
+const claimMs = ({ environment, verifier }: TaskPlan): number =>
+  hourMs + 3 * (environment.setupMs + verifier.collectMs + verifier.timeoutMs + (verifier.environment?.setupMs ?? 0));
+
+/** What grading each task's untouched set-up gave, and who is doing that now. */
+export class Baselines {
+  readonly #records: Records<z.infer<typeof entrySchema>>;
+
+  constructor(store: ObjectStore) {
+    this.#records = new Records(store, 'rl/baselines/', entrySchema);
+  }
+
+  /** `yours` means that the caller must find it out and then `settle`; `taken`, that another is doing so. */
+  async claim(
+    plan: TaskPlan,
+    workflowId: string,
+    isOpen: (workflowId: string) => Promise<boolean>,
+  ): Promise<Baseline | 'yours' | 'taken'> {
+    const id = idOf(plan);
+    const seen = await this.#records.get(id);
+    const hasClaimantGone = seen !== undefined && !seen.baseline && !(await isOpen(seen.workflowId));
+    const entry = await this.#records.update(id, (current) => {
+      const isAbandoned = hasClaimantGone && !current?.baseline && current?.workflowId === seen.workflowId;
+      const holds = current !== undefined && current.until > Date.now() && !isAbandoned;
+      return holds ? current : { workflowId, until: Date.now() + claimMs(plan) };
+    });
+    return entry.baseline ?? (entry.workflowId === workflowId ? 'yours' : 'taken');
+  }
+
+  /** With no `baseline`, gives the claim up. */
+  async settle(plan: TaskPlan, workflowId: string, baseline?: Baseline): Promise<void> {
+    await this.#records.update(idOf(plan), (current) => {
+      if (baseline) return { workflowId, baseline, until: Date.now() + keepMs[baseline] };
+      return current?.workflowId === workflowId && !current.baseline ? { workflowId, until: 0 } : current;
+    });
+  }
+}
