@@ -8,6 +8,7 @@ import { addRolloutCommands } from './rollout.js';
 import { addSandboxCommands } from './sandbox/lifecycle.js';
 import { clientConfigOf, clusterFlags, configOf, withFlags } from './settings.js';
 import { addSnapshotCommands } from './snapshot.js';
+import { addTaskCommands } from './tasks.js';
 import { addTemplateCommands } from './template.js';
 import { addTreeCommand } from './tree.js';
 
@@ -75,6 +76,7 @@ addSandboxCommands(program);
 addTreeCommand(program);
 addSnapshotCommands(program);
 addTemplateCommands(program);
+addTaskCommands(program);
 addRolloutCommands(program);
 addFleetCommands(program);
 

@@ -64,6 +64,16 @@ export function whole(text: string): number {
   throw new InvalidArgumentError('It must be a whole number.');
 }
 
+export function decimal(text: string): number {
+  if (/^-?(\d{1,9}(\.\d*)?|\.\d+)$/.test(text)) return Number(text);
+  throw new InvalidArgumentError('It must be a number.');
+}
+
+export function positive(text: string): number {
+  if (decimal(text) > 0) return Number(text);
+  throw new InvalidArgumentError('It must be more than 0.');
+}
+
 export const examples = (...lines: string[]): string =>
   `\nExamples:\n${lines.map((line) => `  coppice ${line}`).join('\n')}`;
 

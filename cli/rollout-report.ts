@@ -1,7 +1,9 @@
 import { closeSync, openSync, writeFileSync } from 'node:fs';
 import type { Rollout } from '../client/rollout.js';
 import type { Result, RolloutView } from '../domain/rl/rollout.js';
-import { printTable, StatusLine } from './output.js';
+import { plain, printTable, StatusLine } from './output.js';
+
+const maxComplaintsShown = 10;
 
 /** The chance that k of these, drawn without replacement, hold a reward of 1 or more. Undefined if there are too few. */
 export function passAtK(rewards: readonly number[], k: number): number | undefined {
@@ -41,7 +43,7 @@ function printSummary(byTask: ReadonlyMap<string, (number | null)[]>, groupSize:
 }
 
 export const progressOf = ({ state, progress: p }: RolloutView): string =>
-  `${state}: ${p.finished}/${p.total} episodes, ${p.running} running, ${p.settingUp} setting up, mean reward ${p.meanReward?.toFixed(3) ?? '-'}`;
+  `${state}: ${p.finished}/${p.total} episodes, ${p.running} running, ${p.settingUp} setting up, ${p.building > 0 ? `${p.building} task(s) to build, ` : ''}mean reward ${p.meanReward?.toFixed(3) ?? '-'}`;
 
 /** Opened before anything starts, so that a path that cannot be written costs nothing. */
 export function openResults(path: string | undefined, flags: 'w' | 'wx'): number | undefined {
@@ -58,9 +60,9 @@ export function openResults(path: string | undefined, flags: 'w' | 'wx'): number
   }
 }
 
-/** Follows a rollout from its first result to its end. */
-export async function follow(rollout: Rollout, file: number | undefined, asJson: boolean): Promise<void> {
-  const [line, byTask, errors] = [new StatusLine(), new Map<string, (number | null)[]>(), new Set<string>()];
+/** Hands over each result from the first, and returns the rollout as it ended. */
+export async function watch(rollout: Rollout, take: (result: Result) => unknown): Promise<RolloutView> {
+  const line = new StatusLine();
   const leave = (): never => {
     line.clear();
     console.error(
@@ -69,24 +71,55 @@ export async function follow(rollout: Rollout, file: number | undefined, asJson:
     process.exit(130);
   };
   process.on('SIGINT', leave).on('SIGTERM', leave);
-  const take = (result: Result): void => {
-    if (file !== undefined) writeFileSync(file, `${JSON.stringify(result)}\n`);
-    if (asJson) console.log(JSON.stringify(result));
-    byTask.set(result.task, [...(byTask.get(result.task) ?? []), result.reward]);
-    if (result.reward === null && errors.size < 10)
-      errors.add(`${result.task}: ${result.outcome}: ${result.error?.slice(0, 300) ?? ''}`);
-  };
   let view = await rollout.describe();
   for (let page = { cursor: 0, done: false }; !page.done; view = await rollout.describe()) {
     line.show(progressOf(view));
-    (page = await rollout.page(page.cursor, 1)).results.forEach(take);
+    for (const result of (page = await rollout.page(page.cursor, 1)).results) take(result);
   }
   line.clear();
+  process.off('SIGINT', leave).off('SIGTERM', leave);
+  return view;
+}
+
+/** Errors or warnings, of which only the first few distinct ones are kept. */
+class Complaints {
+  readonly #lines = new Set<string>();
+  #count = 0;
+
+  constructor(private readonly what: string) {}
+
+  add(label: string, text: string): void {
+    this.#count++;
+    const brief = text.length > 400 ? `${text.slice(0, 200)} … ${text.slice(-200)}` : text;
+    if (this.#lines.size < maxComplaintsShown) this.#lines.add(`${label}: ${brief}`);
+  }
+
+  say(): void {
+    if (this.#count > 0) console.error(`${this.#count} episode(s) ${this.what}:`);
+    for (const line of this.#lines) console.error(`  ${plain(line.replaceAll('\n', '\\n'))}`);
+  }
+}
+
+/** Follows a rollout from its first result to its end. Fails unless it completed, and gave some reward. */
+export async function follow(rollout: Rollout, file: number | undefined, asJson: boolean): Promise<void> {
+  const byTask = new Map<string, (number | null)[]>();
+  const errors = new Complaints('got no reward');
+  const agentErrors = new Complaints("broke their verifier or their guest, and got the rollout's reward for that");
+  const warnings = new Complaints('have a reward with a warning');
+  const view = await watch(rollout, (result) => {
+    const { task, outcome, reward, error, warning } = result;
+    if (file !== undefined) writeFileSync(file, `${JSON.stringify(result)}\n`);
+    if (asJson) console.log(JSON.stringify(result));
+    byTask.set(task, [...(byTask.get(task) ?? []), reward]);
+    if (reward === null) errors.add(`${task}: ${outcome}`, error ?? '');
+    else if (outcome === 'agent_error') agentErrors.add(task, error ?? '');
+    if (warning) warnings.add(task, warning);
+  });
   if (file !== undefined) closeSync(file);
-  for (const error of errors) console.error(JSON.stringify(error).slice(1, -1));
+  for (const complaints of [errors, agentErrors, warnings]) complaints.say();
   if (!asJson) printSummary(byTask, view.groupSize);
+  const { finished, total, meanReward } = view.progress;
   if (view.state !== 'completed')
-    throw new Error(
-      `The rollout ended as ${view.state}, after ${view.progress.finished} of ${view.progress.total} episodes`,
-    );
+    throw new Error(`The rollout ended as ${view.state}, after ${finished} of ${total} episodes`);
+  if (meanReward === null) throw new Error(`None of the ${total} episode(s) got a reward`);
 }

@@ -2,14 +2,18 @@ import { rmSync } from 'node:fs';
 import { type Command, Option } from 'commander';
 import { Rollout } from '../client/rollout.js';
 import type { RolloutRequest, RolloutView } from '../domain/rl/rollout.js';
-import { examples, print, printTable, whole, withProgress } from './output.js';
+import { decimal, examples, print, printTable, whole } from './output.js';
 import { follow, openResults, progressOf } from './rollout-report.js';
 import { apiOf, withServerFlags } from './settings.js';
+import { readAsFlagged, sendForRollout, withSendingFlags } from './task-flags.js';
 
 interface Options {
   readonly policy: RolloutRequest['policy']['type'];
   readonly group?: number;
   readonly concurrency?: number;
+  readonly buildConcurrency?: number;
+  readonly skipInvalid?: true;
+  readonly agentErrorReward?: number;
   readonly attempts?: number;
   readonly maxSteps?: number;
   readonly stepTimeout?: number;
@@ -60,31 +64,24 @@ function policyOf(options: Options): unknown {
 }
 
 async function start(path: string, options: Options, command: Command): Promise<void> {
-  const [{ readTasks, sendTasks }, { rolloutRequestSchema }, { checked }, { Coppice }] = await Promise.all([
-    import('../client/tasks/tasks.js'),
+  const [{ rolloutRequestSchema }, { checked }, { Coppice }] = await Promise.all([
     import('../domain/rl/rollout.js'),
     import('../domain/checked.js'),
     import('../client/index.js'),
   ]);
-  const { group: groupSize, concurrency, attempts, name, maxSteps, stepTimeout: stepTimeoutSeconds, out } = options;
+  const { group: groupSize, concurrency, buildConcurrency, attempts, name, out } = options;
+  const { maxSteps, stepTimeout: stepTimeoutSeconds, agentErrorReward } = options;
   const wish = {
     policy: policyOf(options),
     groupSize,
     concurrency,
+    buildConcurrency,
     attempts,
     name,
-    episode: { maxSteps, stepTimeoutSeconds },
+    episode: { maxSteps, stepTimeoutSeconds, agentErrorReward },
   };
   const request = checked(rolloutRequestSchema.omit({ tasks: true }), wish);
-  const local = await readTasks(path);
-  const unsolved = options.policy === 'oracle' ? local.filter(({ hasSolution }) => !hasSolution) : [];
-  if (unsolved.length > 0)
-    throw new Error(
-      `The oracle needs a solution, and these have none: ${unsolved
-        .slice(0, 20)
-        .map((task) => task.name)
-        .join(', ')}`,
-    );
+  const local = await readAsFlagged(command, path, options.policy === 'oracle' ? 'oracle' : 'agent');
 
   const api = apiOf(command);
   const file = openResults(out, 'wx');
@@ -99,9 +96,7 @@ async function start(path: string, options: Options, command: Command): Promise<
   process.once('SIGINT', giveUp).once('SIGTERM', giveUp);
   let rollout: Rollout;
   try {
-    let lastLine = '';
-    const sending = sendTasks(api, local, (line) => (lastLine = line));
-    const tasks = await withProgress(() => `Preparing ${local.length} task(s). ${lastLine.slice(0, 50)}`, sending);
+    const tasks = await sendForRollout(api, local, options.skipInvalid);
     rollout = await new Coppice({ url: api.url, apiKey: api.key }).startRollout({ ...request, tasks });
   } catch (error) {
     removeResults();
@@ -120,7 +115,7 @@ export function addRolloutCommands(program: Command): void {
     withServerFlags(rollout.command(usage, { isDefault }));
   const outFlag = ['--out <file>', 'write a line of JSON for each episode'] as const;
 
-  subcommand('run <tasks>', true)
+  const run = subcommand('run <tasks>', true)
     .description(
       "start a rollout of a Harbor task's folder, a folder of those, or a JSON Lines file; `run` may be left out",
     )
@@ -132,6 +127,7 @@ export function addRolloutCommands(program: Command): void {
     .option('--attempts <count>', 'of each, while the infrastructure fails (default: 3)', whole)
     .option('--max-steps <count>', 'then an episode is truncated (default: 100)', whole)
     .option('--step-timeout <seconds>', 'for each command (default: 600)', whole)
+    .option('--agent-error-reward <reward>', 'for an agent that breaks its verifier or its guest (default: 0)', decimal)
     .option('--name <text>', 'shown in lists')
     .option('--base-url <url>', 'chat: up to /chat/completions; a key goes in COPPICE_CHAT_API_KEY')
     .option('--model <name>', 'chat: the model')
@@ -147,10 +143,11 @@ export function addRolloutCommands(program: Command): void {
       'after',
       examples(
         'rollout examples/tasks --policy oracle --group 4 --out results.jsonl',
+        "rollout my-set --policy oracle -i 'git-*' -l 20 --skip-invalid --timeout-multiplier 2",
         'rollout tasks.jsonl --policy chat --base-url http://127.0.0.1:8000/v1 --model qwen',
       ),
-    )
-    .action(start);
+    );
+  withSendingFlags(run).action(start);
 
   subcommand('attach <id>')
     .description('follow a rollout from its first result; --out is written anew')

@@ -1,18 +1,29 @@
 /** The client of episodes and rollouts. For sandboxes themselves, use E2B's SDK. */
+import { checked } from '../domain/checked.js';
 import type { EpisodeView, Reset } from '../domain/rl/episode.js';
-import type { RolloutRequest, RolloutView } from '../domain/rl/rollout.js';
+import { type RolloutRequest, rolloutRequestSchema, type RolloutView } from '../domain/rl/rollout.js';
 import type { LightTask } from '../domain/rl/task.js';
 import { Connection, type ConnectionOptions } from './connection.js';
 import { Episode, newKey } from './episode.js';
 import { Rollout } from './rollout.js';
-import { type AddedTask, localTaskOf, readTasks, sendTasks } from './tasks/tasks.js';
+import type { BuildWishes } from './tasks/environments.js';
+import type { TaskOptions } from './tasks/options.js';
+import { type AddedTask, requireAdded, sendTasks } from './tasks/send.js';
+import { readTasks, type Remark } from './tasks/tasks.js';
 
 export type { Trajectory } from '../domain/rl/atif.js';
 export type { Decision, EpisodeView, Grade, Outcome, StepResult } from '../domain/rl/episode.js';
 export type { PolicyInput } from '../domain/rl/messages.js';
 export type { Result, RolloutRequest, RolloutView } from '../domain/rl/rollout.js';
 export { ApiError } from './connection.js';
-export { type AddedTask, type ConnectionOptions, Episode, type LightTask, Rollout };
+export { type AddedTask, type ConnectionOptions, Episode, type LightTask, type Remark, Rollout };
+
+export interface AddTasksOptions extends TaskOptions, BuildWishes {
+  /** Hears of each task that `skipInvalid` leaves out. */
+  readonly onSkip?: (remark: Remark) => void;
+  /** Hears what there is to know of a task that is taken, such as a script whose line ends are changed. */
+  readonly onNote?: (remark: Remark) => void;
+}
 
 export class Coppice {
   readonly #api: Connection;
@@ -23,10 +34,19 @@ export class Coppice {
 
   /**
    * From a Harbor task's folder, a folder of those, a JSON Lines file, or a list. All are checked before any is sent,
-   * and environments that the server lacks are built. `onLine` hears the builds' logs.
+   * and environments that the server lacks are built or deferred. A function stands for the option `onLine`.
    */
-  async addTasks(source: string | readonly LightTask[], onLine?: (line: string) => void): Promise<AddedTask[]> {
-    return sendTasks(this.#api, typeof source === 'string' ? await readTasks(source) : source.map(localTaskOf), onLine);
+  async addTasks(
+    source: string | readonly LightTask[],
+    options: AddTasksOptions | AddTasksOptions['onLine'] = {},
+  ): Promise<AddedTask[]> {
+    const given: AddTasksOptions = typeof options === 'function' ? { onLine: options } : options;
+    const { onLine, onSkip, onNote, deferBuilds, buildConcurrency, ...taskOptions } = given;
+    checked(rolloutRequestSchema.pick({ buildConcurrency: true }), { buildConcurrency });
+    const tasks = await readTasks(source, taskOptions, onSkip);
+    for (const { where, notes } of tasks) for (const message of notes) onNote?.({ where, message });
+    const sent = await sendTasks(this.#api, tasks, { onLine, deferBuilds, buildConcurrency });
+    return requireAdded(sent, taskOptions.skipInvalid, onSkip);
   }
 
   /** Returns once the task is set up. */

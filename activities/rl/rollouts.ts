@@ -1,24 +1,34 @@
 import { mapLimited } from '../../domain/async.js';
 import { checked } from '../../domain/checked.js';
+import { rlLimits } from '../../domain/rl/limits.js';
 import { type FinishedGroup, trajectoryPath } from '../../domain/rl/messages.js';
 import { type Result, type RolloutPlan, rolloutPlanSchema, type RolloutView } from '../../domain/rl/rollout.js';
 import type { RlCatalog } from '../../storage/rl/rl-catalog.js';
+import { findUnbuilt, taskBuildActivities } from './task-builds.js';
+
+/** A build's cause ends with what its step last printed. */
+function shortened(cause: string): string {
+  const half = rlLimits.messageLength / 2;
+  return cause.length > 2 * half ? `${cause.slice(0, half)} … ${cause.slice(-half)}` : cause;
+}
 
 export function rolloutActivities(rl: RlCatalog) {
-  async function resultsOf({ group, taskId, members, error }: FinishedGroup): Promise<Result[]> {
+  async function resultsOf({ group, taskId, members, error, failedBuild }: FinishedGroup): Promise<Result[]> {
     const { name: task } = await rl.tasks.get(taskId);
+    const groupsCause = failedBuild ? shortened(await rl.tasks.builds.causeOf(failedBuild)) : error;
     return mapLimited(members, 8, async ({ member, episodeId, attempts }) => {
       const view = (await rl.episodes.get(episodeId))?.view;
-      const cause = view?.reason ?? error ?? 'Its workflow ended without a result';
+      const cause = view?.reason ?? groupsCause ?? 'Its workflow ended without a result';
       // A grade that somebody asked for midway is not the result of an episode that then failed.
       const {
         outcome = 'infrastructure_error',
         reward = null,
         rewards = null,
         error: fault = cause,
+        warning = null,
       } = (view?.reason === null && view.grade) || {};
       return {
-        ...{ task, group, member, episode: episodeId, outcome, reward, rewards, error: fault, attempts },
+        ...{ task, group, member, episode: episodeId, outcome, reward, rewards, error: fault, warning, attempts },
         trajectory: view ? trajectoryPath(episodeId) : null,
         sandboxId: view?.sandboxId ?? null,
         steps: view?.nextIndex ?? 0,
@@ -28,11 +38,13 @@ export function rolloutActivities(rl: RlCatalog) {
   }
 
   return {
-    /** Changes nothing. Fails, and names the task, if the rollout could not run one. */
-    async checkRollout(input: unknown): Promise<RolloutPlan> {
+    ...taskBuildActivities(rl.tasks),
+
+    /** Effect: the recipes that it needs are kept for another while. Fails, and names the task, if the rollout could not run one. */
+    async checkRollout(input: unknown): Promise<RolloutPlan & { unbuilt?: number[][] }> {
       const plan = checked(rolloutPlanSchema, input);
       await rl.tasks.requireRunnable(plan);
-      return plan;
+      return { ...plan, unbuilt: await findUnbuilt(rl.tasks, plan.tasks) };
     },
 
     /** Effect: the rollout is listed like this. */

@@ -15,7 +15,7 @@ import { networkSchema } from '../routes/network.js';
 import { latestMetricsSchema, logsSchema, metricsSchema } from '../routes/observation.js';
 import { snapshotListSchema, snapshotSchema } from '../routes/snapshots.js';
 import { treeQuerySchema } from '../routes/trees.js';
-import { requestSchema, statusSchema } from '../templates/builds.js';
+import { deferralSchema, requestSchema, statusSchema } from '../templates/builds.js';
 import { assignTagsSchema, buildListSchema, publishSchema, removeTagsSchema } from '../templates/names.js';
 import { recipeSchema } from '../templates/recipe.js';
 
@@ -80,7 +80,7 @@ export const e2bOperations: Readonly<Record<string, Row>> = {
   'DELETE /templates/{id}': ['Delete a template, a snapshot or one tag', 204],
   'GET /templates/aliases/{id}': ['Look a template up by name', 200],
   'GET /templates/{id}/builds': ["A template's builds, in pages", 200, { query: buildListSchema }],
-  'POST /v2/templates/{id}/builds/{buildId}': ['Start a build', 202, { body: recipeSchema }],
+  'POST /v2/templates/{id}/builds/{buildId}': ['Start a build, or defer it to a rollout', 202, { body: recipeSchema.extend(deferralSchema.shape) }],
   'GET /templates/{id}/builds/{buildId}/status': ['How a build stands, and its log', 200, { query: statusSchema }],
   'GET /templates/{id}/files/{hash}': ['A signed URL for an upload', 201],
   'PUT /templates/{id}/files/{hash}': ['Upload to a signed URL', 200, { body: 'archive', isPublic: true }],
@@ -117,6 +117,7 @@ export const ownOperations: Readonly<Record<string, Row>> = {
   'DELETE /hosts/{id}/drain': ['Let a host take sandboxes again', 204],
   'POST /gc': ['Start a collection', 202, job],
   'GET /gc': ['How the last collection stands', 200, job],
+  'POST /templates/{id}/builds/{buildId}/cancel': ['Stop a build that has not ended', 204],
   'POST /task-files': ["Upload a folder of a task's", 201, { body: 'archive', answer: z.object({ id: z.string() }) }],
   'POST /tasks': ['Add a task', 201, { body: taskRequestSchema, answer: z.object({ taskId: taskIdSchema }) }],
   'POST /episodes': [

@@ -5,7 +5,7 @@ import { mapLimited } from '../../domain/async.js';
 import { CoppiceError } from '../../domain/errors.js';
 import { randomId } from '../../domain/keys.js';
 import { isRolloutOver } from '../../domain/rl/messages.js';
-import { firstRolloutView } from '../../domain/rl/rollout-view.js';
+import { firstRolloutView, withEveryCounter } from '../../domain/rl/rollout-view.js';
 import { type ResultsPage, type RolloutPlan, rolloutRequestSchema, type RolloutView } from '../../domain/rl/rollout.js';
 import { rolloutWorkflowId } from '../../domain/temporal-names.js';
 import { idempotencyOf, pageOf, pagingSchema, parse } from '../requests.js';
@@ -28,7 +28,8 @@ export function rolloutRoutes(app: FastifyInstance, services: Services): void {
 
   async function read(rolloutId: string): Promise<RolloutView> {
     const described = await describe(services, rolloutWorkflowId(rolloutId));
-    const view = (described?.memo.view as RolloutView | undefined) ?? (await rl.rollouts.get(rolloutId));
+    const shown = described?.memo.view as RolloutView | undefined;
+    const view = shown ? withEveryCounter(shown) : await rl.rollouts.get(rolloutId);
     if (!view) throw notFound('Rollout', rolloutId);
     return described?.isOpen || isRolloutOver(view.state)
       ? view

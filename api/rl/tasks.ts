@@ -52,7 +52,7 @@ function readArchive(body: Readable): Promise<Bundle> {
     bundle.reserve(entry.size);
     const pieces: Buffer[] = [Buffer.from(entry.linkpath ?? '')];
     const add = (): void =>
-      bundle.add({ path, type, mode: (entry.mode ?? 0o644) & 0o777, content: Buffer.concat(pieces) });
+      bundle.add({ path, type, mode: (entry.mode ?? 0o644) & 0o7777, content: Buffer.concat(pieces) });
     entry.on('data', (data) => void pieces.push(data)).on('end', () => void (path === '.' || guarded(add)(undefined)));
   };
   const parser = new Parser({ strict: true, onReadEntry: guarded(take) });
@@ -70,7 +70,8 @@ export function taskRoutes(app: FastifyInstance, { catalog: { rl, templates }, k
   app.post('/coppice/v1/tasks', async (request, reply) => {
     const task = parse(taskRequestSchema, request.body);
     for (const environment of [task.environment, task.verifier.environment]) {
-      if (environment) await templates.resolve(environment.template);
+      if (environment && !(await rl.tasks.builds.recipeOf(environment.template)))
+        await templates.resolve(environment.template);
     }
     return reply.code(201).send({ taskId: await rl.tasks.add(task, keys) });
   });

@@ -3,7 +3,7 @@ import { randomUUID } from 'node:crypto';
 import { WorkflowExecutionAlreadyStartedError, WorkflowNotFoundError } from '@temporalio/client';
 import type { FastifyInstance, FastifyRequest } from 'fastify';
 import { z } from 'zod';
-import { ignore } from '../../domain/async.js';
+import { ignore, mapLimited } from '../../domain/async.js';
 import { type BuildInput, buildLimits, type BuildRecord, buildWorkflowId } from '../../domain/build.js';
 import { CoppiceError } from '../../domain/errors.js';
 import { ImageMap } from '../../domain/image-name.js';
@@ -15,7 +15,7 @@ import type { buildTemplate } from '../../workflows/template-build.js';
 import { paramOf, parse } from '../requests.js';
 import type { Services } from '../services.js';
 import { callTemporal } from '../temporal/calls.js';
-import { inputOf } from './recipe.js';
+import { hashSchema, inputOf, recipeSchema } from './recipe.js';
 import { iso, logEntryView, requireTemplate } from './views.js';
 
 const temporalWaitMs = 20_000;
@@ -40,6 +40,22 @@ export const statusSchema = z.object({
   limit: z.coerce.number().int().min(0).max(limits.pageSize).default(limits.pageSize),
 });
 
+/** Coppice's own: the recipe is checked and kept, and a rollout that needs the template builds it. */
+export const deferralSchema = z.object({ deferred: z.boolean().default(false) });
+
+function textsIn(value: unknown): string[] {
+  if (typeof value === 'string') return [value];
+  return typeof value === 'object' && value !== null ? Object.values(value).flatMap(textsIn) : [];
+}
+
+/** The uploads that a checked request names, in whichever of its fields. */
+async function uploadsNamedIn({ catalog }: Services, templateId: string, body: unknown): Promise<string[]> {
+  const texts = new Set(textsIn(parse(recipeSchema, body)));
+  const hashes = [...texts].filter((text) => hashSchema.safeParse(text).success);
+  const uploads = await mapLimited(hashes, 8, (hash) => catalog.uploads.find(templateId, hash));
+  return hashes.filter((_, at) => uploads[at]);
+}
+
 async function startWorkflow({ temporal, config }: Services, input: BuildInput): Promise<void> {
   await callTemporal(temporal, temporalWaitMs * config.timeScale, 'write', async () => {
     try {
@@ -55,17 +71,19 @@ async function startWorkflow({ temporal, config }: Services, input: BuildInput):
   });
 }
 
+async function cancelWorkflow({ temporal, config }: Services, buildId: string): Promise<void> {
+  const handle = temporal.workflow.getHandle(buildWorkflowId(buildId));
+  await callTemporal(temporal, temporalWaitMs * config.timeScale, 'write', () =>
+    handle.cancel().catch((error: unknown) => {
+      if (!(error instanceof WorkflowNotFoundError)) throw error;
+    }),
+  );
+}
+
 /** Forgets the build, and stops it if it runs. */
-export async function cancelBuild({ temporal, catalog, config }: Services, record: BuildRecord): Promise<void> {
-  if (record.status === 'building') {
-    const handle = temporal.workflow.getHandle(buildWorkflowId(record.buildId));
-    await callTemporal(temporal, temporalWaitMs * config.timeScale, 'write', () =>
-      handle.cancel().catch((error: unknown) => {
-        if (!(error instanceof WorkflowNotFoundError)) throw error;
-      }),
-    );
-  }
-  await catalog.builds.delete(record);
+export async function cancelBuild(services: Services, record: BuildRecord): Promise<void> {
+  if (record.status === 'building') await cancelWorkflow(services, record.buildId);
+  await services.catalog.builds.delete(record);
 }
 
 /** A workflow that an operator terminated could not say so, and its clients would wait for ever. */
@@ -114,7 +132,10 @@ export function buildRoutes(app: FastifyInstance, services: Services): void {
     const { record, notFound } = await buildOf(request);
     if (!record) throw notFound;
     const recipeDigest = keys.digest(`recipe ${JSON.stringify(request.body ?? {})}`);
-    if (record.status === 'waiting') {
+    if (record.status === 'waiting' && parse(deferralSchema, request.body).deferred) {
+      const input = await inputOf(services, imageMap, record, request.body);
+      await catalog.builds.defer(record, input, await uploadsNamedIn(services, record.templateId, request.body));
+    } else if (record.status === 'waiting') {
       // The workflow first: a build that reads `building` always has one.
       await startWorkflow(services, await inputOf(services, imageMap, record, request.body));
       await catalog.builds.advance(record, { status: 'building', recipeDigest });
@@ -122,6 +143,14 @@ export function buildRoutes(app: FastifyInstance, services: Services): void {
       throw new CoppiceError('WrongState', `Build ${record.buildId} was already started, with other steps`);
     }
     return reply.code(202).send();
+  });
+
+  app.post('/coppice/v1/templates/:id/builds/:buildId/cancel', async (request, reply) => {
+    const { record, notFound } = await buildOf(request);
+    if (!record) throw notFound;
+    if (record.status === 'building') await cancelWorkflow(services, record.buildId);
+    await catalog.builds.advance(record, { status: 'error', reason: { message: 'The build was cancelled' } });
+    return reply.code(204).send();
   });
 
   app.get('/templates/:id/builds/:buildId/status', async (request) => {

@@ -1,44 +1,82 @@
 import { Semaphore } from 'async-mutex';
-import { within } from '../../domain/async.js';
+import { ignore } from '../../domain/async.js';
 import { ApiError, type Connection } from '../connection.js';
 import { follow } from '../templates/build.js';
 import { type Recipe, startRecipe, templateNameOf } from './recipe.js';
 
-const buildsAtOnce = 4;
+/** The most that a timer takes. */
+const maxTimerMs = 2 ** 31 - 1;
 
-/** Builds each distinct recipe once: its template is named after its content. */
+export interface BuildWishes {
+  /** Only uploads the recipes, and the first rollout that needs one builds it. */
+  readonly deferBuilds?: boolean;
+  /** By default, 4. */
+  readonly buildConcurrency?: number;
+  /** Hears the builds' logs. */
+  readonly onLine?: (line: string) => void;
+}
+
+/** Builds or defers each distinct recipe once: its template is named after its content. */
 export class Environments {
   readonly #templates = new Map<string, Promise<string>>();
-  readonly #turns = new Semaphore(buildsAtOnce);
+  readonly #turns: Semaphore;
 
   constructor(
     private readonly api: Connection,
-    private readonly onLine?: (line: string) => void,
-  ) {}
+    private readonly wishes: BuildWishes,
+  ) {
+    this.#turns = new Semaphore(wishes.buildConcurrency ?? 4);
+  }
 
   templateFor(recipe: Recipe): Promise<string> {
     const name = templateNameOf(recipe);
-    const building =
-      this.#templates.get(name) ??
-      this.#turns.runExclusive(() =>
-        within(1000 * recipe.timeoutSeconds, 'The build (build_timeout_sec)', this.#ensure(name, recipe)),
-      );
-    this.#templates.set(name, building);
-    return building;
+    const ready = this.#templates.get(name) ?? this.#ensure(name, recipe).then(() => name);
+    this.#templates.set(name, ready);
+    return ready;
   }
 
-  async #ensure(name: string, recipe: Recipe): Promise<string> {
-    const { api, onLine } = this;
-    const tags = await api
-      .patiently(() => api.call<{ buildID: string }[]>('GET', `/templates/${name}/tags`))
-      .catch((error: unknown) => {
-        if (error instanceof ApiError && error.status === 404) return [];
-        throw error;
-      });
-    // The tag of a build that is still running is listed too.
-    const buildPath = tags[0] && `/templates/${name}/builds/${tags[0].buildID}`;
-    if (buildPath) await follow(api, buildPath);
-    else await follow(api, await startRecipe(api, name, recipe), onLine);
-    return name;
+  async #find<Value>(path: string): Promise<Value | undefined> {
+    try {
+      return await this.api.patiently(() => this.api.call<Value>('GET', path));
+    } catch (error) {
+      if (error instanceof ApiError && error.status === 404) return undefined;
+      throw error;
+    }
+  }
+
+  async #isBuilt(name: string): Promise<boolean> {
+    return (await this.#find(`/templates/aliases/${name}:default`)) !== undefined;
+  }
+
+  async #ensure(name: string, recipe: Recipe): Promise<void> {
+    const { api } = this;
+    if (await this.#isBuilt(name)) return;
+    // Also if somebody is building it now, since that build may fail.
+    if (this.wishes.deferBuilds) await api.patiently(() => startRecipe(api, name, recipe, { deferred: true }));
+    else await this.#turns.runExclusive(() => this.#build(name, recipe));
+  }
+
+  async #build(name: string, recipe: Recipe): Promise<void> {
+    const { api } = this;
+    // The tag of a build that is still running is listed too. How that one fares is not this task's affair.
+    const [other] = (await this.#find<{ buildID: string }[]>(`/templates/${name}/tags`)) ?? [];
+    if (other) await follow(api, `/templates/${name}/builds/${other.buildID}`).catch(ignore);
+    if (other && (await this.#isBuilt(name))) return;
+
+    const path = await startRecipe(api, name, recipe);
+    const time = { isUp: false };
+    const cancel = (): void => {
+      time.isUp = true;
+      api.patiently(() => api.call('POST', `/coppice/v1${path}/cancel`, {})).catch(ignore);
+    };
+    const timer = setTimeout(cancel, Math.min(maxTimerMs, 1000 * recipe.timeoutSeconds));
+    try {
+      await follow(api, path, this.wishes.onLine);
+    } catch (cause) {
+      if (!time.isUp) throw cause;
+      throw new Error(`The build took more than ${recipe.timeoutSeconds} s (build_timeout_sec)`, { cause });
+    } finally {
+      clearTimeout(timer);
+    }
   }
 }

@@ -1,75 +1,110 @@
-import { existsSync, readdirSync, readFileSync, realpathSync, statSync } from 'node:fs';
-import { join, relative } from 'node:path';
+import { existsSync, lstatSync, readdirSync, readFileSync, readlinkSync, realpathSync } from 'node:fs';
+import { dirname, isAbsolute, join, relative, resolve } from 'node:path';
 import { gzipSync } from 'node:zlib';
-import ignore from 'ignore';
 import { Header, Pax } from 'tar';
 import { rlLimits } from '../../domain/rl/limits.js';
-import { readText } from '../text-files.js';
+import { HarborIgnore, isWithin } from './harbor-ignore.js';
 
-const ignoreName = '.harborignore';
-
-interface Rules {
-  readonly folder: string;
-  readonly patterns: ReturnType<typeof ignore>;
-}
+const scripts = { tests: 'test.sh', solution: 'solve.sh', environment: undefined };
 
 interface Found {
   readonly path: string;
   readonly name: string;
-  readonly mode: number;
-  readonly isFolder: boolean;
+  readonly type: 'File' | 'Directory' | 'SymbolicLink';
+  mode: number;
+  readonly linkpath?: string;
 }
 
-function rulesIn(folder: string): Rules[] {
-  const file = join(folder, ignoreName);
-  return existsSync(file) ? [{ folder, patterns: ignore({ ignorecase: false }).add(readText(file)) }] : [];
-}
+/** A byte order mark hides `#!`, and a carriage return becomes part of the interpreter's name. */
+const isFromWindows = (content: Buffer): boolean => /^(\xef\xbb\xbf|[^\n]*\r\n)/.test(content.toString('latin1', 0, 4096));
 
-/** As with Git, the deepest file that has an opinion decides. */
-function isIgnored(path: string, isFolder: boolean, rules: readonly Rules[]): boolean {
-  const verdicts = rules.map(({ folder, patterns }) => patterns.test(relative(folder, path) + (isFolder ? '/' : '')));
-  return verdicts.findLast(({ ignored, unignored }) => ignored || unignored)?.ignored ?? false;
-}
-
-/** A shell reads a carriage return as part of a command, and a byte order mark hides `#!`. */
-function withUnixLines(name: string, content: Buffer): Buffer {
+function withUnixLines(content: Buffer): Buffer {
   const text = content.toString('latin1');
-  return name.endsWith('.sh')
-    ? Buffer.from(text.replace(/^\xef\xbb\xbf/, '').replaceAll('\r\n', '\n'), 'latin1')
-    : content;
+  return Buffer.from(text.replace(/^\xef\xbb\xbf/, '').replaceAll('\r\n', '\n'), 'latin1');
 }
 
-/** One folder of a task, listed at once and read when it is sent. Links are followed, as long as they stay in the task. */
+/** Where a link leads, even if nothing is there. */
+const targetOf = (link: string): string =>
+  existsSync(link) ? realpathSync(link) : resolve(realpathSync(dirname(link)), readlinkSync(link));
+
+/** One folder of a task, listed at once and read when it is sent. Bytes, modes and links stay as they are. */
 export class TaskFolder {
+  /** Where the guest gets something other than what is seen here. */
+  readonly notes: string[] = [];
   readonly #found: Found[] = [];
+  readonly #task: string;
+  readonly #top: string;
+  readonly #ignored: HarborIgnore;
   #bytes = 0;
+  #mendsScripts = false;
 
   constructor(
-    private readonly task: string,
-    private readonly name: 'tests' | 'solution' | 'environment',
+    task: string,
+    private readonly name: keyof typeof scripts,
   ) {
-    const top = join(task, name);
-    if (existsSync(top)) this.#walk(top, '', name === 'environment' ? undefined : rulesIn(task));
+    this.#task = realpathSync(task);
+    this.#top = join(this.#task, name);
+    this.#ignored = new HarborIgnore(this.#task);
+    if (!existsSync(this.#top)) return;
+    if (name !== 'environment' && !isWithin(this.#task, realpathSync(this.#top)))
+      throw new Error(`${name} is a link that leaves the task`);
+    this.#walk('');
+    this.#prepareScript();
   }
 
-  #walk(folder: string, prefix: string, inherited: readonly Rules[] | undefined): void {
-    const rules = inherited && [...inherited, ...rulesIn(folder)];
-    for (const entry of readdirSync(folder).sort()) {
-      const [path, name] = [join(folder, entry), prefix + entry];
-      const facts = statSync(path, { throwIfNoEntry: false });
-      if (rules && (entry === ignoreName || isIgnored(path, facts?.isDirectory() ?? false, rules))) continue;
-      const fault = (what: string): Error => new Error(`${this.name}/${name} ${what}`);
-      if (!facts?.isFile() && !facts?.isDirectory()) throw fault('is neither a file nor a folder');
-      if (/^\.\.(\/|$)/.test(relative(realpathSync(this.task), realpathSync(path))))
-        throw fault('is a link that leaves the task');
-      this.#bytes += facts.isFile() ? facts.size : 0;
-      if (this.#bytes > rlLimits.bundleBytes || this.#found.length >= rlLimits.bundleEntries) {
-        throw fault(`takes the folder past ${rlLimits.bundleEntries} entries or ${rlLimits.bundleBytes >> 20} MiB`);
-      }
-      const isProgram = facts.isDirectory() || (facts.mode & 0o111) !== 0 || /^(test|solve)\.sh$/.test(name);
-      this.#found.push({ path, name, mode: isProgram ? 0o755 : 0o644, isFolder: facts.isDirectory() });
-      if (facts.isDirectory()) this.#walk(path, `${name}/`, rules);
+  #walk(prefix: string): void {
+    for (const entry of readdirSync(join(this.#top, prefix)).sort()) {
+      const name = prefix + entry;
+      const path = join(this.#top, name);
+      if (this.name !== 'environment' && this.#ignored.excludes(path)) continue;
+      const facts = lstatSync(path);
+      const mode = facts.mode & 0o7777;
+      if (facts.isSymbolicLink()) this.#addLink(path, name);
+      else if (facts.isFile()) this.#add({ path, name, mode, type: 'File' }, facts.size);
+      else if (facts.isDirectory()) {
+        this.#add({ path, name, mode, type: 'Directory' }, 0);
+        this.#walk(`${name}/`);
+      } else throw new Error(`${this.name}/${name} is not a file, a folder or a link`);
     }
+  }
+
+  #addLink(path: string, name: string): void {
+    const [target, linkpath] = [targetOf(path), readlinkSync(path)];
+    if (this.name !== 'environment') {
+      if (!isWithin(this.#task, target)) throw new Error(`${this.name}/${name} is a link that leaves the task`);
+      if (this.#ignored.excludes(target)) return;
+      const isSentToo = !isAbsolute(linkpath) && isWithin(realpathSync(this.#top), target);
+      // The one link that could not possibly work as a link.
+      if (!isSentToo && name === scripts[this.name] && existsSync(target)) {
+        const { mode, size } = lstatSync(target);
+        return this.#add({ path, name, mode: mode & 0o7777, type: 'File' }, size);
+      }
+      if (!isSentToo) this.notes.push(`${this.name}/${name} is sent as a link, without ${linkpath}`);
+    }
+    this.#add({ path, name, mode: 0o777, type: 'SymbolicLink', linkpath }, Buffer.byteLength(linkpath));
+  }
+
+  /** Counts as the server does. */
+  #add(found: Found, bytes: number): void {
+    this.#bytes += bytes + Buffer.byteLength(JSON.stringify(found.name));
+    if (this.#bytes > rlLimits.bundleBytes || this.#found.length >= rlLimits.bundleEntries) {
+      const limit = `${rlLimits.bundleEntries} entries or ${rlLimits.bundleBytes >> 20} MiB`;
+      throw new Error(`${this.name}/${found.name} takes the folder past ${limit}`);
+    }
+    this.#found.push(found);
+  }
+
+  /** Other scripts are mended only if this one could not have run, so no task that works under Docker is changed. */
+  #prepareScript(): void {
+    const script = this.#found.find(({ name }) => name === scripts[this.name]);
+    if (!script || !existsSync(script.path)) return;
+    const targetName = relative(realpathSync(this.#top), realpathSync(script.path));
+    const file = script.type === 'SymbolicLink' ? this.#found.find(({ name }) => name === targetName) : script;
+    if (file?.type !== 'File') throw new Error(`${this.name}/${script.name} is not a file`);
+    file.mode |= 0o111;
+    this.#mendsScripts = isFromWindows(readFileSync(file.path));
+    if (this.#mendsScripts)
+      this.notes.push(`${this.name}/${script.name} was saved by Windows, so the .sh files there get Unix's line ends`);
   }
 
   get isEmpty(): boolean {
@@ -77,21 +112,21 @@ export class TaskFolder {
   }
 
   has(name: string): boolean {
-    return this.#found.some((found) => found.name === name);
+    return this.#found.some((found) => found.name === name && existsSync(found.path));
+  }
+
+  #contentOf({ path, name, type }: Found): Buffer {
+    const content = type === 'File' ? readFileSync(path) : Buffer.of();
+    return this.#mendsScripts && name.endsWith('.sh') && isFromWindows(content) ? withUnixLines(content) : content;
   }
 
   /** A gzipped tar archive, the same for the same content. */
   pack(): Buffer {
-    const blocks = this.#found.flatMap(({ path, name, mode, isFolder }) => {
-      const content = isFolder ? Buffer.of() : withUnixLines(name, readFileSync(path));
-      const header = new Header({
-        path: name,
-        mode,
-        size: content.length,
-        type: isFolder ? 'Directory' : 'File',
-        mtime: new Date(0),
-      });
-      const long = header.encode() ? [new Pax({ path: name }).encode()] : [];
+    const blocks = this.#found.flatMap((found) => {
+      const { name: path, mode, type, linkpath } = found;
+      const content = this.#contentOf(found);
+      const header = new Header({ path, mode, type, linkpath, size: content.length, mtime: new Date(0) });
+      const long = header.encode() ? [new Pax({ path, linkpath }).encode()] : [];
       return [...long, header.block ?? Buffer.of(), content, Buffer.alloc(-content.length & 511)];
     });
     return gzipSync(Buffer.concat([...blocks, Buffer.alloc(1024)]));

@@ -7,6 +7,8 @@ import type { TaskRequest } from '../../domain/rl/task.js';
 import { readText } from '../text-files.js';
 import { hasBuildFile, readRecipe, type Recipe } from './recipe.js';
 import { TaskFolder } from './folders.js';
+import type { ReadOptions } from './options.js';
+import { overridden, scaledSeconds } from './overrides.js';
 import { egressOf, type EnvironmentTable, resolveVariables, taskTomlSchema } from './task-toml.js';
 
 /** Turns what is on this machine into names on a server. */
@@ -17,7 +19,11 @@ export interface Sender {
 
 export interface LocalTask {
   readonly name: string;
+  /** Its folder, or its line. */
+  readonly where: string;
   readonly hasSolution: boolean;
+  /** What its user should know, though it can run. */
+  readonly notes: readonly string[];
   request(sender: Sender): Promise<TaskRequest>;
 }
 
@@ -31,9 +37,20 @@ function readInstruction(folder: string): string {
   return lines.join('\n');
 }
 
-async function readEnvironment(task: string, context: 'environment' | 'tests', field: string, table: EnvironmentTable) {
-  const env = resolveVariables(`${field}.env`, table.env);
-  const recipe = await readRecipe(join(task, context), table, env);
+interface Reading {
+  readonly task: string;
+  readonly options: ReadOptions;
+  readonly onUnset?: (name: string) => void;
+}
+
+async function readEnvironment(
+  { task, options, onUnset }: Reading,
+  context: 'environment' | 'tests',
+  field: string,
+  table: EnvironmentTable,
+) {
+  const env = resolveVariables(`${field}.env`, table.env, onUnset);
+  const recipe = await readRecipe(join(task, context), overridden(table, options), env, options.builder);
   const files =
     context === 'environment' && !hasBuildFile(join(task, context)) ? new TaskFolder(task, context) : undefined;
   const { workdir, healthcheck: check } = table;
@@ -48,17 +65,22 @@ async function readEnvironment(task: string, context: 'environment' | 'tests', f
   return async (sender: Sender): Promise<TaskRequest['environment']> => ({
     ...{ workdir, env, healthcheck, network: egressOf(table) },
     template: await sender.template(recipe),
+    buildTimeoutSeconds: recipe.timeoutSeconds,
     files: files && !files.isEmpty ? await sender.files(files) : undefined,
   });
 }
 
-export async function readHarborTask(folder: string): Promise<LocalTask> {
+export async function readHarborTask(folder: string, options: ReadOptions): Promise<LocalTask> {
   const toml = checked(taskTomlSchema, parse(readText(join(folder, 'task.toml'))));
   const { environment, agent, verifier } = toml;
   const name = toml.task?.name ?? basename(resolve(folder));
   const instruction = readInstruction(folder);
   const [tests, solution] = [new TaskFolder(folder, 'tests'), new TaskFolder(folder, 'solution')];
-  const agentsEnvironment = await readEnvironment(folder, 'environment', 'environment', environment);
+  const notes = new Set([...tests.notes, ...solution.notes]);
+  const noteUnset = (variable: string) => void notes.add(`it needs the variable ${variable}, which is not set`);
+  const onUnset = options.purpose === 'check' ? noteUnset : undefined;
+  const reading = { task: folder, options, onUnset };
+  const agentsEnvironment = await readEnvironment(reading, 'environment', 'environment', environment);
 
   const isSeparate = verifier.environment_mode === 'separate' || verifier.environment !== undefined;
   const table = verifier.environment ?? environment;
@@ -66,26 +88,29 @@ export async function readHarborTask(folder: string): Promise<LocalTask> {
     isSeparate && (verifier.environment?.docker_image !== undefined || hasBuildFile(join(folder, 'tests')));
   const { docker_image: image } = (hasOwnImage ? verifier.environment : environment) ?? {};
   const verifiersEnvironment = isSeparate
-    ? await readEnvironment(folder, hasOwnImage ? 'tests' : 'environment', 'verifier.environment', {
+    ? await readEnvironment(reading, hasOwnImage ? 'tests' : 'environment', 'verifier.environment', {
         ...table,
         docker_image: image,
       })
     : undefined;
   if (!hasOwnImage && !tests.has('test.sh')) throw new Error('there is no tests/test.sh');
 
-  const [verifierEnv, solutionEnv] = [
-    resolveVariables('verifier.env', verifier.env),
-    resolveVariables('solution.env', toml.solution.env),
-  ];
-  const hasSolution = solution.has('solve.sh');
+  const verifierEnv = resolveVariables('verifier.env', verifier.env, onUnset);
+  const hasSolution = options.purpose !== 'agent' && solution.has('solve.sh');
+  // Harbor's oracle sets the first.
+  const solutionTable = hasSolution ? { DEBIAN_FRONTEND: 'noninteractive', ...toml.solution.env } : {};
+  const solutionEnv = resolveVariables('solution.env', solutionTable, onUnset);
+  const agentSeconds = agent.timeout_sec === undefined ? undefined : scaledSeconds(agent.timeout_sec, 'agent', options);
   return {
     name,
+    where: folder,
     hasSolution,
+    notes: [...notes],
     request: async (sender) => ({
       name,
       instruction,
       environment: await agentsEnvironment(sender),
-      agent: { user: agent.user, timeoutSeconds: agent.timeout_sec, network: egressOf(agent, environment) },
+      agent: { user: agent.user, timeoutSeconds: agentSeconds, network: egressOf(agent, environment) },
       solution: hasSolution
         ? { command: '/solution/solve.sh', files: await sender.files(solution), env: solutionEnv }
         : undefined,
@@ -93,7 +118,7 @@ export async function readHarborTask(folder: string): Promise<LocalTask> {
         command: hasOwnImage ? 'chmod +x /tests/test.sh 2> /dev/null; /tests/test.sh' : '/tests/test.sh',
         files: hasOwnImage ? undefined : await sender.files(tests),
         user: verifier.user,
-        timeoutSeconds: verifier.timeout_sec,
+        timeoutSeconds: scaledSeconds(verifier.timeout_sec, 'verifier', options),
         env: verifierEnv,
         network: egressOf(verifier, table),
         collect: verifier.collect.map(({ command, user, timeout_sec: timeoutSeconds }) => ({

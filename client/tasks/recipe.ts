@@ -40,6 +40,7 @@ export async function readRecipe(
   folder: string,
   table: EnvironmentTable,
   variables: Readonly<Record<string, string>> = {},
+  _builder: 'auto' | 'quick' | 'buildkit' = 'auto',
 ): Promise<Recipe> {
   const where = basename(folder);
   if (existsSync(join(folder, 'docker-compose.yaml')))

@@ -9,17 +9,26 @@ const refused = (what: string, isHarmless: (value: unknown) => boolean = () => f
     .optional();
 const isEmpty = (value: unknown): boolean => Array.isArray(value) && value.length === 0;
 
-/** Harbor takes a number in quotes too. */
+/** Harbor takes a number or a truth value in quotes too, and `inf`. */
+const truth = z.union(
+  [z.boolean(), z.literal([0, 1]).transform(Boolean), z.stringbool({ truthy: ['true', 't', 'yes', 'y', 'on', '1'], falsy: ['false', 'f', 'no', 'n', 'off', '0'] })],
+  'must be true or false',
+);
 const number = z.union(
   [
     z.number(),
+    z.literal(Infinity),
     z
       .string()
-      .regex(/^\s*\d+(\.\d+)?\s*$/)
+      .regex(/^\s*\+?(\d+\.?\d*|\.\d+)(e[+-]?\d+)?\s*$/i)
       .transform(Number),
   ],
   'must be a number',
 );
+const textOrNone = z
+  .string()
+  .transform((text) => text || undefined)
+  .optional();
 const user = z.union([z.string(), z.int().transform(String)], 'must be a name or a uid').optional();
 const variables = z.record(z.string(), z.string('must be a string, in quotes')).default({});
 const mainService = refused('the services of Compose', (value) => value === 'main');
@@ -29,7 +38,7 @@ const legacySize = z
   .string()
   .trim()
   .toUpperCase()
-  .regex(/^\d*\.?\d+\s*[GMK]$/, 'must be a size such as "2G" or "512M"')
+  .regex(/^(\d+\.?\d*|\.\d+)\s*[GMK]$/, 'must be a size such as "2G" or "512M"')
   .transform((text) => Math.floor(Number.parseFloat(text) * (megabytesPer[text.slice(-1)] ?? 1)))
   .optional();
 
@@ -55,15 +64,15 @@ const hostsNeedTheirMode = [
 const environmentSchema = z
   .object({
     ...networkKeys,
-    allow_internet: z.boolean().optional(),
-    docker_image: z.string().min(1).optional(),
+    allow_internet: truth.optional(),
+    docker_image: textOrNone,
     build_timeout_sec: number.default(600),
     cpus: number.optional(),
     memory_mb: number.optional(),
     storage_mb: number.optional(),
     memory: legacySize,
     storage: legacySize,
-    workdir: z.string().optional(),
+    workdir: textOrNone,
     env: variables,
     healthcheck: z
       .object({
@@ -76,7 +85,7 @@ const environmentSchema = z
       })
       .optional(),
     os: refused('any system but Linux', (value) => String(value).toLowerCase() === 'linux'),
-    gpus: refused('GPUs', (value) => value === 0),
+    gpus: refused('GPUs', (value) => number.safeParse(value).data === 0),
     tpu: refused('TPUs'),
     mcp_servers: refused('MCP servers', isEmpty),
     skills_dir: refused('skills'),
@@ -138,16 +147,22 @@ export function egressOf(...tables: readonly NetworkKeys[]): { allowOut: string[
     : ({ allowOut: table?.allowed_hosts ?? [], denyOut: [everywhere] } satisfies Egress);
 }
 
-/** A value that is all `${NAME}` or `${NAME:-default}` comes from this process, and so never from a server. */
+/**
+ * A value that is all `${NAME}` or `${NAME:-default}` comes from this process, and so never from a server.
+ * With `onUnset`, a variable that is not set is no error, and is empty.
+ */
 export function resolveVariables(
   field: string,
   table: Readonly<Record<string, string>>,
+  onUnset?: (name: string) => void,
 ): Record<string, string> | undefined {
   const entries = Object.entries(table).map(([key, text]) => {
     const [, name, fallback] = /^\$\{([^}:]+)(?::-(.*))?\}$/.exec(text) ?? [];
-    const value = name === undefined ? text : (process.env[name] ?? fallback);
-    if (value === undefined) throw new Error(`${field}.${key}: set the variable ${name ?? ''} where you run this`);
-    return [key, value] as const;
+    if (name === undefined) return [key, text] as const;
+    const value = process.env[name] ?? fallback;
+    if (value === undefined && !onUnset) throw new Error(`${field}.${key}: set the variable ${name} where you run this`);
+    if (value === undefined) onUnset?.(name);
+    return [key, value ?? ''] as const;
   });
   return entries.length > 0 ? Object.fromEntries(entries) : undefined;
 }

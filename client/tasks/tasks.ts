@@ -1,114 +1,106 @@
-import { existsSync, readdirSync, statSync } from 'node:fs';
-import { basename, dirname, join } from 'node:path';
-import { Readable } from 'node:stream';
-import { mapLimited } from '../../domain/async.js';
+/** Reads and checks a set of tasks. Nothing here talks to a server. */
+import { relative } from 'node:path';
 import { checked } from '../../domain/checked.js';
 import { messageOf } from '../../domain/errors.js';
-import { lightTaskSchema, requestOfLightTask, taskRequestSchema } from '../../domain/rl/task.js';
-import type { Connection } from '../connection.js';
-import { readText } from '../text-files.js';
-import { Environments } from './environments.js';
+import { defaultVerifierSeconds, type LightTask, lightTaskSchema, requestOfLightTask, taskRequestSchema } from '../../domain/rl/task.js';
 import { type LocalTask, readHarborTask, type Sender } from './harbor.js';
+import { type ReadOptions, type TaskOptions, taskOptionsSchema } from './options.js';
+import { scaledSeconds } from './overrides.js';
+import { selectSources, type Source } from './sources.js';
 
 const maxFaultsShown = 20;
-const maxDepth = 3;
 
 /** Lets a task be checked whole before anything is sent. */
 const standIn: Sender = { template: () => Promise.resolve('base'), files: () => Promise.resolve('0'.repeat(64)) };
 
-interface Source {
+/** Something to say of one task. */
+export interface Remark {
   readonly where: string;
-  readonly read: () => Promise<LocalTask> | LocalTask;
+  readonly message: string;
 }
 
-export function localTaskOf(light: unknown): LocalTask {
-  const request = requestOfLightTask(checked(lightTaskSchema, light));
-  return { name: request.name, hasSolution: request.solution !== undefined, request: () => Promise.resolve(request) };
+export interface TaskSet {
+  readonly accepted: LocalTask[];
+  readonly refused: Remark[];
 }
 
-function sourcesIn(path: string, depth = 0): Source[] {
-  if (basename(path) === 'task.toml') return sourcesIn(dirname(path));
-  if (!statSync(path).isDirectory()) {
-    const lines = [...readText(path).split('\n').entries()].filter(([, line]) => line.trim() !== '');
-    return lines.map(([at, line]) => ({
-      where: `${path}, line ${at + 1}`,
-      read: () => localTaskOf(JSON.parse(line.trim())),
-    }));
-  }
-  if (existsSync(join(path, 'task.toml'))) return [{ where: path, read: () => readHarborTask(path) }];
-  if (existsSync(join(path, 'instruction.md')))
-    return [{ where: path, read: () => Promise.reject(new Error('there is no task.toml')) }];
-  const inside = depth < maxDepth ? readdirSync(path).filter((name) => !name.startsWith('.')) : [];
-  const folders = inside
-    .sort()
-    .map((name) => join(path, name))
-    .filter((inner) => statSync(inner, { throwIfNoEntry: false })?.isDirectory());
-  return folders.flatMap((folder) => sourcesIn(folder, depth + 1));
+type Wishes = TaskOptions & Pick<ReadOptions, 'purpose'>;
+
+function readLightTask(where: string, light: unknown, options: ReadOptions): LocalTask {
+  const asGiven = requestOfLightTask(checked(lightTaskSchema, light));
+  const timeoutSeconds = scaledSeconds(defaultVerifierSeconds, 'verifier', options);
+  const request = { ...asGiven, verifier: { ...asGiven.verifier, timeoutSeconds } };
+  const hasSolution = request.solution !== undefined;
+  return { name: request.name, where, hasSolution, notes: [], request: () => Promise.resolve(request) };
 }
 
-/** A Harbor task's folder, a folder of those, or a JSON Lines file. Fails with every fault that it finds. */
-export async function readTasks(path: string): Promise<LocalTask[]> {
-  if (!existsSync(path)) throw new Error(`There is no file or folder ${path}`);
-  const sources = sourcesIn(path);
-  if (sources.length === 0) throw new Error(`${path} holds no tasks: no folder with a task.toml, and no line of JSON`);
-  const [tasks, faults, places] = [[] as LocalTask[], [] as string[], new Map<string, string>()];
-  for (const { where, read } of sources) {
-    try {
-      const task = await read();
-      checked(taskRequestSchema, await task.request(standIn));
-      if (places.has(task.name))
-        throw new Error(`the name ${task.name} is also that of ${places.get(task.name) ?? ''}`);
-      places.set(task.name, where);
-      tasks.push(task);
-    } catch (error) {
-      faults.push(
-        `${where}: ${messageOf(error).split('\n\n')[0] ?? ''}${error instanceof Error && 'line' in error ? ` (task.toml, line ${String(error.line)})` : ''}`,
-      );
-    }
-  }
-  if (faults.length === 0) return tasks;
-  const more = faults.length > maxFaultsShown ? [`and ${faults.length - maxFaultsShown} more`] : [];
-  throw new Error(
-    [
-      `${faults.length} of ${sources.length} task(s) cannot run, so none was started:`,
-      ...faults.slice(0, maxFaultsShown),
-      ...more,
-    ].join('\n  '),
-  );
+async function readSource(source: Source, options: ReadOptions): Promise<LocalTask> {
+  if ('fault' in source) throw new Error(source.fault);
+  const task =
+    'folder' in source
+      ? await readHarborTask(source.folder, options)
+      : readLightTask(source.where, source.light, options);
+  checked(taskRequestSchema, await task.request(standIn));
+  if (options.purpose === 'oracle' && !task.hasSolution) throw new Error('the oracle needs a solution, and it has none');
+  return task;
 }
 
-export interface AddedTask {
-  readonly taskId: string;
-  readonly name: string;
+function causeOf(error: unknown): string {
+  const line = error instanceof Error && 'line' in error ? ` (task.toml, line ${String(error.line)})` : '';
+  return (messageOf(error).split('\n\n')[0] ?? '').replaceAll('\n', ' ') + line;
 }
 
-/** Builds what is missing, and uploads. */
-export function sendTasks(
-  api: Connection,
-  tasks: readonly LocalTask[],
-  onLine?: (line: string) => void,
-): Promise<AddedTask[]> {
-  const environments = new Environments(api, onLine);
-  const sender: Sender = {
-    template: (recipe) => environments.templateFor(recipe),
-    async files(folder) {
-      const archive = folder.pack();
-      return (
-        await api.patiently(() =>
-          api.upload<{ id: string }>('POST', '/coppice/v1/task-files', Readable.from([archive])),
-        )
-      ).id;
-    },
-  };
-  return mapLimited(tasks, 8, async (task) => {
-    try {
-      const request = await task.request(sender);
-      return {
-        ...(await api.patiently(() => api.call<{ taskId: string }>('POST', '/coppice/v1/tasks', request))),
-        name: task.name,
-      };
-    } catch (cause) {
-      throw new Error(`Task ${task.name}: ${messageOf(cause)}`, { cause });
-    }
+/** Results go by name, and Harbor lets folders share one. */
+function withDistinctNames(tasks: readonly LocalTask[], top: string): LocalTask[] {
+  const counts = new Map<string, number>();
+  for (const { name } of tasks) counts.set(name, (counts.get(name) ?? 0) + 1);
+  return tasks.map((task) => {
+    if (counts.get(task.name) === 1) return task;
+    const name = `${task.name} (${relative(top, task.where)})`;
+    return { ...task, name, request: async (sender) => ({ ...(await task.request(sender)), name }) };
   });
+}
+
+export async function checkTasks(from: string | readonly LightTask[], wishes: Wishes = {}): Promise<TaskSet> {
+  const { purpose, ...given } = wishes;
+  const options = { ...checked(taskOptionsSchema, given), purpose };
+  const accepted: LocalTask[] = [];
+  const refused: Remark[] = [];
+  const linesByName = new Map<string, string>();
+  for (const source of selectSources(from, options)) {
+    // As in Harbor, a task that is skipped does not count.
+    if (accepted.length + (options.skipInvalid ? 0 : refused.length) === options.nTasks) break;
+    try {
+      const task = await readSource(source, options);
+      const earlier = linesByName.get(task.name);
+      if (earlier !== undefined && typeof from === 'string')
+        throw new Error(`the name ${task.name} is also that of ${earlier}`);
+      if ('light' in source) linesByName.set(task.name, source.where);
+      accepted.push(task);
+    } catch (error) {
+      refused.push({ where: source.where, message: causeOf(error) });
+    }
+  }
+  return { accepted: typeof from === 'string' ? withDistinctNames(accepted, from) : accepted, refused };
+}
+
+export function errorOfFaults(heading: string, faults: readonly Remark[]): Error {
+  const lines = faults.slice(0, maxFaultsShown).map(({ where, message }) => `${where}: ${message}`);
+  if (faults.length > maxFaultsShown) lines.push(`and ${faults.length - maxFaultsShown} more`);
+  return new Error([heading, ...lines].join('\n  '));
+}
+
+/** Fails with every fault that it finds, unless those tasks are to be skipped and some other is left. */
+export async function readTasks(
+  from: string | readonly LightTask[],
+  wishes: Wishes = {},
+  onSkip?: (remark: Remark) => void,
+): Promise<LocalTask[]> {
+  const { accepted, refused } = await checkTasks(from, wishes);
+  if (refused.length > 0 && (!wishes.skipInvalid || accepted.length === 0)) {
+    const total = accepted.length + refused.length;
+    throw errorOfFaults(`${refused.length} of ${total} task(s) cannot run, so none was started:`, refused);
+  }
+  for (const remark of refused) onSkip?.(remark);
+  return accepted;
 }

@@ -1,8 +1,9 @@
-/** docs/rl.md lists them. */
+/** docs/rl.md and docs/tasks.md list them. */
 export const rlLimits = {
   tasksPerRollout: 20_000,
   groupSize: 64,
   concurrency: 512,
+  buildConcurrency: 64,
   attempts: 10,
   steps: 10_000,
   commandsPerStep: 16,

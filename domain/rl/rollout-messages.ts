@@ -1,4 +1,5 @@
 /** What a rollout hears from its children, and hands to its activities. */
+import type { BuildInput, BuildRef } from '../build.js';
 
 /** A group's episodes, as they are handed over to be published. */
 export interface FinishedGroup {
@@ -8,6 +9,7 @@ export interface FinishedGroup {
   readonly members: readonly { readonly member: number; readonly episodeId: string; readonly attempts: number }[];
   /** Why it could not be set up. */
   readonly error?: string;
+  readonly failedBuild?: BuildRef;
 }
 
 /** Sent by a rollout's children as they end. */
@@ -15,4 +17,20 @@ export interface Report {
   readonly workflowId: string;
   readonly error?: string;
   readonly mayRetry?: boolean;
+  /** Its record has the cause, which may hold secrets and so stays out of histories. */
+  readonly failedBuild?: BuildRef;
 }
+
+export interface BuildTaskInput {
+  readonly rolloutId: string;
+  readonly taskId: string;
+  readonly attempt: number;
+}
+
+/** What to do next about a task's templates. */
+export type BuildTurn =
+  | { readonly state: 'built' }
+  /** Somebody else is building one of them. */
+  | { readonly state: 'busy' }
+  | { readonly state: 'failed'; readonly build: BuildRef }
+  | { readonly state: 'claimed'; readonly input: BuildInput; readonly timeoutSeconds: number };

@@ -1,5 +1,20 @@
 import type { Policy, RolloutPlan, RolloutView } from './rollout.js';
 
+const noOutcomes: RolloutView['progress']['outcomes'] = {
+  completed: 0,
+  truncated: 0,
+  agent_timeout: 0,
+  agent_error: 0,
+  verifier_error: 0,
+  infrastructure_error: 0,
+};
+
+/** A view from a memo or an earlier run may be older than some of the counters. */
+export function withEveryCounter(view: RolloutView): RolloutView {
+  const { outcomes, building = 0 } = view.progress as Partial<RolloutView['progress']>;
+  return { ...view, progress: { ...view.progress, outcomes: { ...noOutcomes, ...outcomes }, building } };
+}
+
 function describePolicy(policy: Policy): string {
   if (policy.type === 'chat') return `chat ${policy.model}`;
   return policy.type === 'activity' ? `activity ${policy.taskQueue}` : policy.type;
@@ -14,23 +29,15 @@ export const firstRolloutView = (rolloutId: string, plan: RolloutPlan): RolloutV
   groupSize: plan.groupSize,
   concurrency: plan.concurrency,
   progress: {
-    ...{
-      total: plan.tasks.length * plan.groupSize,
-      finished: 0,
-      running: 0,
-      settingUp: 0,
-      groupsFinished: 0,
-      retries: 0,
-    },
-    outcomes: {
-      completed: 0,
-      truncated: 0,
-      agent_timeout: 0,
-      agent_error: 0,
-      verifier_error: 0,
-      infrastructure_error: 0,
-    },
+    total: plan.tasks.length * plan.groupSize,
+    finished: 0,
+    running: 0,
+    settingUp: 0,
+    groupsFinished: 0,
+    retries: 0,
+    outcomes: { ...noOutcomes },
     meanReward: null,
+    building: 0,
   },
   createdAt: new Date().toISOString(),
   endedAt: null,

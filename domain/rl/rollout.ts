@@ -58,6 +58,8 @@ export const rolloutRequestSchema = z.strictObject({
   groupSize: z.int().min(1).max(rlLimits.groupSize).default(1),
   /** Set-ups and episodes at once. */
   concurrency: z.int().min(1).max(rlLimits.concurrency).default(4),
+  /** Tasks whose deferred builds run at once. They take none of `concurrency`. */
+  buildConcurrency: z.int().min(1).max(rlLimits.buildConcurrency).default(4),
   /** Of each set-up and episode, while it ends in an infrastructure error. */
   attempts: z.int().min(1).max(rlLimits.attempts).default(3),
   episode: episodeOptionsSchema.prefault({}),
@@ -76,9 +78,12 @@ export const progressSchema = z.object({
   settingUp: z.int(),
   groupsFinished: z.int(),
   retries: z.int(),
-  outcomes: z.record(outcomeSchema, z.int()),
+  /** An older record lacks the newer counters. */
+  outcomes: z.record(outcomeSchema, z.int().default(0)),
   /** Of the episodes that have a reward. */
   meanReward: z.number().nullable(),
+  /** Tasks whose builds run or wait for their turn. */
+  building: z.int().default(0),
 });
 
 export const rolloutStateSchema = z.enum(['running', 'paused', 'cancelling', 'completed', 'cancelled', 'failed']);
@@ -109,6 +114,8 @@ export const resultSchema = z.object({
   reward: z.number().nullable(),
   rewards: z.record(z.string(), z.number()).nullable(),
   error: z.string().nullable(),
+  /** Why the reward may not mean what it says. */
+  warning: z.string().nullable().default(null),
   /** A path of the API. Null, like the sandbox, if the episode never began. */
   trajectory: z.string().nullable(),
   sandboxId: idSchema.nullable(),

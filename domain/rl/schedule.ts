@@ -1,4 +1,5 @@
 /** Which of a rollout's set-ups and episodes run, and when. It does no I/O, and its state is plain data. */
+import { BuildQueue, type BuildQueueState, firstBuildQueue } from './build-queue.js';
 import type { FinishedGroup, Report } from './messages.js';
 
 /** A group that has begun and has not been published. */
@@ -7,6 +8,7 @@ interface Group {
   phase: 'waiting' | 'setting up' | 'ready' | 'failed';
   setUps: number;
   error?: string;
+  readonly failedBuild?: Report['failedBuild'];
   /** For each episode, how many attempts at it have begun. */
   readonly attempts: number[];
   waiting: number[];
@@ -25,26 +27,44 @@ export interface ScheduleState {
   groups: Group[];
   running: Job[];
   retries: number;
+  /** Only if some task had to be built. Groups then begin from here, and not from `nextGroup`. */
+  builds?: BuildQueueState;
 }
 
 interface Shape {
   readonly tasks: readonly string[];
   readonly groupSize: number;
   readonly concurrency: number;
+  readonly buildConcurrency: number;
   readonly attempts: number;
 }
 
 const maxErrorLength = 1000;
 
+export function firstSchedule(groupCount: number, unbuilt: number[][]): ScheduleState {
+  const state = { nextGroup: 0, groups: [], running: [], retries: 0 };
+  if (unbuilt.length === 0) return state;
+  return { ...state, nextGroup: groupCount, builds: firstBuildQueue(groupCount, unbuilt) };
+}
+
 export class Schedule {
+  readonly builds: BuildQueue;
+
   constructor(
     private readonly rolloutId: string,
     private readonly shape: Shape,
-    readonly state: ScheduleState = { nextGroup: 0, groups: [], running: [], retries: 0 },
-  ) {}
+    readonly state: ScheduleState = firstSchedule(shape.tasks.length, []),
+  ) {
+    this.builds = new BuildQueue(rolloutId, shape, state.builds ?? firstBuildQueue(0, []));
+  }
+
+  /** Builds, set-ups and episodes. */
+  get children(): Pick<Job, 'workflowId' | 'member'>[] {
+    return [...this.state.running, ...this.builds.state.running];
+  }
 
   get isFinished(): boolean {
-    return this.state.nextGroup === this.shape.tasks.length && this.state.groups.length === 0;
+    return this.state.nextGroup === this.shape.tasks.length && this.state.groups.length === 0 && this.builds.isEmpty;
   }
 
   preparedId(group: number): string {
@@ -53,6 +73,20 @@ export class Schedule {
 
   #episodeId({ group, attempts }: Group, member: number): string {
     return `${this.preparedId(group)}m${member}a${attempts[member] ?? 0}`;
+  }
+
+  #newGroup(group: number): Group {
+    const members = [...Array(this.shape.groupSize).keys()];
+    return { group, phase: 'waiting', setUps: 0, attempts: members.map(() => 0), waiting: members, done: [] };
+  }
+
+  #begin(): Group | undefined {
+    const { state } = this;
+    const group = state.nextGroup < this.shape.tasks.length ? state.nextGroup++ : this.builds.state.built.shift();
+    if (group === undefined) return undefined;
+    const begun = this.#newGroup(group);
+    state.groups.push(begun);
+    return begun;
   }
 
   /** Episodes come before new set-ups, so that groups finish, and stream out, as early as they can. */
@@ -64,19 +98,7 @@ export class Schedule {
       ready.attempts[member] = (ready.attempts[member] ?? 0) + 1;
       return { workflowId: `episode-${this.#episodeId(ready, member)}`, group: ready.group, member };
     }
-    let next = groups.find(({ phase }) => phase === 'waiting');
-    if (!next && this.state.nextGroup < this.shape.tasks.length) {
-      const members = [...Array(this.shape.groupSize).keys()];
-      next = {
-        group: this.state.nextGroup++,
-        phase: 'waiting',
-        setUps: 0,
-        attempts: members.map(() => 0),
-        waiting: members,
-        done: [],
-      };
-      groups.push(next);
-    }
+    const next = groups.find(({ phase }) => phase === 'waiting') ?? this.#begin();
     if (!next) return undefined;
     next.phase = 'setting up';
     return { workflowId: `setup-${this.preparedId(next.group)}a${++next.setUps}`, group: next.group };
@@ -95,7 +117,9 @@ export class Schedule {
   }
 
   /** A second report of the same job changes nothing. One that fails while `isStopping` is dropped. */
-  note({ workflowId, error, mayRetry }: Report, isStopping: boolean): void {
+  note(report: Report, isStopping: boolean): void {
+    const { workflowId, error, mayRetry } = report;
+    if (this.builds.note(report, isStopping)) this.state.retries++;
     const job = this.state.running.find((running) => running.workflowId === workflowId);
     const group = this.state.groups.find((open) => open.group === job?.group);
     if (!job || !group) return;
@@ -117,11 +141,19 @@ export class Schedule {
       .filter(({ done }) => done.length >= (evenIfShort ? 1 : this.shape.groupSize))
       .slice(0, maxGroups);
     this.state.groups = this.state.groups.filter((group) => !finished.includes(group));
+    while (finished.length < maxGroups) {
+      const failure = this.builds.takeFailed();
+      if (!failure) break;
+      const { error, failedBuild, attempt } = failure;
+      const never = this.#newGroup(failure.group);
+      finished.push({ ...never, phase: 'failed', setUps: attempt, error, failedBuild, done: never.waiting });
+    }
     return finished.map((open) => ({
       group: open.group,
       taskId: this.shape.tasks[open.group] ?? '',
       preparedId: this.preparedId(open.group),
       error: open.error,
+      failedBuild: open.failedBuild,
       members: open.done
         .toSorted((a, b) => a - b)
         .map((member) => ({

@@ -5,6 +5,8 @@ import { egressSchema } from '../network.js';
 import { sealedSchema } from '../template.js';
 import { rlLimits } from './limits.js';
 
+export const defaultVerifierSeconds = 600;
+
 const utf8Length = (text: string): number => Buffer.byteLength(text);
 
 export const textSchema = (maxBytes: number) =>
@@ -49,6 +51,8 @@ function taskWith<Variables extends z.ZodType>(variables: Variables) {
   const network = egressSchema.optional();
   const environment = z.strictObject({
     template: nameSchema,
+    /** For a rollout that finds the template's build deferred. By default, 600. */
+    buildTimeoutSeconds: secondsSchema.optional(),
     workdir: pathSchema.optional(),
     env,
     network,
@@ -79,7 +83,7 @@ function taskWith<Variables extends z.ZodType>(variables: Variables) {
       /** With no reward file, the exit code decides: 1 for success, else 0. */
       scoresExitCode: z.boolean().default(false),
       user: userSchema.optional(),
-      timeoutSeconds: secondsSchema.default(600),
+      timeoutSeconds: secondsSchema.default(defaultVerifierSeconds),
       env,
       network,
       collect: z.array(collect).max(32).default([]),

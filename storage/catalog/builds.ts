@@ -1,16 +1,46 @@
+import { z } from 'zod';
 import { mapLimited } from '../../domain/async.js';
-import { buildLimits, type BuildRecord, buildRecordSchema, type BuildRef } from '../../domain/build.js';
+import { type BuildInput, buildLimits, type BuildRecord, buildRecordSchema, type BuildRef } from '../../domain/build.js';
 import type { ObjectStore } from '../stores/object-store.js';
 import { Records } from '../stores/records.js';
 
 const idOf = ({ templateId, buildId }: BuildRef): string => `${templateId}/${buildId}`;
 
+const deferredSchema = z.object({
+  /** The request for the build. Each run of it gets a record and an id of its own. */
+  asked: buildRecordSchema,
+  input: z.custom<BuildInput>(),
+  /** The names of the uploads that it needs. */
+  hashes: z.array(z.string()),
+  usedAt: z.number(),
+  /** The newest run. `owner` is the workflow that answers for it. */
+  claim: z.object({ owner: z.string(), buildId: z.uuid(), at: z.number(), until: z.number() }).optional(),
+});
+
+/** A checked recipe that waits for a rollout to build it. */
+export type DeferredBuild = z.infer<typeof deferredSchema>;
+
 /** How each requested build stands. What a finished one made is in its template's record. */
 export class Builds {
+  /** By template. */
+  readonly deferred: Records<DeferredBuild>;
   readonly #records: Records<BuildRecord>;
 
   constructor(store: ObjectStore) {
     this.#records = new Records(store, 'builds/records/', buildRecordSchema);
+    this.deferred = new Records(store, 'builds/deferred/', deferredSchema);
+  }
+
+  /** Takes the place of the template's earlier recipe. A run of that one goes on. */
+  async defer(asked: BuildRecord, input: BuildInput, hashes: string[]): Promise<void> {
+    const earlier = await this.deferred.get(asked.templateId);
+    const recipe = { asked, input, hashes, usedAt: Date.now() };
+    await this.deferred.update(asked.templateId, (current) => ({ ...recipe, claim: current?.claim }));
+    if (earlier && earlier.asked.buildId !== asked.buildId) await this.dropIfWaiting(earlier.asked);
+  }
+
+  async dropIfWaiting(build: BuildRef): Promise<void> {
+    if ((await this.get(build))?.status === 'waiting') await this.delete(build);
   }
 
   add(record: BuildRecord): Promise<void> {
@@ -41,6 +71,10 @@ export class Builds {
 
   /** Returns the ids of the builds that are kept. */
   async expire(now: number): Promise<Set<string>> {
+    await mapLimited(await this.deferred.ids(), 16, async (templateId) => {
+      const recipe = await this.deferred.get(templateId);
+      if (recipe && now - recipe.usedAt > buildLimits.keepMs) await this.deferred.delete(templateId);
+    });
     const records = await this.list();
     const isOld = ({ updatedAt }: BuildRecord): boolean => now - updatedAt > buildLimits.keepMs;
     await mapLimited(records.filter(isOld), 16, (record) => this.delete(record));

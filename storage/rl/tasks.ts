@@ -8,6 +8,7 @@ import { type Task, type taskRequestSchema, taskSchema } from '../../domain/rl/t
 import type { ObjectStore } from '../stores/object-store.js';
 import { Records } from '../stores/records.js';
 import type { Bundles } from './bundles.js';
+import { TaskBuilds } from './task-builds.js';
 
 type Request = z.output<typeof taskRequestSchema>;
 
@@ -27,6 +28,7 @@ function sealed(request: Request, keys: Keys): Task {
 
 /** Tasks are named by their content, and never change. */
 export class Tasks {
+  readonly builds: TaskBuilds;
   readonly #records: Records<Task>;
   readonly #cache = new LRUCache<string, Task>({
     maxSize: 32 << 20,
@@ -38,6 +40,7 @@ export class Tasks {
     private readonly bundles: Bundles,
   ) {
     this.#records = new Records(store, 'rl/tasks/', taskSchema);
+    this.builds = new TaskBuilds(store);
   }
 
   async add(request: Request, keys: Keys): Promise<string> {

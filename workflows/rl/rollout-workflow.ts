@@ -7,6 +7,7 @@ import {
   getExternalWorkflowHandle,
   makeContinueAsNewFunc,
   ParentClosePolicy,
+  patched,
   setCurrentDetails,
   setHandler,
   startChild,
@@ -14,11 +15,13 @@ import {
   workflowInfo,
 } from '@temporalio/workflow';
 import { ignore } from '../../domain/async.js';
+import { dayMs } from '../../domain/build-limits.js';
 import { problemOf } from '../../domain/errors.js';
-import type { EpisodeInput, Report } from '../../domain/rl/messages.js';
-import { firstRolloutView } from '../../domain/rl/rollout-view.js';
+import type { BuildJob } from '../../domain/rl/build-queue.js';
+import type { BuildTaskInput, EpisodeInput, Report } from '../../domain/rl/messages.js';
+import { firstRolloutView, withEveryCounter } from '../../domain/rl/rollout-view.js';
 import type { RolloutPlan, RolloutView } from '../../domain/rl/rollout.js';
-import { type Job, Schedule, type ScheduleState } from '../../domain/rl/schedule.js';
+import { firstSchedule, type Job, Schedule, type ScheduleState } from '../../domain/rl/schedule.js';
 import { toFailure } from '../failures.js';
 import { control } from './activities.js';
 import type { PrepareInput } from './episode-workflow.js';
@@ -39,6 +42,8 @@ interface Carried {
   /** What its children were last told. */
   readonly told: Wish;
   readonly rewards: { sum: number; count: number };
+  /** When the recipes of its builds were last saved from expiring. */
+  readonly recipesKeptAt?: number;
 }
 
 export type RolloutInput = RolloutPlan & { readonly carried?: Carried };
@@ -48,6 +53,7 @@ class Rollout {
   readonly #rewards: Carried['rewards'];
   #view: RolloutView;
   #told: Wish;
+  #recipesKeptAt: number;
   #auditAt = Date.now() + auditEveryMs;
 
   constructor(
@@ -56,7 +62,8 @@ class Rollout {
     private readonly inbox: { wish: Wish; readonly reports: Report[] },
   ) {
     this.#schedule = new Schedule(carried.view.rolloutId, plan, carried.schedule);
-    [this.#view, this.#told, this.#rewards] = [carried.view, carried.told, carried.rewards];
+    [this.#view, this.#told, this.#rewards] = [withEveryCounter(carried.view), carried.told, carried.rewards];
+    this.#recipesKeptAt = carried.recipesKeptAt ?? Date.now();
   }
 
   get view(): RolloutView {
@@ -64,7 +71,7 @@ class Rollout {
   }
 
   get carried(): Carried {
-    return { view: this.#view, schedule: this.#schedule.state, told: this.#told, rewards: this.#rewards };
+    return { view: this.#view, schedule: this.#schedule.state, told: this.#told, rewards: this.#rewards, recipesKeptAt: this.#recipesKeptAt };
   }
 
   show(change: Partial<RolloutView> = {}): void {
@@ -76,14 +83,16 @@ class Rollout {
       retries,
       settingUp,
       running: running.length - settingUp,
+      building: change.endedAt ? 0 : this.#schedule.builds.unbuilt.reduce((sum, groups) => sum + groups.length, 0),
     };
     const view = { ...this.#view, state: this.inbox.wish, ...change, progress };
-    if (JSON.stringify(view) === JSON.stringify(workflowInfo().memo?.view)) return;
+    const shown = workflowInfo().memo?.view as RolloutView | undefined;
+    if (shown && JSON.stringify(view) === JSON.stringify(withEveryCounter(shown))) return;
     upsertMemo({ view: (this.#view = view) });
     setCurrentDetails(`**${view.state}**: ${progress.finished} of ${progress.total} episodes`);
   }
 
-  async #start({ workflowId, group, member }: Job): Promise<void> {
+  #start({ workflowId, group, member }: Job): Promise<void> {
     const { rolloutId } = this.#view;
     const [taskId = '', preparedId] = [this.plan.tasks[group], this.#schedule.preparedId(group)];
     const input: PrepareInput | EpisodeInput =
@@ -93,10 +102,21 @@ class Rollout {
             reset: { ...this.plan.episode, task: taskId },
             rollout: { rolloutId, policy: this.plan.policy, preparedId },
           };
-    await startChild<(input: unknown) => Promise<void>>(member === undefined ? 'prepareTask' : 'episode', {
+    return member === undefined
+      ? this.#startChild('prepareTask', workflowId, input, `Set-up of group ${group}`)
+      : this.#startChild('episode', workflowId, input, `Episode ${member} of group ${group}`);
+  }
+
+  #startBuilds({ workflowId, groups: [group = 0], attempt }: BuildJob): Promise<void> {
+    const input: BuildTaskInput = { rolloutId: this.#view.rolloutId, taskId: this.plan.tasks[group] ?? '', attempt };
+    return this.#startChild('buildTask', workflowId, input, `Builds of group ${group}`);
+  }
+
+  async #startChild(type: string, workflowId: string, input: object, staticSummary: string): Promise<void> {
+    await startChild<(input: unknown) => Promise<void>>(type, {
       workflowId,
       args: [input],
-      staticSummary: member === undefined ? `Set-up of group ${group}` : `Episode ${member} of group ${group}`,
+      staticSummary,
       workflowTaskTimeout: workflowInfo().taskTimeoutMs,
       parentClosePolicy: ParentClosePolicy.ABANDON,
       cancellationType: ChildWorkflowCancellationType.ABANDON,
@@ -107,7 +127,7 @@ class Rollout {
 
   async #tell(wish: Wish): Promise<void> {
     this.#told = wish;
-    const telling = this.#schedule.state.running.map(async ({ workflowId, member }) => {
+    const telling = this.#schedule.children.map(async ({ workflowId, member }) => {
       const child = getExternalWorkflowHandle(workflowId);
       if (wish === 'cancelling') await child.cancel();
       else if (member !== undefined) await child.signal('hold', wish === 'paused');
@@ -138,11 +158,20 @@ class Rollout {
   }
 
   async #audit(): Promise<void> {
-    const closed = await control.findClosed(this.#schedule.state.running.map(({ workflowId }) => workflowId));
+    const closed = await control.findClosed(this.#schedule.children.map(({ workflowId }) => workflowId));
     // A child reports before it closes, so its own report, if it made one, is ahead of this.
     for (const workflowId of closed)
       this.inbox.reports.push({ workflowId, error: 'Its workflow was terminated', mayRetry: true });
     this.#auditAt = Date.now() + auditEveryMs;
+    await this.#keepRecipes();
+  }
+
+  /** A large or paused rollout outlasts the time for which unused recipes and uploads are kept. */
+  async #keepRecipes(): Promise<void> {
+    const { unbuilt } = this.#schedule.builds;
+    if (unbuilt.length === 0 || Date.now() - this.#recipesKeptAt < dayMs) return;
+    await control.keepRecipes(unbuilt.map(([group = 0]) => this.plan.tasks[group] ?? ''));
+    this.#recipesKeptAt = Date.now();
   }
 
   /** Returns whether the rollout is over, and not merely this run. */
@@ -151,21 +180,33 @@ class Rollout {
     const schedule = this.#schedule;
     for (;;) {
       for (const report of inbox.reports.splice(0)) schedule.note(report, this.#told === 'cancelling');
-      const isStopped = this.#told === 'cancelling' && schedule.state.running.length === 0;
+      const isStopped = this.#told === 'cancelling' && schedule.children.length === 0;
       if (isRunTooLong()) return false;
       if (inbox.wish !== this.#told) {
         await this.#tell(inbox.wish);
         continue;
       }
       const jobs = inbox.wish === 'running' ? schedule.take(startsPerTask) : [];
+      const builds = inbox.wish === 'running' ? schedule.builds.take(startsPerTask) : [];
       this.show();
-      const [hasPublished] = await Promise.all([this.#publish(isStopped), ...jobs.map((job) => this.#start(job))]);
-      if (hasPublished || jobs.length > 0) continue;
+      const [hasPublished] = await Promise.all([
+        this.#publish(isStopped),
+        ...jobs.map((job) => this.#start(job)),
+        ...builds.map((job) => this.#startBuilds(job)),
+      ]);
+      if (hasPublished || jobs.length > 0 || builds.length > 0) continue;
       if (isStopped || schedule.isFinished) return true;
       const hasNews = (): boolean => inbox.reports.length > 0 || inbox.wish !== this.#told;
       if (!hasNews() && !(await condition(hasNews, Math.max(1, this.#auditAt - Date.now())))) await this.#audit();
     }
   }
+}
+
+async function begin(rolloutId: string, given: unknown): Promise<{ plan: RolloutPlan; carried: Carried }> {
+  const { unbuilt = [], ...plan } = await control.checkRollout(given);
+  const schedule = firstSchedule(plan.tasks.length, unbuilt.length > 0 && patched('deferred-builds') ? unbuilt : []);
+  const view = firstRolloutView(rolloutId, plan);
+  return { plan, carried: { view, schedule, told: 'running', rewards: { sum: 0, count: 0 } } };
 }
 
 /** Tasks × group size episodes, a bounded number at a time. Its id must be `rollout-` and then letters and digits. */
@@ -187,12 +228,8 @@ export function rollout(input: RolloutInput): Promise<RolloutView> {
   return CancellationScope.nonCancellable(async () => {
     try {
       const rolloutId = idInWorkflowId('rollout');
-      const plan = carried ? given : await control.checkRollout(given);
-      entity = new Rollout(
-        plan,
-        carried ?? { view: firstRolloutView(rolloutId, plan), told: 'running', rewards: { sum: 0, count: 0 } },
-        inbox,
-      );
+      const first = carried ? { plan: given, carried } : await begin(rolloutId, given);
+      entity = new Rollout(first.plan, first.carried, inbox);
       if (!carried) await control.recordRollout(entity.view);
     } catch (error) {
       throw toFailure(error);

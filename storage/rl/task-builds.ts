@@ -1,0 +1,133 @@
+import { mapLimited } from '../../domain/async.js';
+import { buildLimits, type BuildRef, dayMs } from '../../domain/build.js';
+import { CoppiceError, hasType } from '../../domain/errors.js';
+import { sha256 } from '../../domain/keys.js';
+import type { BuildTurn } from '../../domain/rl/messages.js';
+import type { Task } from '../../domain/rl/task.js';
+import { defaultTag } from '../../domain/template.js';
+import { Builds, type DeferredBuild } from '../catalog/builds.js';
+import { splitReference, Templates } from '../catalog/templates.js';
+import { Uploads } from '../catalog/uploads.js';
+import type { ObjectStore } from '../stores/object-store.js';
+
+const defaultTimeoutSeconds = 600;
+/** For a claim to get its record, and for a build that is late to be stopped. */
+const graceMs = 60_000;
+
+/** A template that a task needs. */
+export interface Need {
+  readonly template: string;
+  readonly timeoutSeconds: number;
+}
+
+export interface Claimant {
+  /** Those with the same round share their failures, and no others. */
+  readonly round: string;
+  readonly owner: string;
+}
+
+type Standing =
+  | Exclude<BuildTurn, { state: 'claimed' }>
+  | { readonly state: 'free'; readonly recipe: DeferredBuild; readonly build: BuildRef };
+
+export const needsOf = ({ environment, verifier }: Task): Need[] =>
+  [environment, verifier.environment ?? []].flat().map(({ template, buildTimeoutSeconds }) => ({
+    template,
+    timeoutSeconds: buildTimeoutSeconds ?? defaultTimeoutSeconds,
+  }));
+
+const uuidOf = (text: string): string => sha256(text).replace(/^(.{8})(.{4})(.{3})(.{3})(.{12}).*/, '$1-$2-4$3-8$4-$5');
+
+/** The deferred builds of tasks' templates. One runs at a time for a template, whoever needs it. */
+export class TaskBuilds {
+  readonly #templates: Templates;
+  readonly #builds: Builds;
+  readonly #uploads: Uploads;
+
+  constructor(store: ObjectStore) {
+    this.#templates = new Templates(store);
+    this.#builds = new Builds(store);
+    this.#uploads = new Uploads(store);
+  }
+
+  async isBuilt(reference: string): Promise<boolean> {
+    try {
+      await this.#templates.resolve(reference);
+      return true;
+    } catch (error) {
+      if (hasType(error, 'TemplateNotFound')) return false;
+      throw error;
+    }
+  }
+
+  /** None once it has expired, or its template was deleted. */
+  async recipeOf(reference: string): Promise<DeferredBuild | undefined> {
+    const { name, tag = defaultTag } = splitReference(reference.toLowerCase());
+    const template = await this.#templates.find(name);
+    const recipe = template && (await this.#builds.deferred.get(template.templateId));
+    return recipe?.asked.tags.includes(tag) && Date.now() - recipe.usedAt <= buildLimits.keepMs ? recipe : undefined;
+  }
+
+  /** Counts as using the recipe and its uploads. */
+  async keep(reference: string, now = Date.now()): Promise<void> {
+    const recipe = await this.recipeOf(reference);
+    if (!recipe || now - recipe.usedAt < dayMs / 2) return;
+    const { templateId } = recipe.asked;
+    await mapLimited(recipe.hashes, 4, (hash) => this.#uploads.find(templateId, hash, now));
+    await this.#builds.deferred.update(templateId, (current) => current && { ...current, usedAt: now });
+  }
+
+  /** A build whose workflow was terminated may read `building` for ever, so none is waited for past its time. */
+  async #isBusy({ asked, claim }: DeferredBuild, { timeoutSeconds }: Need): Promise<boolean> {
+    const [records, now] = [await this.#builds.list(asked.templateId), Date.now()];
+    if (claim && !records.some(({ buildId }) => buildId === claim.buildId) && now - claim.at < graceMs) return true;
+    return records.some(({ status, buildId, updatedAt }) => {
+      const until = buildId === claim?.buildId ? claim.until : updatedAt + 1000 * timeoutSeconds;
+      return status === 'building' && now < until + graceMs;
+    });
+  }
+
+  /** Changes nothing. */
+  async standingOf(need: Need, { round, owner }: Claimant): Promise<Standing> {
+    if (await this.isBuilt(need.template)) return { state: 'built' };
+    const recipe = await this.recipeOf(need.template);
+    if (!recipe) {
+      const cause = `it was deleted, or its recipe lay unused for ${buildLimits.keepMs / dayMs} days`;
+      throw new CoppiceError('TemplateNotFound', `Template '${need.template}' not found: ${cause}. Add the task again`);
+    }
+    const { templateId } = recipe.asked;
+    const build = { templateId, buildId: uuidOf(`${round} ${templateId} ${need.timeoutSeconds}`) };
+    const record = await this.#builds.get(build);
+    const isOwn = recipe.claim?.owner === owner && recipe.claim.buildId === build.buildId;
+    const isBusy = !isOwn && (await this.#isBusy(recipe, need));
+    // Again, since a build may have ended meanwhile.
+    if (await this.isBuilt(need.template)) return { state: 'built' };
+    if (record?.status === 'error' || record?.status === 'ready') return { state: 'failed', build };
+    return isBusy ? { state: 'busy' } : { state: 'free', recipe, build };
+  }
+
+  /** If nobody is building the template, the claimant must. A repeat gets the same build. */
+  async claim(need: Need, claimant: Claimant): Promise<BuildTurn> {
+    const standing = await this.standingOf(need, claimant);
+    if (standing.state !== 'free') return standing;
+    const [{ recipe, build }, { timeoutSeconds }, at] = [standing, need, Date.now()];
+    const claim = { owner: claimant.owner, buildId: build.buildId, at, until: at + 1000 * timeoutSeconds };
+    const updated = await this.#builds.deferred.update(build.templateId, (current) =>
+      current && JSON.stringify(current.claim) === JSON.stringify(recipe.claim) ? { ...current, claim } : current,
+    );
+    if (updated?.claim !== claim) return { state: 'busy' };
+    await this.#builds.add({ ...updated.asked, ...build, status: 'building', createdAt: at, updatedAt: at });
+    await this.#builds.dropIfWaiting(updated.asked);
+    return { state: 'claimed', input: { ...updated.input, ...build }, timeoutSeconds };
+  }
+
+  /** Only a build that has not ended changes. */
+  async giveUp(build: BuildRef, message: string): Promise<void> {
+    await this.#builds.advance(build, { status: 'error', reason: { message } });
+  }
+
+  async causeOf(build: BuildRef): Promise<string> {
+    const record = await this.#builds.get(build);
+    return record?.reason ? `The build of ${record.name} failed: ${record.reason.message}` : 'Its template was deleted';
+  }
+}
