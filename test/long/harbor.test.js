@@ -40,25 +40,19 @@ test("Harbor's models validate our trajectories", { skip }, async (t) => {
   await assert.rejects(validate());
 });
 
-test('`harbor run` with its E2B environment and its oracle scores 1', { skip }, async () => {
+test('`harbor run` with its E2B environment and its oracle scores 1 on every example', { skip }, async () => {
   const jobs = join(local.dataDir, 'jobs');
-  const said = await succeed(
-    join(findHarbor(), '../harbor'),
-    'run',
-    '-p',
-    'examples/tasks/fix-median',
-    '-e',
-    'e2b',
-    '-a',
-    'oracle',
-    '-o',
-    jobs,
-  );
-  const rewards = readdirSync(jobs, { recursive: true }).filter((path) => path.endsWith('verifier/reward.txt'));
+  const flags = ['-p', 'examples/tasks', '-e', 'e2b', '-a', 'oracle', '-o', jobs];
+  const said = await succeed(join(findHarbor(), '../harbor'), 'run', ...flags);
+  const trials = readdirSync(jobs, { recursive: true })
+    .filter((path) => /^[^/]+\/[^/]+\/result\.json$/.test(path))
+    .map((path) => JSON.parse(readFileSync(join(jobs, path), 'utf8')));
   assert.deepEqual(
-    rewards.map((path) => readFileSync(join(jobs, path), 'utf8')),
-    ['1\n'],
-    said,
+    Object.fromEntries(
+      trials.map((trial) => [trial.task_name, trial.exception_info ?? trial.verifier_result.rewards.reward]),
+    ),
+    Object.fromEntries(readdirSync(join(repository, 'examples/tasks')).map((name) => [name, 1])),
+    said + JSON.stringify(trials.map((trial) => trial.exception_info)),
   );
 });
 

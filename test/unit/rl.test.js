@@ -8,7 +8,7 @@ import { passAtK } from '../../dist/cli/rollout-report.js';
 import { readTasks } from '../../dist/client/tasks/tasks.js';
 import { Tokens } from '../../dist/domain/rl/actions.js';
 import { readReward } from '../../dist/domain/rl/rewards.js';
-import { Schedule } from '../../dist/domain/rl/schedule.js';
+import { firstSchedule, Schedule } from '../../dist/domain/rl/schedule.js';
 import { takeArtifacts } from '../../dist/host/rl/transfers.js';
 import { repository, scratchFolder } from '../support/processes.js';
 import { fc } from '../support/property.js';
@@ -78,7 +78,9 @@ test('a task as Windows saves it, with legacy keys, phases and ignored files, re
       'tests/data.csv': 'a\r\n',
       'tests/inner/.harborignore': '!wanted.py',
       'tests/inner/wanted.py': 'kept',
-      '.harborignore': '*.py',
+      'tests/.harborignore': '*.py',
+      // Harbor does not read this one.
+      '.harborignore': '*.csv',
     }),
   );
   const cutOff = { allowOut: [], denyOut: ['0.0.0.0/0'] };
@@ -170,30 +172,46 @@ test('prompts come back whole from their stored form, which adds only what is ne
 test('a schedule gives each episode exactly one result, within its bounds, whatever fails and in whatever order', () => {
   const small = fc.integer({ min: 1, max: 5 });
   const shapes = fc.record({
-    tasks: fc.array(fc.constant('task'), { minLength: 1, maxLength: 6 }),
+    // Tasks with the same name share a build.
+    tasks: fc.array(fc.constantFrom('built', 'built', 'a', 'b', 'c'), { minLength: 1, maxLength: 8 }),
     groupSize: small,
     concurrency: small,
+    buildConcurrency: small,
     attempts: small,
   });
   return fc.assert(
     fc.property(shapes, fc.infiniteStream(fc.nat(99)), (shape, dice) => {
-      const [started, results] = [new Set(), []];
-      for (let schedule = new Schedule('r', shape); !schedule.isFinished;) {
-        for (const { workflowId } of schedule.take(3)) assert.notEqual(started.size, started.add(workflowId).size);
+      const { tasks } = shape;
+      const [started, built, results] = [new Set(), new Set(['built']), []];
+      const unbuilt = ['a', 'b', 'c']
+        .map((name) => [...tasks.keys()].filter((group) => tasks[group] === name))
+        .filter((groups) => groups.length > 0);
+      for (let schedule = new Schedule('r', shape, firstSchedule(tasks.length, unbuilt)); !schedule.isFinished;) {
+        for (const { workflowId } of [...schedule.take(9), ...schedule.builds.take(3)])
+          assert.notEqual(started.size, started.add(workflowId).size);
         const { running } = schedule.state;
-        assert.ok(running.length > 0 && running.length <= shape.concurrency);
-        const [{ workflowId }, luck] = [running[dice.next().value % running.length], dice.next().value];
+        assert.ok(running.length <= shape.concurrency && running.every(({ group }) => built.has(tasks[group])));
+        assert.ok(schedule.builds.state.running.length <= shape.buildConcurrency);
+        const idle = tasks.some((name, group) => built.has(name) && !started.has(`setup-rg${group}a1`));
+        assert.ok(!idle || running.length === shape.concurrency, 'a built task waits, though there is a slot');
+
+        const { children } = schedule;
+        const [{ workflowId, groups }, luck] = [children[dice.next().value % children.length], dice.next().value];
+        if (groups && luck >= 30) built.add(tasks[groups[0]]);
         for (let repeat = 0; repeat < 2; repeat++)
-          schedule.note({ workflowId, error: luck < 30 ? 'failed' : undefined, mayRetry: luck > 5 }, false);
-        for (const { group, members } of schedule.takeFinished(9, false)) {
-          assert.ok(members.every(({ attempts }) => attempts >= 1 && attempts <= shape.attempts));
-          results.push(...members.map(({ member }) => group * shape.groupSize + member));
+          schedule.note({ workflowId, error: luck < 30 ? 'failed' : undefined, mayRetry: luck > 15 }, false);
+        for (let finished; (finished = schedule.takeFinished(2, false)).length > 0;) {
+          for (const { group, members, error } of finished) {
+            assert.ok(members.every(({ attempts }) => attempts >= 1 && attempts <= shape.attempts));
+            assert.ok(built.has(tasks[group]) || error === 'failed');
+            results.push(...members.map(({ member }) => group * shape.groupSize + member));
+          }
         }
         schedule = new Schedule('r', shape, JSON.parse(JSON.stringify(schedule.state)));
       }
       assert.deepEqual(
         results.sort((a, b) => a - b),
-        [...Array(shape.tasks.length * shape.groupSize).keys()],
+        [...Array(tasks.length * shape.groupSize).keys()],
       );
     }),
   );
