@@ -62,7 +62,11 @@ export async function readAsFlagged(command: Command, path: string, purpose?: Re
   return tasks;
 }
 
-export async function sendWithProgress(api: Connection, tasks: readonly LocalTask[], wishes: BuildWishes): Promise<Sent> {
+export async function sendWithProgress(
+  api: Connection,
+  tasks: readonly LocalTask[],
+  wishes: BuildWishes,
+): Promise<Sent> {
   const { sendTasks } = await import('../client/tasks/send.js');
   let lastLine = '';
   const sending = sendTasks(api, tasks, { ...wishes, onLine: (line) => (lastLine = line) });

@@ -68,14 +68,19 @@ async function validate(path: string, options: Options, command: Command): Promi
       const request = { ...sizes, name: 'tasks validate', tasks: some, policy: { type } };
       const rollout = await new Coppice({ url: api.url, apiKey: api.key }).startRollout(request);
       console.error(`Rollout ${rollout.rolloutId} (${type})`);
-      const view = await watch(rollout, (result) => byTask.set(result.task, [...(byTask.get(result.task) ?? []), result]));
+      const view = await watch(rollout, (result) =>
+        byTask.set(result.task, [...(byTask.get(result.task) ?? []), result]),
+      );
       if (view.state !== 'completed') throw new Error(`Rollout ${rollout.rolloutId} ended as ${view.state}`);
     }
     return ({ name }) => byTask.get(name) ?? [];
   }
 
   const solved = new Set(local.filter(({ hasSolution }) => hasSolution).map(({ name }) => name));
-  const oracleOf = await run('oracle', tasks.filter(({ name }) => solved.has(name)));
+  const oracleOf = await run(
+    'oracle',
+    tasks.filter(({ name }) => solved.has(name)),
+  );
   // A build or a set-up that has just failed is not tried again.
   const mayBegin = (task: AddedTask) => !solved.has(task.name) || oracleOf(task).some(({ trajectory }) => trajectory);
   const noopOf = await run('noop', tasks.filter(mayBegin));

@@ -235,7 +235,9 @@ export class Sandboxes extends EventEmitter<{ lost: [sandboxId: string]; pinned:
     try {
       this.checkPlacement(tenant);
       const sandbox = this.find(tenant.sandboxId) ?? (await this.launch(tenant, snapshotId, start));
-      const waking = timed('wake', sandbox.guest.ready).catch((error: unknown) => this.lose(sandbox, `${guestFaults.broken}: ${messageOf(error)}`));
+      const waking = timed('wake', sandbox.guest.ready).catch((error: unknown) =>
+        this.lose(sandbox, `${guestFaults.broken}: ${messageOf(error)}`),
+      );
       // A guest that hangs, or waits for the store, must not keep others from starting.
       void within(this.parts.guestWaitMs / 30, 'Waking', waking).then(release, release);
       return sandbox;

@@ -38,6 +38,7 @@ export function createHostServer({ hostId, sandboxes, keys, hasLease, queries }:
       else refuse(404, 'No such query');
     } else if (
       !sandbox ||
+      sandbox.isFallingAsleep ||
       !hasLease() ||
       sandbox.tenant.placement.epoch < Number(headerOf(request, hostHeaders.epoch))
     ) {

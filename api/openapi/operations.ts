@@ -80,7 +80,11 @@ export const e2bOperations: Readonly<Record<string, Row>> = {
   'DELETE /templates/{id}': ['Delete a template, a snapshot or one tag', 204],
   'GET /templates/aliases/{id}': ['Look a template up by name', 200],
   'GET /templates/{id}/builds': ["A template's builds, in pages", 200, { query: buildListSchema }],
-  'POST /v2/templates/{id}/builds/{buildId}': ['Start a build, or defer it to a rollout', 202, { body: recipeSchema.extend(deferralSchema.shape) }],
+  'POST /v2/templates/{id}/builds/{buildId}': [
+    'Start a build, or defer it to a rollout',
+    202,
+    { body: recipeSchema.extend(deferralSchema.shape) },
+  ],
   'GET /templates/{id}/builds/{buildId}/status': ['How a build stands, and its log', 200, { query: statusSchema }],
   'GET /templates/{id}/files/{hash}': ['A signed URL for an upload', 201],
   'PUT /templates/{id}/files/{hash}': ['Upload to a signed URL', 200, { body: 'archive', isPublic: true }],

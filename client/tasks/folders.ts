@@ -16,7 +16,8 @@ interface Found {
 }
 
 /** A byte order mark hides `#!`, and a carriage return becomes part of the interpreter's name. */
-const isFromWindows = (content: Buffer): boolean => /^(\xef\xbb\xbf|[^\n]*\r\n)/.test(content.toString('latin1', 0, 4096));
+const isFromWindows = (content: Buffer): boolean =>
+  /^(\xef\xbb\xbf|[^\n]*\r\n)/.test(content.toString('latin1', 0, 4096));
 
 function withUnixLines(content: Buffer): Buffer {
   const text = content.toString('latin1');

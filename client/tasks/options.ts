@@ -1,7 +1,6 @@
 /** Which tasks of a set are taken, and what is changed in them. The names are those of Harbor's flags. */
 import { z } from 'zod';
-
-export const builders = ['auto', 'quick', 'buildkit'] as const;
+import { builders } from '../templates/plan.js';
 
 const multiplier = z.number().positive().optional();
 

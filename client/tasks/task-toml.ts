@@ -11,7 +11,11 @@ const isEmpty = (value: unknown): boolean => Array.isArray(value) && value.lengt
 
 /** Harbor takes a number or a truth value in quotes too, and `inf`. */
 const truth = z.union(
-  [z.boolean(), z.literal([0, 1]).transform(Boolean), z.stringbool({ truthy: ['true', 't', 'yes', 'y', 'on', '1'], falsy: ['false', 'f', 'no', 'n', 'off', '0'] })],
+  [
+    z.boolean(),
+    z.literal([0, 1]).transform(Boolean),
+    z.stringbool({ truthy: ['true', 't', 'yes', 'y', 'on', '1'], falsy: ['false', 'f', 'no', 'n', 'off', '0'] }),
+  ],
   'must be true or false',
 );
 const number = z.union(
@@ -160,7 +164,8 @@ export function resolveVariables(
     const [, name, fallback] = /^\$\{([^}:]+)(?::-(.*))?\}$/.exec(text) ?? [];
     if (name === undefined) return [key, text] as const;
     const value = process.env[name] ?? fallback;
-    if (value === undefined && !onUnset) throw new Error(`${field}.${key}: set the variable ${name} where you run this`);
+    if (value === undefined && !onUnset)
+      throw new Error(`${field}.${key}: set the variable ${name} where you run this`);
     if (value === undefined) onUnset?.(name);
     return [key, value ?? ''] as const;
   });

@@ -2,7 +2,13 @@
 import { relative } from 'node:path';
 import { checked } from '../../domain/checked.js';
 import { messageOf } from '../../domain/errors.js';
-import { defaultVerifierSeconds, type LightTask, lightTaskSchema, requestOfLightTask, taskRequestSchema } from '../../domain/rl/task.js';
+import {
+  defaultVerifierSeconds,
+  type LightTask,
+  lightTaskSchema,
+  requestOfLightTask,
+  taskRequestSchema,
+} from '../../domain/rl/task.js';
 import { type LocalTask, readHarborTask, type Sender } from './harbor.js';
 import { type ReadOptions, type TaskOptions, taskOptionsSchema } from './options.js';
 import { scaledSeconds } from './overrides.js';
@@ -41,7 +47,8 @@ async function readSource(source: Source, options: ReadOptions): Promise<LocalTa
       ? await readHarborTask(source.folder, options)
       : readLightTask(source.where, source.light, options);
   checked(taskRequestSchema, await task.request(standIn));
-  if (options.purpose === 'oracle' && !task.hasSolution) throw new Error('the oracle needs a solution, and it has none');
+  if (options.purpose === 'oracle' && !task.hasSolution)
+    throw new Error('the oracle needs a solution, and it has none');
   return task;
 }
 

@@ -8,16 +8,16 @@ import { nativeBuildDirectory } from '../../native/addon.js';
 import { isGuestError } from '../guest/agent.js';
 import { type Command, type Listener, ownTagPrefix } from '../guest/command.js';
 import type { Launch } from '../guest/commands.js';
+import { hiddenFolder, root } from '../guest/conventions.js';
 import { bytes, text, u32 } from '../guest/fields.js';
 import type { Guest } from '../guest/guest.js';
 
 /** A guest keeps the keeper that it was first given, so one with other arguments or answers needs another folder. */
-export const keeperFolder = '/dev/.coppice/steps';
+export const keeperFolder = `${hiddenFolder}/steps`;
 export const keeperPath = `${keeperFolder}/keeper`;
 export const hookPath = `${keeperFolder}/hook.so`;
 export const shellFolder = `${keeperFolder}/shell`;
 export const shellTag = `${ownTagPrefix}shell`;
-export const rootUser = { uid: 0, gid: 0, home: '/root' };
 
 const shellPipe = `${shellFolder}/output`;
 const sigkill = 9;
@@ -94,7 +94,13 @@ export class Keeper {
   /** The agent cannot change a mode and the image may have no chmod, but setting an access list sets the mode too. */
   async #makeExecutable(path: string): Promise<void> {
     try {
-      await this.guest.agent('setAttributes', text(path), text('system.posix_acl_access'), text(''), bytes(programAccess));
+      await this.guest.agent(
+        'setAttributes',
+        text(path),
+        text('system.posix_acl_access'),
+        text(''),
+        bytes(programAccess),
+      );
     } catch (error) {
       if (!isGuestError(error)) throw error;
       const environment = { PATH: '/usr/bin:/bin:/.coppice/bin' };
@@ -106,9 +112,9 @@ export class Keeper {
 
   async #putProgram(name: string, path: string): Promise<void> {
     const partial = `${path}-${randomId()}`;
-    await this.guest.files.write(partial, rootUser, [await readFile(`${nativeBuildDirectory}/${name}`)]);
+    await this.guest.files.write(partial, root, [await readFile(`${nativeBuildDirectory}/${name}`)]);
     await this.#makeExecutable(partial);
-    await this.guest.files.rename(partial, path, rootUser);
+    await this.guest.files.rename(partial, path, root);
   }
 
   async #install(): Promise<void> {
@@ -117,7 +123,7 @@ export class Keeper {
     await lostShell?.signal(sigkill).catch(ignore);
     await lostShell?.exit;
     guestsThatHoldThePipe.delete(this.guest);
-    await this.guest.files.makeDirectory(shellFolder, rootUser).catch(ignore);
+    await this.guest.files.makeDirectory(shellFolder, root).catch(ignore);
     await this.#putProgram('hook.so', hookPath);
     await this.#putProgram('keeper', keeperPath);
     await this.arrange([{ kind: 'pipe', value: '600', path: shellPipe }], false);
@@ -185,7 +191,8 @@ export class Keeper {
     const { command, stopListening } = await this.#start({ args, environment: environment ?? {} }, hear);
     command.exit.then(({ code }) => {
       if (code === exitNotBegun) answer.resolve('notBegun');
-      else if (code > 0) answer.reject(new CoppiceError('BadRequest', `The command cannot be run: ${complaint.trim()}`));
+      else if (code > 0)
+        answer.reject(new CoppiceError('BadRequest', `The command cannot be run: ${complaint.trim()}`));
       else answer.resolve('unanswered');
     }, answer.reject);
     const timer = setTimeout(() => answer.resolve('unanswered'), patienceMs);

@@ -4,20 +4,31 @@ import { ignore } from '../../domain/async.js';
 import { CoppiceError, messageOf } from '../../domain/errors.js';
 import type { Keys } from '../../domain/keys.js';
 import { actionOf, nothingRun, observationText, resultOf, toolName } from '../../domain/rl/actions.js';
-import type { Observation } from '../../domain/rl/episode.js';
+import type { Observation, StepResult } from '../../domain/rl/episode.js';
+import { rlLimits } from '../../domain/rl/limits.js';
 import type { Action, StepCall, StepDone, TaskCall, Verdict } from '../../domain/rl/messages.js';
 import type { Environment, Task } from '../../domain/rl/task.js';
 import type { Sealed } from '../../domain/template.js';
 import type { Entry } from '../../storage/rl/bundles.js';
 import type { RlCatalog } from '../../storage/rl/rl-catalog.js';
 import { sizeOfTurn, turnId } from '../../storage/rl/turns.js';
+import { root } from '../guest/conventions.js';
 import type { Sandboxes } from '../sandboxes.js';
-import { keeperFolder, rootUser } from './keeper.js';
+import { startEntrypoint } from './entrypoint.js';
+import { keeperFolder } from './keeper.js';
 import { type Job, Shell } from './shell.js';
 import { putEntries, takeArtifacts, unlessGuestError } from './transfers.js';
 import { blamingGuest, isGuestsFault, judge, verifierLogs } from './verdict.js';
 
+const maxResultBytes = 1_700_000;
+
 const openFolder = (path: string): Entry => ({ path, type: 'folder', mode: 0o777, content: Buffer.of() });
+
+/** Temporal carries 2 MB, and JSON takes six bytes for a control character. The trajectory has the whole command. */
+function withinPayload(result: StepResult): StepResult {
+  if (Buffer.byteLength(JSON.stringify(result)) < maxResultBytes) return result;
+  return { ...result, command: result.command?.slice(0, rlLimits.inlineActionBytes) ?? null };
+}
 
 const keyOfCall = (path: StepCall['path'], at: number): string => `${turnId(path, path.length)} ${at}`;
 
@@ -79,14 +90,15 @@ export class TaskRunner {
       await shell.files.findUser(user ?? shell.sandbox.tenant.defaults.user);
       await putEntries(shell, '/', ['/logs/agent', '/logs/artifacts', verifierLogs].map(openFolder));
       const workdir = posix.resolve('/', shell.workdir);
-      await shell.files.makeDirectory(workdir, rootUser).catch(unlessGuestError('EEXIST'));
+      await shell.files.makeDirectory(workdir, root).catch(unlessGuestError('EEXIST'));
       const done = `${keeperFolder}/set-up-${call.sandboxId}`;
       // Files are put once, since the set-up may have changed them.
       if (environment.files !== undefined && !(await shell.files.stat(done).catch(unlessGuestError()))) {
         const { home } = await shell.files.findUser(shell.sandbox.tenant.defaults.user);
         await this.#put(shell, shell.workdir || home, environment.files);
-        await shell.files.write(done, rootUser, []);
+        await shell.files.write(done, root, []);
       }
+      await startEntrypoint(shell.sandbox, this.keys, this.#unseal(environment.env));
     } catch (error) {
       throw isGuestsFault(error) ? new CoppiceError('SetupFailed', `The set-up failed: ${messageOf(error)}`) : error;
     }
@@ -156,7 +168,7 @@ export class TaskRunner {
     const turn = (await this.rl.turns.find(path, path.length)) ?? (await this.#take(call));
     const durationMs = turn.observations.reduce((sum, seen) => sum + seen.durationMs, 0);
     return {
-      result: resultOf(turn, path.length),
+      result: withinPayload(resultOf(turn, path.length)),
       hasCalls: turn.calls.length > 0,
       durationMs,
       storedBytes: sizeOfTurn(turn),

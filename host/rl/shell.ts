@@ -144,7 +144,10 @@ export class Shell {
     const exit = await process.exit;
     const { outputPath = oldOutputPath(process), outputBytes = defaultOutputBytes } = job;
     const place = placeOf({ ...job, keepsState: false });
-    const report = await this.keeper.watch({ ...place, pid: process.pid, timeoutMs: 1, outputBytes, outputPath }, graceMs);
+    const report = await this.keeper.watch(
+      { ...place, pid: process.pid, timeoutMs: 1, outputBytes, outputPath },
+      graceMs,
+    );
     const printed =
       typeof report === 'object'
         ? { output: textOf(report), omittedBytes: report.omittedBytes }

@@ -5,8 +5,9 @@ import { mapLimited } from '../../domain/async.js';
 import type { Artifact } from '../../domain/rl/task.js';
 import { Bundle, type Entry } from '../../storage/rl/bundles.js';
 import { isGuestError } from '../guest/agent.js';
+import { root } from '../guest/conventions.js';
 import { type FileEntry, type GuestFiles, isDirectory, listingBudget } from '../guest/files.js';
-import { type Change, rootUser } from './keeper.js';
+import type { Change } from './keeper.js';
 import type { Shell } from './shell.js';
 
 const isFile = (mode: number): boolean => (mode & 0o170000) === 0o100000;
@@ -23,8 +24,8 @@ export async function putEntries(shell: Shell, folder: string, entries: readonly
   await mapLimited(entries, 4, async ({ path: name, type, mode, content }) => {
     const path = posix.join(folder, name);
     if (type === 'link') return void links.push({ kind: 'link', value: content.toString(), path });
-    if (type === 'folder') await shell.files.makeDirectory(path, rootUser).catch(unlessGuestError('EEXIST'));
-    else await shell.files.write(path, rootUser, [content]);
+    if (type === 'folder') await shell.files.makeDirectory(path, root).catch(unlessGuestError('EEXIST'));
+    else await shell.files.write(path, root, [content]);
     if (mode !== (type === 'folder' ? 0o755 : 0o644)) modes.push({ kind: 'mode', value: mode.toString(8), path });
   });
   await shell.keeper.arrange([...modes, ...links]);

@@ -1,6 +1,12 @@
 import { z } from 'zod';
 import { mapLimited } from '../../domain/async.js';
-import { type BuildInput, buildLimits, type BuildRecord, buildRecordSchema, type BuildRef } from '../../domain/build.js';
+import {
+  type BuildInput,
+  buildLimits,
+  type BuildRecord,
+  buildRecordSchema,
+  type BuildRef,
+} from '../../domain/build.js';
 import type { ObjectStore } from '../stores/object-store.js';
 import { Records } from '../stores/records.js';
 

@@ -100,5 +100,8 @@ test("a task's guest has the devices, mounts and limits of a container", async (
   await Promise.all([byQuickBuilder(text), byDocker(text)]);
   const script = 'ls -A / /dev /run /etc; stat -f -c "%n %b" /dev/shm; ulimit -n -s -l; umask; cat /etc/passwd';
   const sandbox = await local.create({}, 'generated');
-  assert.equal(await sh(sandbox, script), await docker.sh(`docker run --rm --network=host built /bin/bash -c ${quoted(script)}`));
+  assert.equal(
+    await sh(sandbox, script),
+    await docker.sh(`docker run --rm --network=host built /bin/bash -c ${quoted(script)}`),
+  );
 });

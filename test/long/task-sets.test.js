@@ -22,7 +22,9 @@ const running = (command) => ({ 'environment/Dockerfile': `FROM localhost/coppic
 
 async function buildsOf(status) {
   const templates = (await local.call('GET', '/templates')).filter(({ names }) => names[0]?.startsWith('task-'));
-  const lists = await Promise.all(templates.map(({ templateID }) => local.call('GET', `/templates/${templateID}/builds`)));
+  const lists = await Promise.all(
+    templates.map(({ templateID }) => local.call('GET', `/templates/${templateID}/builds`)),
+  );
   return lists.flat().filter((build) => build.status === status);
 }
 

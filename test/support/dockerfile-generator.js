@@ -23,7 +23,10 @@ export const writeBaseImage = (path, config = {}) =>
         file('bin/busybox', readStaticProgram('busybox'), { mode: 0o755 }),
         file('bin/bash', readStaticProgram('bash-static'), { mode: 0o755 }),
         ...applets.split(' ').map((name) => symlink(`bin/${name}`, 'busybox')),
-        file('etc/passwd', 'root:x:0:0::/root:/bin/sh\napp:x:1000:1100::/home/app:/bin/sh\nweb:x:1001:1001::/srv:/bin/sh\n'),
+        file(
+          'etc/passwd',
+          'root:x:0:0::/root:/bin/sh\napp:x:1000:1100::/home/app:/bin/sh\nweb:x:1001:1001::/srv:/bin/sh\n',
+        ),
         file('etc/group', 'root:x:0:\napp:x:1100:\nweb:x:1001:\nstaff:x:1200:app,web\n'),
       ],
     ],
@@ -89,7 +92,19 @@ const script = one(
   'mkdir -p made && echo x > made/f && chmod 4750 made/f && ln -s made/f linked',
   'rm -rf /srv/* /home/app rel',
 );
-const sources = one('one.txt', 'run.sh', 'tree', 'tree/', './tree/sub', 'other', '*.txt', 't*', '.', '/two.txt', 'tree/*');
+const sources = one(
+  'one.txt',
+  'run.sh',
+  'tree',
+  'tree/',
+  './tree/sub',
+  'other',
+  '*.txt',
+  't*',
+  '.',
+  '/two.txt',
+  'tree/*',
+);
 
 const instruction = (at) =>
   fc.oneof(

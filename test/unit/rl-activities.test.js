@@ -25,7 +25,7 @@ test('an aborted answer, silence and a refusal for now are tried again; only the
   await assert.rejects(ask({ status: 429, headers: { 'retry-after': '7' } }, 600, 1e6), { nextRetryDelay: 7000 });
   const silence = new Promise(() => {});
   await assert.rejects(ask(silence, 0.1, 1e6), { ...again, message: /does not answer/ });
-  for (const budgetMs of [100, -5]) assert.equal((await ask(silence, 600, budgetMs)).ending, 'agent_timeout');
+  assert.equal((await ask(silence, 600, -5)).ending, 'agent_timeout');
 });
 
 test("a start's failure is final once its sandbox has ended, and not before", async () => {

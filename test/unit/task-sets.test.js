@@ -68,10 +68,7 @@ test("overrides reach a separate verifier too, and a phase's multiplier takes th
   const read = async (options) => requestOf((await readTasks(set, options))[0]);
   const sizes = { overrideCpus: 2, overrideMemoryMb: 256, overrideStorageMb: 5 };
   const { environment, agent, verifier } = await read({ ...sizes, timeoutMultiplier: 3, agentTimeoutMultiplier: 0.5 });
-  assert.deepEqual(
-    [environment.buildTimeoutSeconds, agent.timeoutSeconds, verifier.timeoutSeconds],
-    [30, 10, 90],
-  );
+  assert.deepEqual([environment.buildTimeoutSeconds, agent.timeoutSeconds, verifier.timeoutSeconds], [30, 10, 90]);
   assert.equal(verifier.environment.buildTimeoutSeconds, 30 * 86400);
   const [asWritten] = await readTasks(
     setOf({ task: { 'task.toml': '[environment]\ncpus = 2\nmemory_mb = 256\nstorage_mb = 5' } }),
@@ -197,7 +194,10 @@ test('one claimant builds a template at a time, and its failure binds only its o
 
   await catalog.rl.tasks.builds.giveUp(turns[at].input, 'the cause');
   assert.equal((await claim(rounds[0], 'next')).state, 'claimed');
-  assert.match(await catalog.rl.tasks.builds.causeOf((await claim(winner, 'sibling')).build), /wanted failed: the cause/);
+  assert.match(
+    await catalog.rl.tasks.builds.causeOf((await claim(winner, 'sibling')).build),
+    /wanted failed: the cause/,
+  );
 
   assert.equal((await claim(rounds[1], 'last')).state, 'busy');
   t.mock.timers.enable({ apis: ['Date'], now: Date.now() + 700_000 });

@@ -8,8 +8,9 @@ export const control = proxyActivities<RlControlActivities>({
   retry: { initialInterval: '200 ms', maximumInterval: '5 seconds', nonRetryableErrorTypes: ['NoCapacity'] },
 });
 
+/** A turn may need several requests, of up to an hour each. */
 export const model = proxyActivities<RlControlActivities>({
-  startToCloseTimeout: '2 hours',
+  startToCloseTimeout: '1 day',
   heartbeatTimeout: '10 seconds',
   retry: { initialInterval: '500 ms', maximumInterval: '30 seconds' },
 });

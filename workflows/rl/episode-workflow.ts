@@ -88,7 +88,8 @@ function register(name: Name, episode: Promise<Episode>): void {
 /** Returns when the episode has ended, or at a moment when nothing is under way and this run has grown too long. */
 async function live(episode: Episode, { rollout }: EpisodeInput): Promise<void> {
   const policy = { isRunning: rollout !== undefined };
-  const isQuiet = (): boolean => !episode.isBusy && !episode.mayHaveResumed && !episode.isEnding && !policy.isRunning && allHandlersFinished();
+  const isQuiet = (): boolean =>
+    !episode.isBusy && !episode.mayHaveResumed && !episode.isEnding && !policy.isRunning && allHandlersFinished();
   const chores = episode.doChores(() => episode.hasEnded || (isRunTooLong() && isQuiet()));
   if (!rollout) return chores;
   const thinking = new CancellationScope();

@@ -80,7 +80,8 @@ async function gradeFork(owner: Owner, from: Checkpoint): Promise<Finding> {
       return runTests(box, owner, artifactsId);
     });
   } catch (error) {
-    if (hasType(error, 'SetupFailed')) return faulty("The verifier's environment", problemOf(error).message, 'environment');
+    if (hasType(error, 'SetupFailed'))
+      return faulty("The verifier's environment", problemOf(error).message, 'environment');
     // Nothing of the agent's has reached that guest yet.
     if (!progress.hasArtifacts && isFall(error)) throw new BoxLost(error.message, false);
     throw error;

@@ -35,9 +35,7 @@ async function askWorker(policy: Extract<Policy, { type: 'activity' }>, { journa
 /** Thinks outside the episode's turn, so that its sandbox can be paused meanwhile. */
 function decide(policy: Policy, episode: Episode): Promise<ModelTurn> | ModelTurn {
   const { record, budgetMs } = episode.journal;
-  // A turn may need several requests, of up to an hour each.
-  if (policy.type === 'chat')
-    return model.askModel.executeWithOptions({ startToCloseTimeout: '1 day' }, [policy, record, budgetMs]);
+  if (policy.type === 'chat') return model.askModel(policy, record, budgetMs);
   if (policy.type === 'activity') return askWorker(policy, episode);
   return { source: policy.type === 'oracle' ? { solution: true } : undefined, thinkingMs: 0 };
 }

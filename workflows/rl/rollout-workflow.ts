@@ -71,7 +71,13 @@ class Rollout {
   }
 
   get carried(): Carried {
-    return { view: this.#view, schedule: this.#schedule.state, told: this.#told, rewards: this.#rewards, recipesKeptAt: this.#recipesKeptAt };
+    return {
+      view: this.#view,
+      schedule: this.#schedule.state,
+      told: this.#told,
+      rewards: this.#rewards,
+      recipesKeptAt: this.#recipesKeptAt,
+    };
   }
 
   show(change: Partial<RolloutView> = {}): void {
