@@ -26,8 +26,8 @@ const knownFlags: Readonly<Record<string, RegExp>> = {
   COPY: /^(chmod=0?[0-7]{3}|chown=[^'"\\]+)$/,
   HEALTHCHECK: /^/,
 };
-/** These need no ARG. */
-const proxyArgument = /^((https?|ftp|no|all)_proxy|(HTTPS?|FTP|NO|ALL)_PROXY)$/;
+/** BuildKit gives these to RUN with no ARG, and in both letter cases. */
+const proxyArgument = /^(https?|ftp|no|all)_proxy$/i;
 
 const reference = String.raw`\$[A-Za-z_]\w*(?![\p{L}\p{N}_])|\$\{[A-Za-z_]\w*(?::[-+][\w./:-]*)?\}`;
 const plainWords = new RegExp(String.raw`^(?:[^'"\\$]|${reference}|"(?:[^"\\$]|${reference})*"|'[^'\\]*')*$`, 'u');
@@ -107,7 +107,6 @@ class Reader implements QuickBuild {
         if (this.#hasStage) throw new NotQuick('a second stage');
         if (!/^\S+(\s+as\s+[a-z][\w.-]*)?$/i.test(text)) throw new NotQuick('this form');
         this.#hasStage = true;
-        for (const name of Object.keys(this.given)) if (proxyArgument.test(name)) this.#argument(name);
         return;
       case 'ARG':
         return this.#argument(text);
@@ -134,6 +133,7 @@ class Reader implements QuickBuild {
 export function readQuickBuild(content: string, dockerfile: Dockerfile, given: BuildArguments): QuickBuild {
   if (dockerfile.directives.has('escape') || dockerfile.directives.has('syntax'))
     throw new NotQuick('a parser directive');
+  if (Object.keys(given).some((name) => proxyArgument.test(name))) throw new NotQuick('a proxy as a build argument');
   // Whether this continues a line depends on BuildKit's release.
   if (/\\\\[ \t]*$/m.test(content)) throw new NotQuick('a line that ends in two backslashes');
   if (Buffer.byteLength(content) > buildLimits.argumentBytes) throw new NotQuick('a Dockerfile of this size');

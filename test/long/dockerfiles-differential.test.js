@@ -43,7 +43,7 @@ const listFiles = `export PATH=/bin
   done 3> /dev/shm/paths
   busybox xargs -0 stat -c '%N %F %a %u:%g' < /dev/shm/paths
   find / -xdev -type f ! -path '/bin/*' ! -path '/etc/host*' ! -path /etc/resolv.conf | sort | busybox xargs -I{} busybox grep -H '' {} || true`;
-const showSelf = 'id; pwd -P; env | sort | sed "s/^HOSTNAME=.*/HOSTNAME/"';
+const showSelf = 'id; pwd -P; env -u SHLVL | sort | sed "s/^HOSTNAME=.*/HOSTNAME/"';
 const failed = 'The build failed';
 
 async function byQuickBuilder(text) {

@@ -58,7 +58,7 @@ export function writeContext(home) {
   writeFileSync(join(home, '.dockerignore'), '**/*.log\n');
 }
 
-export const buildArguments = { GIVEN: "it's $A", https_proxy: 'http://proxy.invalid:1' };
+export const buildArguments = { GIVEN: "it's $A" };
 
 const one = fc.constantFrom;
 const text = (...parts) =>
