@@ -2,14 +2,17 @@
 import assert from 'node:assert/strict';
 import { execFileSync } from 'node:child_process';
 import { once } from 'node:events';
+import { rmSync } from 'node:fs';
 import { createServer } from 'node:net';
 import { after, afterEach, before, test } from 'node:test';
 import { Template } from 'e2b';
 import { addToCounter, sh, startCounter } from '../support/client.js';
 import { outsideAddress } from '../support/emulated-host.js';
 import { requireIsolation } from '../support/isolate.js';
-import { coppiceCommand, repository, runToEnd } from '../support/processes.js';
+import { coppiceCommand, repository, runToEnd, scratchFolder } from '../support/processes.js';
 import { allResults, rlClient } from '../support/rl.js';
+import { stepScenario } from '../support/step-scenario.js';
+import { scoring, writeSet } from '../support/task-sets.js';
 import { startTwoHosts } from '../support/two-hosts.js';
 import { sleep, until } from '../support/wait.js';
 import { reachable } from '../support/world.js';
@@ -29,7 +32,11 @@ before(async () => {
     );
     await once(echo.listen(port, '0.0.0.0').unref(), 'listening');
   }
-  cluster = await startTwoHosts({ COPPICE_NETWORK_ALLOW: mirror, COPPICE_SPARE_VMS: '1' });
+  cluster = await startTwoHosts({
+    COPPICE_NETWORK_ALLOW: mirror,
+    COPPICE_SPARE_VMS: '1',
+    COPPICE_BUILD_MEMORY_MB: '256',
+  });
 });
 afterEach(() => cluster.killAll());
 after(() => cluster?.destroy());
@@ -144,3 +151,21 @@ test('a rollout sets a task up once, and grades each fork of it in a fork', asyn
   assert.match(first, /^[\w-]{36}\n$/);
   assert.equal(second, first);
 });
+
+test("a Harbor task's Dockerfile builds as under Docker, and its ENTRYPOINT runs in every fork", async (t) => {
+  const home = scratchFolder();
+  t.after(() => rmSync(home, { recursive: true }));
+  const lines = [
+    'FROM localhost/coppice/base',
+    'USER root',
+    'RUN echo "a\\nb" > /f; sleep 700 &',
+    `ENTRYPOINT ["sh", "-c", "echo $$ > /pid; exec \\"$@\\"", "sh"]`,
+  ];
+  const checks = 'test -e /done && [ $(wc -l < /f) = 2 ] && kill -0 $(< /pid) && ! pgrep -f "^sleep 700"';
+  const files = { 'environment/Dockerfile': lines.join('\n'), 'tests/test.sh': scoring(checks) };
+  const flags = ['--policy', 'oracle', '--group', '2', '--timeout-multiplier', '4', '--override-memory-mb', '256'];
+  assert.match(await coppice('rollout', writeSet(home, { built: files }), ...flags), /\nall +2 +0 +1\.000/);
+});
+
+test("an episode's steps share one bash, through `exit`, a timeout and a branching", () =>
+  stepScenario(rlClient(cluster)));

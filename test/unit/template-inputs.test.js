@@ -1,14 +1,16 @@
 import assert from 'node:assert/strict';
 import { mkdirSync, rmSync, symlinkSync, utimesSync, writeFileSync } from 'node:fs';
-import { dirname, join } from 'node:path';
+import { dirname, join, normalize } from 'node:path';
 import { pipeline } from 'node:stream/promises';
 import { test } from 'node:test';
 import { list } from 'tar';
-import { readRecipe } from '../../dist/client/tasks/environments.js';
 import { BuildContext } from '../../dist/client/templates/archives.js';
-import { readDockerfile } from '../../dist/client/templates/dockerfile.js';
+import { imagesOf } from '../../dist/client/templates/images.js';
+import { readDockerfile, withBuiltInSyntax } from '../../dist/client/templates/instructions.js';
+import { NotQuick, readQuickBuild } from '../../dist/client/templates/quick.js';
 import { expand } from '../../dist/domain/expand.js';
 import { fullNameOf, ImageMap, parseImageName } from '../../dist/domain/image-name.js';
+import { Site } from '../../dist/host/site.js';
 import { Lines, printable } from '../../dist/host/templates/log.js';
 import { scratchFolder } from '../support/processes.js';
 
@@ -52,77 +54,82 @@ test('variables expand, and nothing else does', () => {
   assert.throws(() => expand('$A'.repeat(100), { A: 'x'.repeat(1000) }), /at most 65536/);
 });
 
-test('a Dockerfile becomes steps', () => {
-  const { from, steps, start, ignored } = readDockerfile(
+const readQuick = (text, given = {}) => readQuickBuild(text, readDockerfile(text), given);
+
+test('a plain Dockerfile becomes steps', () => {
+  const { steps, commands } = readQuick(
     `ARG TAG=1
 FROM --platform=linux/amd64 app:$TAG AS only
 ARG TAG
+ARG TARGETARCH
 ENV A="x  y" B='$z' \\
   # a comment
-  C=a\\ b D="$A"b
+  D="$A"b
 env OLD some  words
-RUN echo "two  spaces" && \\
+RUN echo "cout <<x" && \\
     true
 RUN ["echo", "it's"]
-COPY --chown=app ["a b", "v$TAG", "/to/"]
+COPY --chown=app ["a b", "c", "/to/$TAG/"]
 EXPOSE 80
 ENTRYPOINT ["serve"]
-CMD ["--port", "80"]`,
+CMD serve 80`,
     { TAG: '2' },
   );
-  assert.deepEqual([from, start, ignored], ['app:2', "exec 'serve' '--port' '80'", ['EXPOSE']]);
+  assert.deepEqual(commands, { entrypoint: ['serve'], cmd: ['/bin/sh', '-c', 'serve 80'] });
   assert.deepEqual(steps, [
     { type: 'ARG', args: ['TAG', '2'] },
-    { type: 'ENV', args: ['A', 'x  y', 'B', '\\$z', 'C', 'a b', 'D', '${A}b'] },
+    { type: 'ARG', args: ['TARGETARCH', 'amd64'] },
+    { type: 'ENV', args: ['A', 'x  y', 'B', '\\$z', 'D', '${A}b'] },
     { type: 'ENV', args: ['OLD', 'some  words'] },
-    { type: 'RUN', args: ['echo "two  spaces" &&     true'] },
-    { type: 'RUN', args: [`exec 'echo' 'it'\\''s'`] },
-    { type: 'COPY', sources: ['a b', 'v2'], destination: '/to/', owner: 'app', mode: '', isAdd: false },
+    { type: 'RUN', args: ['/bin/sh', '-c', 'echo "cout <<x" &&     true'] },
+    { type: 'RUN', args: ['echo', "it's"] },
+    { type: 'COPY', args: ['/to/${TAG}/', 'app', ''], sources: ['a b', 'c'] },
   ]);
 });
 
-test("a Dockerfile has Docker's predefined arguments", () => {
-  const given = { https_proxy: 'http://p$', OTHER: 'x' };
-  const { from, steps } = readDockerfile("FROM a:$BUILDOS\nARG TARGETARCH\nENV A='${B%c}'", given);
-  assert.equal(from, 'a:linux');
-  assert.deepEqual(
-    steps.map(({ args }) => args),
-    [
-      ['https_proxy', 'http://p\\$'],
-      ['TARGETARCH', 'amd64'],
-      ['A', '\\${B%c}'],
-    ],
-  );
-});
-
-test("a task's ENTRYPOINT is built with its variables and working directory", async (t) => {
-  const home = scratchFolder();
-  t.after(() => rmSync(home, { recursive: true }));
-  const stepsOf = async (dockerfile) => {
-    writeFileSync(join(home, 'Dockerfile'), dockerfile);
-    return (await readRecipe(home, { workdir: '/w' }, { A: '$b' })).steps.map(({ type, args }) => [type, ...args]);
-  };
-  assert.deepEqual(await stepsOf('FROM a\nENTRYPOINT ["serve"]'), [
-    ['ENV', 'A', '\\$b'],
-    ['WORKDIR', '/w'],
-  ]);
-  assert.deepEqual(await stepsOf('FROM a'), []);
-});
-
-test('what a template cannot do is refused with its line', () => {
-  for (const [line, message] of [
-    ['FROM b', /line 2, FROM: a second stage/],
-    ['COPY --from=b x y', /--from is not supported/],
-    ['RUN --mount=type=cache,target=/x true', /--mount is not supported/],
-    ['RUN <<END\ntrue\nEND', /here-document/],
-    ['ADD https://example.invalid/x /', /URL/],
-    ['SHELL ["sh"]', /SHELL: it is not supported/],
-    ['ENV A="open', /quote is not closed/],
-    ['ENV A="v${B%.*}"', /\$\{B%\.\*\} is not supported/],
+test('all else is left to BuildKit, with its line', () => {
+  for (const line of [
+    'FROM b',
+    'COPY --from=b x y',
+    'COPY --link x y',
+    'COPY $X y',
+    'COPY ../x y',
+    'RUN --mount=type=cache,target=/x true',
+    'RUN <<END\ntrue\nEND',
+    'ADD x /',
+    'SHELL ["sh"]',
+    'ONBUILD RUN true',
+    'ENV A="open',
+    'ENV A=a\\ b',
+    'ENV A="v${B%.*}"',
+    'MISSPELT x',
   ]) {
-    assert.throws(() => readDockerfile(`FROM a\n${line}\n`), message);
+    const isLeft = (error) => error instanceof NotQuick && error.message.startsWith('line 2, ');
+    assert.throws(() => readQuick(`FROM a\n${line}\n`), isLeft, line);
   }
-  assert.throws(() => readDockerfile(''), /no FROM/);
+  assert.throws(() => readQuick('FROM a', { HTTPS_proxy: 'http://p' }), NotQuick);
+  assert.throws(() => readQuick('# escape=`\nFROM a'), NotQuick);
+});
+
+test('only the images that the last stage needs are brought, and no frontend is', () => {
+  const text = `# syntax=docker/dockerfile:1.7
+ARG TAG=1
+FROM unused
+FROM tool:\${TAG}-$BUILDOS AS Tools
+RUN <<END
+FROM in-a-document
+END
+FROM app AS middle
+COPY --from=tools /a /a
+FROM middle
+RUN --mount=type=bind,from=mounted,target=/m true
+COPY --from=copied:2 /b /b`;
+  const dockerfile = readDockerfile(text);
+  assert.deepEqual(imagesOf(dockerfile, { TAG: '3' }), {
+    first: 'app',
+    all: ['app', 'tool:3-linux', 'mounted', 'copied:2'],
+  });
+  assert.equal(withBuiltInSyntax(text, dockerfile), text.replace(/^.*/, '#'));
 });
 
 test('a COPY packs what Docker would, and its hash ignores times', async (t) => {
@@ -135,31 +142,48 @@ test('a COPY packs what Docker would, and its hash ignores times', async (t) => 
   }
   mkdirSync(join(home, 'empty'));
   symlinkSync('..', join(home, 'out'));
-  const pack = (...sources) => new BuildContext(home).pack(sources, false);
-  const contentOf = async (...sources) => {
-    const [{ source, open }, names] = [await pack(...sources), []];
-    await pipeline(open(), list({ onReadEntry: ({ path }) => names.push(path) }));
-    return [source, names.join(' ')];
+  const pack = (...sources) => new BuildContext(home).pack(sources);
+  const namesIn = async ({ open }) => {
+    const names = [];
+    await pipeline(open(), list({ onReadEntry: ({ path }) => names.push(normalize(path).replace(/\/$/, '')) }));
+    return names.join(' ');
   };
-  assert.deepEqual(await contentOf('.'), ['.', '.dockerignore d d/@e empty f.txt out skip skip/kept']);
-  assert.deepEqual(await contentOf('d', '*.txt', 'none*'), ['.', '@e f.txt']);
-  assert.deepEqual(await contentOf('./d/@e'), ['@e', '@e']);
-  assert.deepEqual(await contentOf('empty'), ['.', '.']);
-  await assert.rejects(pack('skip/gone'), /nothing in .* matches 'skip\/gone'/);
-  await assert.rejects(pack('out'), /leaves the build context/);
+  const contentOf = async (...sources) => {
+    const { paths, archive } = await pack(...sources);
+    return [paths.join(' '), await namesIn(archive)];
+  };
+  const everything = '. .dockerignore d d/@e empty f.txt out skip skip/kept';
+  assert.deepEqual(await contentOf('.'), ['.', everything]);
+  assert.equal(await namesIn(await new BuildContext(home).packAll()), everything);
+  assert.deepEqual(await contentOf('d', '*.txt'), ['d f.txt', 'd d/@e f.txt']);
+  assert.deepEqual(await contentOf('./d/@e'), ['d/@e', 'd/@e']);
+  for (const sources of [['skip/gone'], ['none*'], ['out'], ['out/x'], ['d', 'd/@e']])
+    await assert.rejects(pack(...sources), NotQuick);
 
-  const { hash } = await pack('f.txt');
+  const hashOf = async () => (await pack('f.txt')).archive.hash;
+  const hash = await hashOf();
   utimesSync(join(home, 'f.txt'), 1, 1);
-  assert.equal((await pack('f.txt')).hash, hash);
+  assert.equal(await hashOf(), hash);
   writeFileSync(join(home, 'f.txt'), '2');
-  assert.notEqual((await pack('f.txt')).hash, hash);
+  assert.notEqual(await hashOf(), hash);
 
-  symlinkSync('f.txt', join(home, 'g.txt'));
-  symlinkSync('nowhere', join(home, 'dangling'));
-  assert.deepEqual(await contentOf('*.txt'), ['.', 'f.txt g.txt']);
-  await assert.rejects(pack('d*'), /'dangling' is a link to nothing/);
-  writeFileSync(join(home, 'Dockerfile.dockerignore'), '\ufeff*ignore\r\nout\r\nd*\r\ng.txt', 'utf16le');
-  assert.deepEqual(await contentOf('*'), ['.', 'f.txt gone kept']);
+  writeFileSync(join(home, 'Dockerfile.dockerignore'), '\ufeff*ignore\r\nout\r\nd*\r\nempty', 'utf16le');
+  assert.deepEqual(await contentOf('.'), ['.', '. f.txt skip skip/gone skip/kept']);
+});
+
+test("the site's settings become variables, and a bad file of authorities is named", () => {
+  assert.deepEqual(new Site({}).variables, {});
+  const { variables } = new Site({
+    guestProxy: 'http://p:1',
+    guestNoProxy: ['.lab'],
+    guestPipIndex: 'http://m:2/simple',
+  });
+  assert.deepEqual(
+    [variables.HTTPS_PROXY, variables.no_proxy, variables.UV_DEFAULT_INDEX, variables.PIP_TRUSTED_HOST],
+    ['http://p:1', 'localhost,127.0.0.1,::1,sandbox,.lab', 'http://m:2/simple', 'm:2'],
+  );
+  assert.throws(() => new Site({ guestCaFile: '/etc/passwd' }), /COPPICE_GUEST_CA_FILE: .* holds no certificate/);
+  assert.throws(() => new Site({ guestCaFile: '/nowhere' }), /COPPICE_GUEST_CA_FILE: ENOENT/);
 });
 
 test("a guest's output becomes bounded, printable lines", () => {
