@@ -1,4 +1,5 @@
 export { drainHost, watchHost } from './fleet.js';
+export { buildTask } from './rl/build-task-workflow.js';
 export { episode, prepareTask } from './rl/episode-workflow.js';
 export { rollout } from './rl/rollout-workflow.js';
 export { sandbox } from './sandbox/workflow.js';

@@ -134,9 +134,9 @@ test('BuildKit takes a private image with its login, and a failure names its lin
 test('BuildKit builds on a template, and its result is a sandbox as any other', async () => {
   const pulled = await templateCommand(local, ['pull', 'plain', 'parent', ...smallFlags]);
   assert.equal(pulled.status, 0, pulled.stderr);
-  const lines = ['FROM localhost/coppice/parent', 'COPY <<END /out/note', '$FROM_IMAGE', 'END'];
+  const lines = ['FROM replaced', 'COPY <<END /out/note', '$FROM_IMAGE', 'END'];
   const context = join(taskOf('child', dockerfile(...lines)), 'environment');
-  const { status, stderr } = await templateCommand(local, ['build', 'child', context, ...smallFlags]);
+  const { status, stderr } = await templateCommand(local, ['build', 'child', context, '--from', 'template:parent', ...smallFlags]);
   assert.equal(status, 0, stderr);
   assert.equal(await sh(await local.create({}, 'child'), 'cat /out/note; id -un', { user: 'user' }), 'a b\nuser');
   await local.killAll();
