@@ -18,6 +18,8 @@ export const buildLimits = {
   diskStepMb: 10 << 10,
   imagesPerDockerfile: 32,
   pullsAtOnce: 2,
+  /** For another build with the same first steps, which may be in its own last ones by then. */
+  sharingWaitMs: 120_000,
   stepMs: 2 * 3600_000,
   readyMs: 600_000,
   roomWaitMs: 600_000,

@@ -78,8 +78,8 @@ export interface DockerMeaning {
   readonly guest: GuestKind;
   /** False for an image that is taken as it is. */
   readonly hasDockerfile: boolean;
-  /** The `entrypoint` and `cmd` that the Dockerfile sets, each as JSON, where BuildKit is not there to read them. */
-  readonly commands: Sealed;
+  /** The Dockerfile's `entrypoint`, `cmd` and `volumes`, each as JSON, where BuildKit is not there to read them. */
+  readonly runSettings: Sealed;
   /** Makes the image's entry point and command the start command. */
   readonly startsCommands: boolean;
 }

@@ -11,7 +11,7 @@ export const commandDefaultsSchema = z.object({
   /** Empty means the user's home. */
   workdir: z.string(),
   environment: sealedSchema,
-  /** Set if the guest acts as a container of Docker's. It holds the image's `entrypoint` and `cmd`, each as JSON. */
+  /** Set if the guest acts as a container of Docker's. It holds the image's `RunSettings`, each as JSON. */
   container: sealedSchema.optional(),
 });
 export type CommandDefaults = z.infer<typeof commandDefaultsSchema>;

@@ -36,7 +36,10 @@ export class LiveSandbox {
     site: Site,
   ) {
     const { sandboxId, templateId, defaults } = vm.tenant;
-    this.guest = new Guest(sandboxId, (files) => site.equipSandbox(files));
+    this.guest = new Guest(sandboxId, async (files) => {
+      if (vm.wasBooted && defaults.container) await this.guest.agent('becomeContainer');
+      await site.equipSandbox(files);
+    });
     this.health = new HealthCheck(this.guest);
     this.metrics = new Metrics(this.guest, vm.tenant.machine.cpuCount, this.#closing.signal);
     const given = { PATH: defaultPath, ...site.variables, ...keys.unseal(defaults.environment) };

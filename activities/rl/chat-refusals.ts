@@ -21,13 +21,13 @@ const wordings = [
     ),
   ],
   ['outputFiltered', /output blocked by content filtering|the response was blocked/i],
-  ['promptFiltered', /content_filter|content.?policy.?violation|violating our usage policy|input was flagged/i],
+  ['promptFiltered', /content_filter\b|content.?policy.?violation|violating our usage policy|input was flagged/i],
   // llama.cpp's cache is shared by all requests, so this may be the doing of the others.
   ['crowded', /context size has been exceeded/i],
   [
     'overflow',
     anyOf(
-      /context[ _-]?(length|window|size|limit)|maximum (model|allowed|prompt|input) length/,
+      /context[ _-]?(length|window|size|limit)(?!_fallbacks)|maximum (model|allowed|prompt|input) length/,
       /(prompt|input) (is )?too long|too many (input )?tokens|exceeds the maximum number of tokens/,
       /`inputs` (tokens \+|must have less than)|input tokens exceed|exceeded model token limit/,
       /reduce the length of the messages|context shift is disabled/,
@@ -69,8 +69,8 @@ function errorIn(body: unknown): unknown {
 }
 
 function kindOf(status: number, words: string): Refusal['kind'] {
-  // A rate limit speaks of too many tokens too.
-  if (status === 408 || status === 429) return 'busy';
+  // A rate limit speaks of too many tokens too, and a gateway with no server behind it lists its settings.
+  if ([408, 429, 503, 504].includes(status)) return 'busy';
   const said = wordings.find(([, pattern]) => pattern.test(words))?.[0];
   if ([401, 402, 404].includes(status)) return 'denied';
   if (said) return said;

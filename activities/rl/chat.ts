@@ -41,6 +41,8 @@ export interface TimedAnswer extends Answer {
 }
 
 const cutShort: TimedAnswer = { isCut: true, thinkingMs: 0 };
+const thinkingMsOf = ({ tookMs }: Reply, tokens: number): number =>
+  Math.min(tookMs, slowest.startMs + tokens * slowest.tokenMs);
 const mentions = (words: string, name: string): boolean =>
   words.toLowerCase().split(/\W+/).includes(name.toLowerCase());
 
@@ -81,10 +83,11 @@ class Asking {
     const answer = readAnswer(reply.body, this.question.turns.length);
     if (!answer)
       throw new ServerBusy(`The chat server's answer is no finished completion: ${this.question.server.quote(reply)}`);
-    const tokens = answer.action?.usage?.completionTokens ?? answer.action?.completionTokenIds?.length ?? Infinity;
+    const { usage, completionTokenIds } = answer.action ?? {};
+    const tokens = usage?.completionTokens ?? completionTokenIds?.length ?? reply.text.length;
     if (answer.isCut && this.#isFirstTurn && tokens === 0 && !answer.action?.message)
       throw this.#failure(reply, 'The first reply was cut off before its first token');
-    return { ...answer, thinkingMs: Math.min(reply.tookMs, slowest.startMs + tokens * slowest.tokenMs) };
+    return { ...answer, thinkingMs: thinkingMsOf(reply, tokens) };
   }
 
   /** Asks for fewer tokens. Returns false if the prompt alone fills the context. */
@@ -162,11 +165,12 @@ class Asking {
       const refusal = refusalOf(reply);
       if (!refusal) return this.#read(reply);
       const { kind } = refusal;
-      if (kind === 'denied') throw this.#failure(reply);
+      // A firewall in front of the server gives 403 for what a conversation holds.
+      if (kind === 'denied' && reply.status !== 403) throw this.#failure(reply);
       if (kind === 'busy' || ((kind === 'crashed' || kind === 'crowded') && !isPatienceOver())) throw this.#busy(reply);
       if (kind === 'garbled') {
         const action = { calls: [garbledCall(server.quote(reply), turns.length)] };
-        return { action, isCut: false, thinkingMs: reply.tookMs };
+        return { action, isCut: false, thinkingMs: thinkingMsOf(reply, tokenLimitOf(this.#parameters) ?? Infinity) };
       }
       if (kind === 'promptFiltered' && this.#isFirstTurn) throw this.#failure(reply, 'The first prompt was filtered');
       if (kind === 'promptFiltered' || kind === 'outputFiltered') return cutShort;

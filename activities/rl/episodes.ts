@@ -5,6 +5,7 @@ import type { Keys } from '../../domain/keys.js';
 import { resultOf } from '../../domain/rl/actions.js';
 import { toAtif } from '../../domain/rl/atif.js';
 import { type EpisodeOptions, resetSchema } from '../../domain/rl/episode.js';
+import { rlLimits } from '../../domain/rl/limits.js';
 import type {
   EnvironmentPlan,
   EpisodeInput,
@@ -50,6 +51,7 @@ export function episodeActivities({ rl, templates, store }: Catalog, keys: Keys,
         1000 *
         ((setup === undefined ? 0 : setupTimeoutSeconds) +
           tries +
+          (build.defaults.container ? 3 * rlLimits.imageHealthSeconds : 0) +
           (check ? check.startPeriodSeconds + check.startIntervalSeconds : 0)),
     };
   }

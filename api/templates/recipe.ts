@@ -78,6 +78,7 @@ export const recipeSchema = sourceSchema.extend({
       startsCommands: z.boolean().default(false),
       entrypoint: z.array(text).optional(),
       cmd: z.array(text).optional(),
+      volumes: z.array(text).max(buildLimits.steps).optional(),
     })
     .optional(),
   buildKit: buildKitSchema.optional(),
@@ -172,11 +173,14 @@ async function dockerfileOf(
   };
 }
 
-function meaningOf({ keys }: Services, { entrypoint, cmd, ...rest }: NonNullable<Recipe['docker']>): DockerMeaning {
-  const lists = Object.entries({ entrypoint, cmd }).filter(([, list]) => list !== undefined);
+function meaningOf(
+  { keys }: Services,
+  { entrypoint, cmd, volumes, ...rest }: NonNullable<Recipe['docker']>,
+): DockerMeaning {
+  const lists = Object.entries({ entrypoint, cmd, volumes }).filter(([, list]) => list !== undefined);
   return {
     ...rest,
-    commands: keys.seal(Object.fromEntries(lists.map(([name, list]) => [name, JSON.stringify(list)]))),
+    runSettings: keys.seal(Object.fromEntries(lists.map(([name, list]) => [name, JSON.stringify(list)]))),
   };
 }
 

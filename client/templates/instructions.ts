@@ -12,6 +12,8 @@ export interface Instruction {
 }
 
 export interface Dockerfile {
+  /** The whole text, with `<< END` written `<<END`. */
+  readonly content: string;
   /** Parser directives, by their names in lower case. */
   readonly directives: ReadonlyMap<string, string>;
   readonly instructions: readonly Instruction[];
@@ -31,12 +33,20 @@ export function jsonList(text: string): string[] | undefined {
   }
 }
 
+const bare = (word: string): string => word.replace(/['"\\]/g, '');
+
 function hereDocumentsOf(keyword: string, text: string): { name: string; dropsTabs: boolean }[] {
   if (!/^(RUN|COPY|ADD|ONBUILD)$/.test(keyword) || jsonList(text)) return [];
   return wordsOf(text).flatMap((word) => {
     const [, dash, name] = /^\d*<<(-?)([^<]+)$/.exec(word) ?? [];
-    return name === undefined ? [] : [{ name: name.replace(/['"\\]/g, ''), dropsTabs: dash === '-' }];
+    return name === undefined ? [] : [{ name: bare(name), dropsTabs: dash === '-' }];
   });
+}
+
+/** Docker has come to take `<< END`, which Debian 13's BuildKit does not. With no line `END`, it is a shift. */
+function closeHereDocumentGaps(instruction: string, laterLines: readonly string[]): string {
+  const parts = /^[ \t]*#.*|'[^']*'|"(?:\\[^]|[^"\\])*"|\\.|(?<=\s\d*<<)[ \t]+(?=([^\s<]+))/gm;
+  return instruction.replace(parts, (part, name?: string) => (name && laterLines.includes(bare(name)) ? '' : part));
 }
 
 export function readDockerfile(content: string): Dockerfile {
@@ -52,12 +62,15 @@ export function readDockerfile(content: string): Dockerfile {
   const instructions: Instruction[] = [];
   for (let next = 0; next < lines.length;) {
     const line = next + 1;
-    let joined = '';
-    for (let isOpen = true; isOpen && next < lines.length;) {
-      const part = lines[next++] ?? '';
-      if (isBlankOrComment(part)) isOpen = joined !== '';
-      else [joined, isOpen] = [joined + part.replace(continues, ''), continues.test(part)];
+    if (isBlankOrComment(lines[next++] ?? '')) continue;
+    const isOpen = (part = ''): boolean => isBlankOrComment(part) || continues.test(part);
+    while (next < lines.length && isOpen(lines[next - 1])) next++;
+    let parts = lines.slice(line - 1, next);
+    if (/^\s*(RUN|COPY|ADD|ONBUILD)\s[^]*<<[ \t]/i.test(parts.join('\n'))) {
+      parts = closeHereDocumentGaps(parts.join('\n'), lines.slice(next)).split('\n');
+      lines.splice(line - 1, parts.length, ...parts);
     }
+    const joined = parts.map((part) => (isBlankOrComment(part) ? '' : part.replace(continues, ''))).join('');
     const [, word, flagText = '', text = ''] = /^(\S+)\s*((?:--\S+(?:\s+|$))*)(.*)$/s.exec(joined.trim()) ?? [];
     if (word === undefined) continue;
     const keyword = word.toUpperCase();
@@ -70,14 +83,14 @@ export function readDockerfile(content: string): Dockerfile {
     }
     instructions.push({ line, keyword, flags, text, hasHereDocument: documents.length > 0 });
   }
-  return { directives, instructions };
+  return { content: lines.join('\n'), directives, instructions };
 }
 
 /**
  * Docker's own syntax is built into BuildKit, which would otherwise pull it from a registry, past the image map. The
  * line goes to the end of the directives, as a comment, so that the others hold and lines keep their numbers.
  */
-export function withBuiltInSyntax(content: string, { directives }: Dockerfile): string {
+export function withBuiltInSyntax({ content, directives }: Dockerfile): string {
   if (!/^(docker\.io\/)?docker\/dockerfile([:@]|$)/.test(directives.get('syntax') ?? '')) return content;
   const lines = content.split('\n');
   const others = lines.slice(0, directives.size).filter((line) => !/^\s*#\s*syntax/i.test(line));

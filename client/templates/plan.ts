@@ -29,7 +29,7 @@ export interface BuildPlan {
     readonly context: readonly Archive[];
     readonly images: readonly { readonly name: string; readonly from: string }[];
   };
-  readonly docker?: QuickBuild['commands'] & {
+  readonly docker?: QuickBuild['runSettings'] & {
     readonly guest: GuestKind;
     readonly hasDockerfile: boolean;
     readonly startsCommands: boolean;
@@ -67,31 +67,32 @@ async function packSteps({ steps }: QuickBuild, context: BuildContext): Promise<
 /** A Dockerfile's own faults are left for BuildKit to name. */
 export async function planDockerfile(folder: string, wish: DockerfileWish): Promise<BuildPlan> {
   const { guest, file = join(folder, 'Dockerfile'), buildArguments = {}, builder = 'auto' } = wish;
-  const content = readText(file);
-  const [dockerfile, context] = [readDockerfile(content), new BuildContext(folder, file)];
+  const [dockerfile, context] = [readDockerfile(readText(file)), new BuildContext(folder, file)];
   const { first, all } = imagesOf(dockerfile, buildArguments);
   if (wish.from !== undefined && first === undefined)
     throw new Error('--from needs a last stage that starts from an image');
   const images = all
     .map((name) => ({ name, from: name === first ? (wish.from ?? name) : name }))
     .filter(({ name }) => isImageName(name));
-  const buildKit = { text: withBuiltInSyntax(content, dockerfile), buildArguments, images };
+  const buildKit = { text: withBuiltInSyntax(dockerfile), buildArguments, images };
 
   const keywords = new Set(dockerfile.instructions.map(({ keyword }) => keyword));
   const startsCommands = guest === 'sandbox' && (keywords.has('CMD') || keywords.has('ENTRYPOINT'));
   const docker = { guest, hasDockerfile: true, startsCommands };
+  const checksHealth = guest === 'container' && keywords.delete('HEALTHCHECK');
   const ignored = [...keywords].filter((keyword) => meaningless.has(keyword));
   const notices =
     ignored.length > 0 ? [`These mean nothing to a sandbox, and are left out: ${ignored.join(', ')}`] : [];
   try {
     if (builder === 'buildkit') throw new NotQuick('--builder buildkit');
-    const quick = readQuickBuild(content, dockerfile, buildArguments);
+    if (checksHealth) throw new NotQuick("a task's HEALTHCHECK");
+    const quick = readQuickBuild(dockerfile, buildArguments);
     const from = wish.from ?? images[0]?.from;
     if (from === undefined) throw new NotQuick('a FROM that names no image');
     const steps = await packSteps(quick, context);
     const copied = steps.flatMap(({ archive }) => archive ?? []);
     const fallback = builder === 'auto' && images.length > 0 ? { ...buildKit, context: copied } : undefined;
-    return { from, steps, buildKit: fallback, docker: { ...docker, ...quick.commands }, notices };
+    return { from, steps, buildKit: fallback, docker: { ...docker, ...quick.runSettings }, notices };
   } catch (error) {
     if (!(error instanceof NotQuick)) throw error;
     if (builder === 'quick') throw new Error(`The quick builder does not take ${error.message}`, { cause: error });

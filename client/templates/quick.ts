@@ -16,11 +16,11 @@ export interface QuickStep {
 
 export interface QuickBuild {
   readonly steps: QuickStep[];
-  readonly commands: { entrypoint?: string[]; cmd?: string[] };
+  readonly runSettings: { entrypoint?: string[]; cmd?: string[]; volumes?: string[] };
 }
 
-/** They change no file and no variable. */
-export const meaningless = new Set(['EXPOSE', 'VOLUME', 'LABEL', 'MAINTAINER', 'STOPSIGNAL', 'HEALTHCHECK']);
+/** They change no file and no variable. A task's HEALTHCHECK does count, and is left to BuildKit. */
+export const meaningless = new Set(['EXPOSE', 'LABEL', 'MAINTAINER', 'STOPSIGNAL', 'HEALTHCHECK']);
 const knownFlags: Readonly<Record<string, RegExp>> = {
   FROM: /^platform=linux\/amd64$/,
   COPY: /^(chmod=0?[0-7]{3}|chown=[^'"\\]+)$/,
@@ -65,6 +65,12 @@ function copyOf({ text, flags }: Instruction): QuickStep {
   return { type: 'COPY', args: [unquote(destination), unquote(chown), chmod], sources };
 }
 
+function volumesOf(text: string): string[] {
+  const paths = jsonList(text) ?? text.split(/[ \t]+/);
+  if (paths.length === 0 || !paths.every((path) => /^\/[\w./-]+$/.test(path))) throw new NotQuick('this kind of path');
+  return paths;
+}
+
 /** A list in JSON runs as it is, and all else through `sh`. */
 function commandOf(text: string): string[] {
   const list = jsonList(text);
@@ -74,7 +80,7 @@ function commandOf(text: string): string[] {
 
 class Reader implements QuickBuild {
   readonly steps: QuickStep[] = [];
-  readonly commands: QuickBuild['commands'] = {};
+  readonly runSettings: QuickBuild['runSettings'] = {};
   #hasStage = false;
 
   constructor(
@@ -120,9 +126,11 @@ class Reader implements QuickBuild {
         return void this.steps.push({ type: keyword, args: [unquote(text)] });
       case 'COPY':
         return void this.steps.push(copyOf(instruction));
+      case 'VOLUME':
+        return void (this.runSettings.volumes ??= []).push(...volumesOf(text));
       case 'CMD':
       case 'ENTRYPOINT':
-        this.commands[keyword === 'CMD' ? 'cmd' : 'entrypoint'] = commandOf(text);
+        this.runSettings[keyword === 'CMD' ? 'cmd' : 'entrypoint'] = commandOf(text);
         return;
       default:
         throw new NotQuick('this instruction');
@@ -130,7 +138,8 @@ class Reader implements QuickBuild {
   }
 }
 
-export function readQuickBuild(content: string, dockerfile: Dockerfile, given: BuildArguments): QuickBuild {
+export function readQuickBuild(dockerfile: Dockerfile, given: BuildArguments): QuickBuild {
+  const { content } = dockerfile;
   if (dockerfile.directives.has('escape') || dockerfile.directives.has('syntax'))
     throw new NotQuick('a parser directive');
   if (Object.keys(given).some((name) => proxyArgument.test(name))) throw new NotQuick('a proxy as a build argument');
@@ -147,5 +156,5 @@ export function readQuickBuild(content: string, dockerfile: Dockerfile, given: B
     }
   }
   if (reader.steps.length > buildLimits.steps) throw new NotQuick(`more than ${buildLimits.steps} steps`);
-  return { steps: reader.steps, commands: reader.commands };
+  return { steps: reader.steps, runSettings: reader.runSettings };
 }

@@ -27,6 +27,8 @@ export const rlLimits = {
   /** Of a task's tests, its solution, or an episode's artifacts. */
   bundleBytes: 48 << 20,
   bundleEntries: 10_000,
+  /** For an image's HEALTHCHECK to pass, and for one run of it. */
+  imageHealthSeconds: 600,
   rewardFileBytes: 4 << 10,
   messageLength: 2000,
 } as const;

@@ -7,7 +7,7 @@ import type { Command, Exit, Listener } from '../guest/command.js';
 import { explained, sandboxOf, userNameOf } from './context.js';
 import { EventStream } from './event-stream.js';
 import { type EventResponseSchema, type Input, type Process, type Selector, Signal } from './gen/process_pb.js';
-import { loginVariables } from './login-shell.js';
+import { loginVariables } from '../guest/login-shell.js';
 
 type Response = MessageInitShape<typeof EventResponseSchema>;
 

@@ -6,7 +6,8 @@ import { CoppiceError } from '../../domain/errors.js';
 import type { Keys } from '../../domain/keys.js';
 import type { GuestFiles } from '../guest/files.js';
 import type { LiveSandbox } from '../live-sandbox.js';
-import { unsealCommands } from '../templates/container.js';
+import { unsealRunSettings } from '../templates/container.js';
+import { entrypointOf } from '../templates/image-config.js';
 import { printable } from '../templates/log.js';
 
 /** Harbor puts this in place of CMD. */
@@ -32,7 +33,7 @@ export async function startEntrypoint(
   variables: Record<string, string>,
 ): Promise<void> {
   const { user, workdir, container } = sandbox.tenant.defaults;
-  const [cmd, ...args] = unsealCommands(keys, container).entrypoint ?? [];
+  const [cmd, ...args] = entrypointOf(unsealRunSettings(keys, container));
   if (cmd === undefined) return;
   let tail = Buffer.of();
   const { command, stopListening } = await sandbox.guest.commands.start(

@@ -1,5 +1,4 @@
 import { posix } from 'node:path';
-import { setTimeout as sleep } from 'node:timers/promises';
 import { ignore } from '../../domain/async.js';
 import { CoppiceError, messageOf } from '../../domain/errors.js';
 import type { Keys } from '../../domain/keys.js';
@@ -14,7 +13,9 @@ import type { RlCatalog } from '../../storage/rl/rl-catalog.js';
 import { sizeOfTurn, turnId } from '../../storage/rl/turns.js';
 import { root } from '../guest/conventions.js';
 import type { Sandboxes } from '../sandboxes.js';
+import { unsealRunSettings } from '../templates/container.js';
 import { startEntrypoint } from './entrypoint.js';
+import { awaitHealth, imageHealthcheckOf } from './healthchecks.js';
 import { keeperFolder } from './keeper.js';
 import { type Job, Shell } from './shell.js';
 import { putEntries, takeArtifacts, unlessGuestError } from './transfers.js';
@@ -31,25 +32,6 @@ function withinPayload(result: StepResult): StepResult {
 }
 
 const keyOfCall = (path: StepCall['path'], at: number): string => `${turnId(path, path.length)} ${at}`;
-
-async function awaitHealth(shell: Shell, check: NonNullable<Environment['healthcheck']>, key: string): Promise<void> {
-  const graceEndsAt = Date.now() + 1000 * check.startPeriodSeconds;
-  for (let round = 0, failures = 0; ; round++) {
-    const isEarly = Date.now() < graceEndsAt;
-    const job = {
-      key: `${key} ${graceEndsAt} ${round}`,
-      command: check.command,
-      timeoutMs: 1000 * check.timeoutSeconds,
-    };
-    const seen = await shell.run(job);
-    await shell.forget(job);
-    if (seen.exitCode === 0) return;
-    if (!isEarly && ++failures >= check.retries) {
-      throw new CoppiceError('SetupFailed', `The health check failed ${failures} time(s): ${observationText(seen)}`);
-    }
-    await sleep(1000 * (isEarly ? check.startIntervalSeconds : check.intervalSeconds));
-  }
-}
 
 /** Does the phases of a task in sandboxes of this host. Every call may be repeated. */
 export class TaskRunner {
@@ -102,6 +84,8 @@ export class TaskRunner {
     } catch (error) {
       throw isGuestsFault(error) ? new CoppiceError('SetupFailed', `The set-up failed: ${messageOf(error)}`) : error;
     }
+    const ofImage = imageHealthcheckOf(unsealRunSettings(this.keys, shell.sandbox.tenant.defaults.container));
+    if (ofImage) await awaitHealth(shell, ofImage, `${call.sandboxId} image health`);
     if (environment.setup !== undefined) {
       const job = {
         key: `${call.sandboxId} setup`,

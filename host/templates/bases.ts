@@ -9,7 +9,7 @@ import { randomId } from '../../domain/keys.js';
 import type { Size } from '../../domain/machine.js';
 import { namedPin } from '../../storage/daemon/protocol.js';
 import type { BuildVmParts, BuildVms } from './build-vms.js';
-import { prepareForSteps, sealCommands } from './container.js';
+import { prepareForSteps, sealRunSettings } from './container.js';
 import type { ImageConfig } from './image-config.js';
 import { makeDisk } from './image-disk.js';
 import { pulledImage } from './image-layout.js';
@@ -117,7 +117,7 @@ export class Bases {
       await (prepare ?? (shape.kind === 'container' ? prepareForSteps : prepareSandbox))(shell, config);
       return 'changed';
     });
-    const container = shape.kind === 'container' ? sealCommands(keys, config) : undefined;
+    const container = shape.kind === 'container' ? sealRunSettings(keys, config) : undefined;
     return {
       snapshot,
       machine,

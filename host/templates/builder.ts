@@ -1,3 +1,4 @@
+import { posix } from 'node:path';
 import type { BaseRecipe, DockerMeaning, Finish, Stage, StageCall, Step } from '../../domain/build.js';
 import { buildLimits } from '../../domain/build.js';
 import { CoppiceError, hasType, problemOf } from '../../domain/errors.js';
@@ -6,9 +7,9 @@ import { quotedWords } from '../../domain/shell-words.js';
 import { Bases, type GuestSize, prepareSandbox, type Shape } from './bases.js';
 import { BuildVms } from './build-vms.js';
 import { BuildKit, type BuildKitParts } from './buildkit.js';
-import { prepareForTask, sealCommands, unsealCommands } from './container.js';
-import { applyDockerStep, applySetting, checkInherited, dockerTitleOf, ensureWorkdir } from './docker-steps.js';
-import type { ImageCommands } from './image-config.js';
+import { prepareForTask, sealRunSettings, unsealRunSettings } from './container.js';
+import { applyDockerStep, applySetting, checkInherited, dockerTitleOf, ensureDockerFolder } from './docker-steps.js';
+import { entrypointOf, noRunSettings, type RunSettings } from './image-config.js';
 import { checkFreeDisk, type Launch, launch } from './launch.js';
 import { StepLog } from './log.js';
 import { StageCache, type StageJob } from './stage-cache.js';
@@ -38,11 +39,11 @@ export class Builder {
     const shape = this.#shapeOf(recipe);
     return this.#job(call, signal, source.kind === 'dockerfile', async (job) => {
       if (source.kind === 'template')
-        return this.#withCommands(await this.#bases.fromTemplate(job, source, shape), docker);
+        return this.#withRunSettings(await this.#bases.fromTemplate(job, source, shape), docker);
       const stage =
         source.kind === 'dockerfile'
           ? await this.#buildKit.build(job, source, shape)
-          : this.#withCommands(await this.#bases.fromImage(job, source, shape), docker);
+          : this.#withRunSettings(await this.#bases.fromImage(job, source, shape), docker);
       if (docker?.hasDockerfile) checkInherited(stage);
       const { user, workdir } = stage.defaults;
       return {
@@ -91,8 +92,8 @@ export class Builder {
     const { keys, durability } = this.parts;
     const { user, workdir, environment } = this.#settingsOf(from);
     const context = { user, workdir, environment };
-    const imageCommands = this.#commandsOf(from);
-    const words = docker?.startsCommands ? [...imageCommands.entrypoint, ...imageCommands.cmd] : [];
+    const runSettings = this.#runSettingsOf(from);
+    const words = docker?.startsCommands ? [...entrypointOf(runSettings), ...runSettings.cmd] : [];
     const given: Launch = asked
       ? keys.unseal(asked)
       : from.launch && words.length === 0
@@ -104,7 +105,7 @@ export class Builder {
     const isTask = docker?.guest === 'container';
     const machine = docker ? { ...from.machine, cpuCount: docker.cpuCount, memoryMb: docker.memoryMb } : from.machine;
     const defaults = { ...from.defaults, container: isTask ? from.defaults.container : undefined };
-    const ofDocker = docker && [docker.guest, machine, imageCommands, this.#bases.bootInputs];
+    const ofDocker = docker && [docker.guest, machine, runSettings, this.#bases.bootInputs];
     const inputs = [from.snapshot.snapshotId, context, commands, minFreeDiskMb, ofDocker];
     return this.#job(call, signal, true, async (job) => {
       const stage = await this.#cache.get(job, '[finalize] Snapshot', inputs, async () => {
@@ -113,10 +114,12 @@ export class Builder {
         const snapshot = await this.#vms.run(origin, machine, job, async (shell) => {
           if (isTask) {
             await prepareForTask(shell);
-            await ensureWorkdir(shell, workdir);
+            await ensureDockerFolder(shell, workdir);
             // With no login profile, which a task may have given things to do.
             await shell.require('start a shell', ['/bin/bash', '-c', 'true'], context);
           } else if (docker) await prepareSandbox(shell, context);
+          for (const path of docker ? runSettings.volumes : [])
+            await ensureDockerFolder(shell, posix.resolve('/', path));
           await checkFreeDisk(shell, minFreeDiskMb, job);
           if (!isTask || hasLaunch) await launch(shell, context, commands, job);
           return 'changed';
@@ -140,17 +143,19 @@ export class Builder {
     };
   }
 
-  #commandsOf({ defaults }: Stage): ImageCommands {
-    return { entrypoint: [], cmd: [], ...unsealCommands(this.parts.keys, defaults.container) };
+  #runSettingsOf({ defaults }: Stage): RunSettings {
+    return { ...noRunSettings, ...unsealRunSettings(this.parts.keys, defaults.container) };
   }
 
   /** A Dockerfile's ENTRYPOINT also drops the CMD of its image. */
-  #withCommands(stage: Stage, docker: DockerMeaning | undefined): Stage {
+  #withRunSettings(stage: Stage, docker: DockerMeaning | undefined): Stage {
     if (!docker) return stage;
     const { keys } = this.parts;
-    const own = unsealCommands(keys, docker.commands);
-    const commands = { ...this.#commandsOf(stage), ...(own.entrypoint && { cmd: [] }), ...own };
-    return { ...stage, defaults: { ...stage.defaults, container: sealCommands(keys, commands) } };
+    const own = unsealRunSettings(keys, docker.runSettings);
+    const image = this.#runSettingsOf(stage);
+    const volumes = [...image.volumes, ...(own.volumes ?? [])];
+    const container = sealRunSettings(keys, { ...image, ...(own.entrypoint && { cmd: [] }), ...own, volumes });
+    return { ...stage, defaults: { ...stage.defaults, container } };
   }
 
   #settingsOf({ defaults: { user, workdir, environment }, buildArguments }: Stage): Settings {

@@ -9,8 +9,8 @@ import { hiddenFolder, root } from '../guest/conventions.js';
 import { siteFolder } from '../site.js';
 import type { BaseParts, Bases, Shape, Workspace } from './bases.js';
 import type { BuildVms } from './build-vms.js';
-import { unsealCommands, withBusybox, writeNetworkFiles } from './container.js';
-import { type ImageConfig, readImageConfig, writeImageConfig } from './image-config.js';
+import { unsealRunSettings, withBusybox, writeNetworkFiles } from './container.js';
+import { type ImageConfig, noRunSettings, readImageConfig, writeImageConfig } from './image-config.js';
 import { pulledImage, writeLayout } from './image-layout.js';
 import { copyImage, type FoundImage } from './image-source.js';
 import { guardingDisk, type Workplace } from './programs.js';
@@ -31,7 +31,7 @@ export interface BuildKitParts extends BaseParts {
 
 const maxConfigBytes = 1 << 20;
 const chunks = { highWaterMark: 256 << 10 };
-const emptyConfig: ImageConfig = { user: '', workdir: '', environment: {}, entrypoint: [], cmd: [] };
+const emptyConfig: ImageConfig = { user: '', workdir: '', environment: {}, ...noRunSettings };
 
 /** No registry has these names, so BuildKit takes only what the host has given it. */
 const localNameOf = (identity: string): string => `localhost/coppice/image:${sha256(identity).slice(0, 32)}`;
@@ -60,23 +60,22 @@ export class BuildKit {
         const image = from.kind === 'template' ? await this.#imageOf(job, from, shape) : await space.findImage(from);
         images.push({ ...image, name });
       }
-      const named = images.map(({ name, digest }) => `${name}=docker-image://${localNameOf(digest)}`);
+      const named = images.map(({ name, digest }) => [name, localNameOf(digest)] as const);
       const identity = JSON.stringify([text, buildArguments, source.context.map((part) => part.contentHash), named]);
       const tag = localNameOf(job.force ? job.buildId : identity);
       const flags = [
         ...(job.force ? ['--no-cache'] : []),
-        ...named.map((pair) => `--build-context=${pair}`),
         ...Object.entries(buildArguments).map(([name, value]) => `--build-arg=${name}=${value}`),
       ];
-      const build = (shell: Shell) => this.#run(shell, tag, text, source.context, flags);
+      const build = (shell: Shell) => this.#run(shell, tag, text, source.context, named, flags);
 
       const inputs = [identity, shape, buildKitFiles.version, this.bases.bootInputs];
-      return this.cache.get(job, '[base] Build with BuildKit', inputs, async () => {
+      const stage = await this.cache.get(job, '[base] Build with BuildKit', inputs, async () => {
         // What follows holds nothing that could be out of date.
         const shared = { ...job, force: false };
         let engine = await this.#start(shared, shape);
         for (const image of images) engine = await this.#load(shared, engine, image, space);
-        if (!job.force) engine = await this.#extend(shared, engine, 'Run the first steps', openingOf(text), build);
+        if (!job.force) engine = await this.#open(shared, engine, text, build);
         let config = emptyConfig;
         await this.vms.run({ restore: engine.snapshot }, engine.machine, job, async (shell) => {
           await build(shell);
@@ -86,23 +85,24 @@ export class BuildKit {
         });
         return this.bases.boot(job, space, config, shape);
       });
+      const parent = source.images[0]?.source;
+      return { ...stage, launch: parent?.kind === 'template' ? parent.stage.launch : undefined };
     });
   }
 
-  #extend(
-    job: StageJob,
-    from: Stage,
-    title: string,
-    input: string,
-    work: (shell: Shell) => Promise<void>,
-  ): Promise<Stage> {
-    return this.cache.get(job, `[base] ${title}`, ['BuildKit', from.snapshot.snapshotId, input], async () => ({
-      ...from,
-      snapshot: await this.vms.run({ restore: from.snapshot }, from.machine, job, async (shell) => {
-        await work(shell);
-        return 'changed';
-      }),
-    }));
+  async #extend(job: StageJob, from: Stage, work: (shell: Shell) => Promise<void>): Promise<Stage> {
+    const snapshot = await this.vms.run({ restore: from.snapshot }, from.machine, job, async (shell) => {
+      await work(shell);
+      return 'changed';
+    });
+    return { ...from, snapshot };
+  }
+
+  /** The guest after the first build that began as this one does, which may be this one. */
+  async #open(job: StageJob, engine: Stage, text: string, build: (shell: Shell) => Promise<void>): Promise<Stage> {
+    const inputs = ['BuildKit', engine.snapshot.snapshotId, openingOf(text)];
+    const make = () => this.#extend(job, engine, build);
+    return (await this.cache.getSoon(job, '[base] Run the first steps', inputs, make)) ?? engine;
   }
 
   #start(job: StageJob, { cpuCount, memoryMb }: Shape): Promise<Stage> {
@@ -142,14 +142,17 @@ export class BuildKit {
   }
 
   #load(job: StageJob, engine: Stage, image: FoundImage & { name: string }, space: Workspace): Promise<Stage> {
-    return this.#extend(job, engine, `FROM ${image.name} (${image.digest})`, image.digest, async (shell) => {
+    const inputs = ['BuildKit', engine.snapshot.snapshotId, image.digest];
+    return this.cache.get(job, `[base] FROM ${image.name} (${image.digest})`, inputs, async () => {
       const file = join(space.folder, 'image.tar');
       await this.bases.unpacking(space, (guarded) =>
         image.pull(guarded, `docker-archive:image.tar:${localNameOf(image.digest)}`),
       );
-      const input = createReadStream(file, chunks);
-      await shell.require(`load ${image.name}`, ['docker', 'load', '--quiet'], asRoot(), { input, isQuiet: true });
-      await rm(file);
+      return this.#extend(job, engine, async (shell) => {
+        const input = createReadStream(file, chunks);
+        await shell.require(`load ${image.name}`, ['docker', 'load', '--quiet'], asRoot(), { input, isQuiet: true });
+        await rm(file);
+      });
     });
   }
 
@@ -167,7 +170,7 @@ export class BuildKit {
           const environment = keys.unseal(defaults.environment);
           const config = {
             ...emptyConfig,
-            ...unsealCommands(keys, defaults.container),
+            ...unsealRunSettings(keys, defaults.container),
             user: defaults.user,
             workdir,
             environment,
@@ -190,7 +193,8 @@ export class BuildKit {
     tag: string,
     text: string,
     context: DockerfileSource['context'],
-    flags: readonly string[],
+    images: readonly (readonly [name: string, localName: string])[],
+    givenFlags: readonly string[],
   ): Promise<void> {
     const { files } = shell.guest;
     if (String(await files.readSmall('/build/done', 200).catch(ignore)) === tag) return;
@@ -204,6 +208,12 @@ export class BuildKit {
     await files.write('/build/Dockerfile', root, [Buffer.from(text)]);
     // The client has left out what is ignored, and may have done so by another file than the context's own.
     await files.write('/build/Dockerfile.dockerignore', root, [Buffer.from('#\n')]);
+    const flags = [...givenFlags];
+    for (const [name, localName] of images) {
+      // A named context would also replace a stage of that name, so it serves only where a tag cannot.
+      if (name.includes('@')) flags.push(`--build-context=${name}=docker-image://${localName}`);
+      else await shell.require(`name ${name}`, ['docker', 'tag', '--', localName, name], asRoot());
+    }
     const build = ['docker', 'buildx', 'build', '--progress=plain', '--network=host', '--file=/build/Dockerfile'];
     await shell.require('build the Dockerfile', [...build, `--tag=${tag}`, ...flags, '/build/context'], asRoot());
     await files.write('/build/done', root, [Buffer.from(tag)]);

@@ -4,7 +4,7 @@ import type { Keys } from '../../domain/keys.js';
 import type { Sealed } from '../../domain/template.js';
 import { hiddenFolder, hostName, root } from '../guest/conventions.js';
 import { gatewayAddress, guestAddress } from '../network/addresses.js';
-import type { ImageCommands } from './image-config.js';
+import type { RunSettings } from './image-config.js';
 import { asRoot, type Shell } from './shell.js';
 import { readStaticProgram } from './tools.js';
 
@@ -25,12 +25,14 @@ const networkFiles = {
   '/etc/resolv.conf': [`nameserver ${gatewayAddress}`, 'options timeout:3 attempts:5'],
 };
 
-export const sealCommands = (keys: Keys, { entrypoint, cmd }: ImageCommands): Sealed =>
-  keys.seal({ entrypoint: JSON.stringify(entrypoint), cmd: JSON.stringify(cmd) });
+export function sealRunSettings(keys: Keys, { entrypoint, cmd, volumes, healthcheck }: RunSettings): Sealed {
+  const settings = Object.entries({ entrypoint, cmd, volumes, healthcheck });
+  return keys.seal(Object.fromEntries(settings.map(([name, value]) => [name, JSON.stringify(value)])));
+}
 
-export function unsealCommands(keys: Keys, sealed: Sealed | undefined): Partial<ImageCommands> {
-  const lists = Object.entries(sealed ? keys.unseal(sealed) : {});
-  return Object.fromEntries(lists.map(([name, json]) => [name, JSON.parse(json) as string[]]));
+export function unsealRunSettings(keys: Keys, sealed: Sealed | undefined): Partial<RunSettings> {
+  const settings = Object.entries(sealed ? keys.unseal(sealed) : {});
+  return Object.fromEntries(settings.map(([name, json]) => [name, JSON.parse(json) as unknown]));
 }
 
 async function replace({ guest: { files } }: Shell, path: string, lines: readonly string[]): Promise<void> {

@@ -59,7 +59,7 @@ async function ownerOf({ guest }: Shell, name: string): Promise<GuestUser> {
 }
 
 /** Returns whether it had to be made. */
-export async function ensureWorkdir(shell: Shell, path: string, userName?: string): Promise<boolean> {
+export async function ensureDockerFolder(shell: Shell, path: string, userName?: string): Promise<boolean> {
   const { files } = shell.guest;
   if (path === '' || isDirectory((await files.stat(path).catch(ignore))?.targetMode ?? 0)) return false;
   await files
@@ -81,7 +81,7 @@ export async function applyDockerStep(
 ): Promise<StepOutcome> {
   const environment = variablesOf(settings);
   if (type === 'RUN') {
-    await Promise.all([ensureWorkdir(shell, settings.workdir), writeNetworkFiles(shell)]);
+    await Promise.all([ensureDockerFolder(shell, settings.workdir), writeNetworkFiles(shell)]);
     const failure = await shell.attempt(args, { ...settings, environment }, { isIsolated: true });
     if (failure !== undefined) throw commandFailed(commandLineOf(args), failure);
     return { settings, hasChangedGuest: true };
@@ -91,7 +91,7 @@ export async function applyDockerStep(
   if (path === '' || /(^|\/)\.\.(\/|$)|.\/\.$/.test(path)) throw needsBuildKit('A path that is empty or has dots');
   const absolute = posix.resolve(settings.workdir || (await ownerOf(shell, settings.user)).home, path);
   if (type === 'WORKDIR') {
-    const hasChangedGuest = await ensureWorkdir(shell, absolute, settings.user);
+    const hasChangedGuest = await ensureDockerFolder(shell, absolute, settings.user);
     return { settings: { ...settings, workdir: absolute }, hasChangedGuest };
   }
 

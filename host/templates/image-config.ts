@@ -7,6 +7,14 @@ import { limits } from '../../domain/limits.js';
 
 const text = z.string().regex(/^[^\0]*$/);
 const list = z.array(text).nullish();
+const nanoseconds = z.number().min(0).nullish();
+const healthcheckSchema = z.object({
+  Test: list,
+  Interval: nanoseconds,
+  Timeout: nanoseconds,
+  StartPeriod: nanoseconds,
+  Retries: z.int().min(0).nullish(),
+});
 const configSchema = z.object({
   os: z.string().optional(),
   architecture: z.string().optional(),
@@ -19,16 +27,27 @@ const configSchema = z.object({
       Cmd: list,
       Shell: list,
       OnBuild: list,
+      Volumes: z.record(text, z.unknown()).nullish(),
+      Healthcheck: healthcheckSchema.nullish(),
     })
     .nullish(),
 });
 
-export interface ImageCommands {
+/** What takes effect only when a container starts. */
+export interface RunSettings {
   readonly entrypoint: readonly string[];
   readonly cmd: readonly string[];
+  readonly volumes: readonly string[];
+  readonly healthcheck: z.infer<typeof healthcheckSchema>;
 }
 
-export interface ImageConfig extends ImageCommands {
+export const noRunSettings: RunSettings = { entrypoint: [], cmd: [], volumes: [], healthcheck: {} };
+
+/** `[""]` is a way to clear that of the base image. */
+export const entrypointOf = ({ entrypoint = [] }: Partial<RunSettings>): readonly string[] =>
+  entrypoint.length === 1 && entrypoint[0] === '' ? [] : entrypoint;
+
+export interface ImageConfig extends RunSettings {
   /** These two are empty where the image names none. */
   readonly user: string;
   readonly workdir: string;
@@ -54,17 +73,23 @@ export function readImageConfig(json: Buffer): ImageConfig {
     const equals = entry.indexOf('=');
     return equals > 0 ? [[entry.slice(0, equals), entry.slice(equals + 1)]] : [];
   });
-  const [entrypoint, cmd, triggers] = [config?.Entrypoint ?? [], config?.Cmd ?? [], config?.OnBuild ?? []];
-  if (Buffer.byteLength(JSON.stringify([entrypoint, cmd])) > limits.environmentBytes) {
-    throw new CoppiceError('BadRequest', `ENTRYPOINT and CMD may have at most ${limits.environmentBytes} bytes`);
+  const runSettings: RunSettings = {
+    entrypoint: config?.Entrypoint ?? [],
+    cmd: config?.Cmd ?? [],
+    volumes: Object.keys(config?.Volumes ?? {}),
+    healthcheck: config?.Healthcheck ?? {},
+  };
+  if (Buffer.byteLength(JSON.stringify(runSettings)) > limits.environmentBytes) {
+    const what = 'ENTRYPOINT, CMD, VOLUME and HEALTHCHECK';
+    throw new CoppiceError('BadRequest', `${what} may have at most ${limits.environmentBytes} bytes in all`);
   }
+  const triggers = config?.OnBuild ?? [];
   const readsContext = triggers.some((line) => /^\s*(COPY|ADD|RUN\s+--)/i.test(line));
   return {
     user: config?.User ?? '',
     workdir: config?.WorkingDir ? posix.resolve('/', config.WorkingDir) : '',
     environment: Object.fromEntries(pairs),
-    entrypoint,
-    cmd,
+    ...runSettings,
     inherited: {
       hasShell: (config?.Shell ?? ['/bin/sh', '-c']).join(' ') !== '/bin/sh -c',
       triggers: readsContext ? 'copying' : triggers.length > 0 ? 'plain' : 'none',
@@ -72,10 +97,12 @@ export function readImageConfig(json: Buffer): ImageConfig {
   };
 }
 
-export const writeImageConfig = ({ user, workdir, environment, entrypoint, cmd }: ImageConfig): object => ({
-  User: user,
-  WorkingDir: workdir,
-  Env: Object.entries(environment).map(([name, value]) => `${name}=${value}`),
-  Entrypoint: entrypoint,
-  Cmd: cmd,
+export const writeImageConfig = (config: ImageConfig): object => ({
+  User: config.user,
+  WorkingDir: config.workdir,
+  Env: Object.entries(config.environment).map(([name, value]) => `${name}=${value}`),
+  Entrypoint: config.entrypoint,
+  Cmd: config.cmd,
+  Volumes: Object.fromEntries(config.volumes.map((path) => [path, {}])),
+  Healthcheck: config.healthcheck,
 });

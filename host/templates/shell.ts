@@ -5,6 +5,7 @@ import { isGuestError } from '../guest/agent.js';
 import type { Command, Exit } from '../guest/command.js';
 import { defaultPath, root } from '../guest/conventions.js';
 import type { Guest } from '../guest/guest.js';
+import { loginVariables } from '../guest/login-shell.js';
 import { Lines, printable, type StepLog } from './log.js';
 import { readStaticProgram, type Script, scripts, toolsFolder } from './tools.js';
 
@@ -74,9 +75,15 @@ export class Shell {
 
   /** As a sandbox runs commands. The errors have E2B's words, which its clients' tests look for. */
   async start(line: string, context: Context, options?: Options): Promise<Running> {
-    const environment = { PATH: defaultPath, ...context.environment, E2B_SANDBOX: 'true' };
+    const [cmd, args] = ['/bin/bash', ['-l', '-c', line]];
+    const environment = {
+      PATH: defaultPath,
+      ...loginVariables(cmd, args),
+      ...context.environment,
+      E2B_SANDBOX: 'true',
+    };
     try {
-      return await this.#start(['/bin/bash', '-l', '-c', line], { ...context, environment }, options);
+      return await this.#start([cmd, ...args], { ...context, environment }, options);
     } catch (error) {
       if (!hasType(error, 'Unauthorized', 'BadRequest')) throw error;
       const kind = hasType(error, 'Unauthorized') ? 'unauthenticated' : 'invalid_argument';

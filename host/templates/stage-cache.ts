@@ -1,5 +1,6 @@
+import { setTimeout as sleep } from 'node:timers/promises';
 import { Turns } from '../../domain/async.js';
-import type { Stage, StageCall } from '../../domain/build.js';
+import { buildLimits, type Stage, type StageCall } from '../../domain/build.js';
 import type { Keys } from '../../domain/keys.js';
 import type { SnapshotRef } from '../../domain/machine.js';
 import type { Catalog } from '../../storage/catalog/catalog.js';
@@ -11,6 +12,7 @@ import type { Job } from './build-vms.js';
 
 /** Raise it when a step comes to mean something else, so that older results are not reused. */
 const cacheFormat = 3;
+const lookEveryMs = 200;
 
 export type StageJob = Job & StageCall;
 
@@ -34,9 +36,24 @@ export class StageCache {
     return Boolean((await storage.call('describe', snapshotId)) ?? (await readRoot(catalog.store, snapshotId)));
   }
 
+  #keyOf(job: StageJob, inputs: readonly unknown[]): string {
+    return this.parts.keys.digest(`step ${JSON.stringify([cacheFormat, job.step === 'finalize', ...inputs])}`);
+  }
+
+  /** For a stage that a build can do without: gives nothing if another build is long in making it. */
+  async getSoon(...call: Parameters<StageCache['get']>): Promise<Stage | undefined> {
+    const [job, , inputs] = call;
+    const [key, deadline] = [this.#keyOf(job, inputs), Date.now() + buildLimits.sharingWaitMs];
+    while (this.#turns.isBusy(key)) {
+      if (Date.now() > deadline) return undefined;
+      await sleep(lookEveryMs, undefined, { signal: job.signal });
+    }
+    return this.get(...call);
+  }
+
   get(job: StageJob, title: string, inputs: readonly unknown[], make: () => Promise<Stage>): Promise<Stage> {
-    const { keys, catalog, storage, durability } = this.parts;
-    const key = keys.digest(`step ${JSON.stringify([cacheFormat, job.step === 'finalize', ...inputs])}`);
+    const { catalog, storage, durability } = this.parts;
+    const key = this.#keyOf(job, inputs);
     return this.#turns.run(key, async () => {
       const found = await catalog.stepCache.find(key);
       // What this very build made before a crash is as fresh as `force` asks.

@@ -49,9 +49,12 @@ export function startVmm(folder: string, command: readonly string[], variables: 
       if ((heardBytes += data.length) > maxHeardBytes) stream.destroy();
     });
   }
+  // QEMU exits with 0 when it is asked to. Only on this stream can the guest not say so in its place.
+  const asked = { toEnd: false };
+  child.stderr?.on('data', (data: Buffer) => (asked.toEnd ||= data.includes('terminating on signal')));
   child.on('error', ignore).unref();
   child.once('close', (status, signal) => {
-    if (signal) tail += `The VMM was ended by ${signal}.`;
+    if (signal || asked.toEnd) tail += `The VMM was ended by ${signal ?? 'a signal'}.`;
     else tail += status ? `The VMM exited with ${status}.` : 'The guest shut down, rebooted or panicked.';
     save();
   });

@@ -46,6 +46,13 @@ static int run(char *code) {
   return parse_and_execute(code, "bash", PARSE_NOT_INTERACTIVE | PARSE_NO_HISTORY | PARSE_NO_FREE | PARSE_FROM_LINE_ONE);
 }
 
+static int run_step(char *code) {
+  int result = run(code);
+  /* Inside a builtin, bash leaves a code of its own for bad syntax, which `eval` would turn into 2. */
+  if (last_command_exit_value > 256) return last_command_exit_value = 2;
+  return result == 0 ? 0 : last_command_exit_value & 0xff;
+}
+
 /* In a copy of the shell, so that nothing in this one changes. The copy's end sends no SIGCHLD for a trap to see. */
 static void save_state(char *first_code) {
   long copy = syscall(SYS_clone, 0L, 0L, 0L, 0L, 0L);
@@ -59,10 +66,10 @@ static void save_state(char *first_code) {
   while (copy > 0 && waitpid((pid_t)copy, NULL, (int)__WCLONE) < 0 && errno == EINTR) continue;
 }
 
-/* Runs after any EXIT trap, which the next shell must not run again. */
+/* Runs after any EXIT trap, which the next shell must not run again. Nor must it end for the same option. */
 static void on_shell_exit(void *unused) {
   (void)unused;
-  if (getpid() == shell) save_state("\\builtin trap - EXIT");
+  if (getpid() == shell) save_state("\\builtin trap - EXIT; \\builtin set +eu");
 }
 
 /* If this fails, the keeper finds out at its next look. */
@@ -94,7 +101,7 @@ static int serve(struct words *arguments) {
   for (;;) {
     take_command(mailbox, shell);
     follow_sandbox(mailbox);
-    int status = run(mailbox->command) == 0 ? 0 : last_command_exit_value & 0xff;
+    int status = run_step(mailbox->command);
     if (getpid() != shell) _exit(status);
     save_state(NULL);
     mailbox->status = status;

@@ -6,8 +6,8 @@ import { Records } from '../stores/records.js';
 
 const hourMs = 3600_000;
 
-/** Verifiers lean on mirrors and services, which change. A failure may have been a passing one, so it goes sooner. */
-const keepMs: Record<Baseline, number> = { reward: 24 * hourMs, map: 24 * hourMs, nothing: hourMs, fall: hourMs };
+/** Verifiers lean on mirrors and services. An answer from before an outage would hold it against the agents. */
+const keepMs = 15 * 60_000;
 
 /** With no `baseline`, that workflow is finding it out. */
 const entrySchema = z.object({
@@ -54,7 +54,7 @@ export class Baselines {
   /** With no `baseline`, gives the claim up. */
   async settle(plan: TaskPlan, workflowId: string, baseline?: Baseline): Promise<void> {
     await this.#records.update(idOf(plan), (current) => {
-      if (baseline) return { workflowId, baseline, until: Date.now() + keepMs[baseline] };
+      if (baseline) return { workflowId, baseline, until: Date.now() + keepMs };
       return current?.workflowId === workflowId && !current.baseline ? { workflowId, until: 0 } : current;
     });
   }

@@ -6,6 +6,9 @@ import { readFileSync, rmSync } from 'node:fs';
 import { createServer } from 'node:https';
 import { join } from 'node:path';
 import { after, before, test } from 'node:test';
+import { Connection } from '../../dist/client/connection.js';
+import { build } from '../../dist/client/templates/build.js';
+import { planDockerfile } from '../../dist/client/templates/plan.js';
 import { smallFlags, templateCommand } from '../support/builds.js';
 import { sh } from '../support/client.js';
 import { writeBaseImage } from '../support/dockerfile-generator.js';
@@ -88,17 +91,17 @@ test('BuildKit builds stages, here-documents, SHELL, mounts, ADD and every expan
   const files = {
     ...dockerfile(
       '# syntax=docker/dockerfile:1',
-      'FROM plain AS first',
-      'RUN <<END',
+      'FROM plain AS plain',
+      "RUN sh << 'END'",
       'echo one > /out/made',
       'echo "$PIP_INDEX_URL" >> /out/made',
       `busybox grep -c '${readFileSync(certificate, 'utf8').split('\n')[1]}' "$SSL_CERT_FILE" >> /out/made`,
       'END',
-      'FROM plain',
+      'FROM docker.io/library/plain',
       'SHELL ["/bin/bash", "-c"]',
       'ARG NAME=notes.txt',
       'ENV STEM=${NAME%.txt}',
-      'COPY --from=first --chown=app /out/made /out/',
+      'COPY --from=plain --chown=app /out/made /out/',
       'RUN --mount=source=given,target=/given --mount=type=cache,target=/cache echo {1..3} $(< /given) > /out/shell',
       'ADD packed.tar /out/',
       'USER app',
@@ -120,25 +123,37 @@ test("an image's ONBUILD sends a plain Dockerfile to BuildKit, unless the quick 
 
 test('BuildKit takes a private image with its login, and a failure names its line', async () => {
   const context = join(taskOf('private', dockerfile(`FROM ${privateImage}`, 'RUN echo oops; exit 3')), 'environment');
-  const build = (password) =>
+  const buildWith = (password) =>
     templateCommand(local, ['build', 'private', context, '--builder', 'buildkit', ...smallFlags], {
       COPPICE_REGISTRY_USERNAME: registry.login.username,
       COPPICE_REGISTRY_PASSWORD: password,
     });
-  assert.match((await build('wrong')).stderr, /Cannot pull .*(unauthorized|authentication)/);
-  const { status, stderr } = await build(registry.login.password);
+  assert.match((await buildWith('wrong')).stderr, /Cannot pull .*(unauthorized|authentication)/);
+  const { status, stderr } = await buildWith(registry.login.password);
   assert.equal(status, 1);
   assert.match(stderr, /oops[^]*Dockerfile:2[^]*exit code: 3/);
 });
 
 test('BuildKit builds on a template, and its result is a sandbox as any other', async () => {
-  const pulled = await templateCommand(local, ['pull', 'plain', 'parent', ...smallFlags]);
+  const launch = ['--start-cmd', 'echo started >> /tmp/log', '--ready-cmd', 'set -e; test -s /tmp/log; exit 0'];
+  const parent = join(taskOf('parent', dockerfile('FROM plain')), 'environment');
+  const pulled = await templateCommand(local, ['build', 'parent', parent, ...launch, ...smallFlags]);
   assert.equal(pulled.status, 0, pulled.stderr);
   const lines = ['FROM replaced', 'COPY <<END /out/note', '$FROM_IMAGE', 'END'];
   const context = join(taskOf('child', dockerfile(...lines)), 'environment');
-  const { status, stderr } = await templateCommand(local, ['build', 'child', context, '--from', 'template:parent', ...smallFlags]);
+  const { status, stderr } = await templateCommand(local, [
+    'build',
+    'child',
+    context,
+    '--from',
+    'template:parent',
+    ...smallFlags,
+  ]);
   assert.equal(status, 0, stderr);
-  assert.equal(await sh(await local.create({}, 'child'), 'cat /out/note; id -un', { user: 'user' }), 'a b\nuser');
+  assert.equal(
+    await sh(await local.create({}, 'child'), 'cat /out/note /tmp/log; id -un', { user: 'user' }),
+    'a b\nstarted\nstarted\nuser',
+  );
   await local.killAll();
 });
 
@@ -173,6 +188,27 @@ test("an image's ENTRYPOINT runs as under Harbor, and one that ends fails its ta
     { inherited: 1, ending: null },
   );
   assert.match(byTask(results, ({ error }) => error).ending, /ENTRYPOINT has ended.*giving up/);
+});
+
+test("an image's HEALTHCHECK is awaited, its volumes exist, and an empty ENTRYPOINT clears its base's", async () => {
+  const late = 'ENTRYPOINT ["sh", "-c", "sleep 12; touch /data/up; exec \\"$@\\"", "sh"]';
+  const files = dockerfile('FROM plain', 'VOLUME /data', late, 'HEALTHCHECK CMD test -e /data/up');
+  assert.equal((await inTask('healthy', files, 'ls /data')).output, 'up\n');
+  const cleared = dockerfile('FROM served', 'VOLUME ["/run/data"]', 'ENTRYPOINT [""]');
+  assert.equal((await inTask('cleared', cleared, 'ls -A /out /run/data')).output, '/out:\n\n/run/data:\n');
+});
+
+test("a task's guest is still a container after a fresh boot", async () => {
+  const context = join(taskOf('rebooted', dockerfile('FROM plain', 'RUN mkdir -p /run/kept')), 'environment');
+  const api = new Connection({ url: local.url, apiKey: local.options.apiKey });
+  const plan = await planDockerfile(context, { guest: 'container' });
+  await build(api, 'rebooted', plan, { cpus: 1, memoryMb: 256, cache: true });
+  const sandbox = await local.create({}, 'rebooted');
+  await sandbox.pause();
+  // An emulated boot can outlast the call, and the next one then waits for it.
+  await local.request('POST', `/v2/sandboxes/${sandbox.sandboxId}/connect`, { memory: false });
+  assert.equal(await sh(await local.connect(sandbox.sandboxId), 'ls /run; ulimit -n'), 'kept\n1048576');
+  await local.killAll();
 });
 
 test("the site's authority and mirror reach builds, tasks and plain sandboxes", async () => {

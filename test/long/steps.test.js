@@ -55,10 +55,12 @@ test('the next step works, whatever a step did to its shell', async (t) => {
     ['echo before; kill -9 -1; echo after', 'before\nafter\n', 0],
     ['echo before; exec >&- 2>&-; exit 4', 'before\n', 4],
     ['echo "open', 'bash: line 1: unexpected EOF while looking for matching `"\'\n', 2],
-    ['set -e; false; echo never', '', 1],
+    ['fi', "bash: line 1: syntax error near unexpected token `fi'\nbash: line 1: `fi'\n", 2],
+    ['exec 3>&2 2> /dev/null\n[[ a b ]]', '', 2],
+    ['set -eu; false; echo never', '', 1],
   ]) {
     await expect(command, output, exitCode);
-    await expect('set +e; echo $kept $PWD', 'yes /tmp\n');
+    await expect('false; echo $kept $PWD $unset_name', 'yes /tmp\n');
   }
 });
 

@@ -304,7 +304,7 @@ test("a wish that is refused is dropped, but not a parameter of the operator's",
 });
 
 test("a refusal in unknown words is graded only if it follows from the model's last turn", async (t) => {
-  for (const [status, circumstances] of [[400], [413], [500, afterPatience]]) {
+  for (const [status, circumstances] of [[400], [403], [413], [500, afterPatience]]) {
     const refusal = { status, body: 'No.' };
     const ofOutput = ({ outputs }) => (outputs[0] === 'ls' ? refusal : 'pwd');
     assert.equal((await secondTurn(t, ofOutput, {}, circumstances)).ending, 'truncated');
@@ -328,6 +328,9 @@ test('an overload is waited out, and a wrong key is not, whatever either says of
     withStatus200(nested('Rate limit exceeded', 429)),
     completion({ content: '' }, { error: { code: 502, message: 'Provider returned error' } }),
     completion({ content: 'Hal' }, { finish_reason: 'insufficient_system_resource' }),
+    nested('No healthy deployment for this context window', 503),
+    nested('The call failed. context_window_fallbacks=None', 502),
+    nested('The filter is down', 502, { type: 'content_filter_error' }),
     { status: 500, body: 'Internal Server Error' },
     { status: 200, body: '<html>' },
     { status: 200, body: { choices: [] } },

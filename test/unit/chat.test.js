@@ -202,11 +202,12 @@ test('on a server that works, a lost request is sent again, and a reply that twi
 
 test('a stall that ends is not charged as thinking', async () => {
   const thinkingMsOf = async (tokens) => {
-    const reply = { ...completion({ content: 'Hi.' }, {}, { usage: { completion_tokens: tokens } }), tookMs: 600_000 };
+    const usage = tokens && { completion_tokens: tokens };
+    const reply = { ...completion({ content: 'Hi.' }, {}, { usage }), text: 'ten chars.', tookMs: 600_000 };
     const server = { send: async () => reply };
     return (await ask({ server, policy: { parameters: {} }, instruction: 'Act.', turns: [] })).thinkingMs;
   };
-  assert.deepEqual([await thinkingMsOf(5), await thinkingMsOf(20_000)], [65_000, 600_000]);
+  assert.deepEqual(await Promise.all([5, 20_000, undefined].map(thinkingMsOf)), [65_000, 600_000, 70_000]);
 });
 
 test('a cancellation ends the wait, and is no timeout', async (t) => {

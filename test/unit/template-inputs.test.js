@@ -54,10 +54,10 @@ test('variables expand, and nothing else does', () => {
   assert.throws(() => expand('$A'.repeat(100), { A: 'x'.repeat(1000) }), /at most 65536/);
 });
 
-const readQuick = (text, given = {}) => readQuickBuild(text, readDockerfile(text), given);
+const readQuick = (text, given = {}) => readQuickBuild(readDockerfile(text), given);
 
 test('a plain Dockerfile becomes steps', () => {
-  const { steps, commands } = readQuick(
+  const { steps, runSettings } = readQuick(
     `ARG TAG=1
 FROM --platform=linux/amd64 app:$TAG AS only
 ARG TAG
@@ -71,11 +71,12 @@ RUN echo "cout <<x" && \\
 RUN ["echo", "it's"]
 COPY --chown=app ["a b", "c", "/to/$TAG/"]
 EXPOSE 80
+VOLUME /a /b
 ENTRYPOINT ["serve"]
 CMD serve 80`,
     { TAG: '2' },
   );
-  assert.deepEqual(commands, { entrypoint: ['serve'], cmd: ['/bin/sh', '-c', 'serve 80'] });
+  assert.deepEqual(runSettings, { volumes: ['/a', '/b'], entrypoint: ['serve'], cmd: ['/bin/sh', '-c', 'serve 80'] });
   assert.deepEqual(steps, [
     { type: 'ARG', args: ['TAG', '2'] },
     { type: 'ARG', args: ['TARGETARCH', 'amd64'] },
@@ -87,6 +88,16 @@ CMD serve 80`,
   ]);
 });
 
+test('a here-document may have a space before its name, and a shift or quoted text keeps its own', () => {
+  const kept = "FROM a\nRUN echo $(( 1 << 3 )) 'x \\\n << END'\n";
+  const { content, instructions } = readDockerfile(`${kept}RUN cat > f \\\n  << 'END'\nfrom flask << END\nEND\n`);
+  assert.equal(content, `${kept}RUN cat > f \\\n  <<'END'\nfrom flask << END\nEND\n`);
+  assert.deepEqual(
+    instructions.map(({ hasHereDocument }) => hasHereDocument),
+    [false, false, true],
+  );
+});
+
 test('all else is left to BuildKit, with its line', () => {
   for (const line of [
     'FROM b',
@@ -96,6 +107,8 @@ test('all else is left to BuildKit, with its line', () => {
     'COPY ../x y',
     'RUN --mount=type=cache,target=/x true',
     'RUN <<END\ntrue\nEND',
+    'RUN cat << END\nEND',
+    'VOLUME $X',
     'ADD x /',
     'SHELL ["sh"]',
     'ONBUILD RUN true',
@@ -129,7 +142,7 @@ COPY --from=copied:2 /b /b`;
     first: 'app',
     all: ['app', 'tool:3-linux', 'mounted', 'copied:2'],
   });
-  assert.equal(withBuiltInSyntax(text, dockerfile), text.replace(/^.*/, '#'));
+  assert.equal(withBuiltInSyntax(dockerfile), text.replace(/^.*/, '#'));
 });
 
 test('a COPY packs what Docker would, and its hash ignores times', async (t) => {

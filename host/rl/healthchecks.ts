@@ -1,0 +1,49 @@
+/** Waits until a task's services are up, by its own check or its image's. */
+import { setTimeout as sleep } from 'node:timers/promises';
+import { CoppiceError } from '../../domain/errors.js';
+import { observationText } from '../../domain/rl/actions.js';
+import { rlLimits } from '../../domain/rl/limits.js';
+import type { Environment } from '../../domain/rl/task.js';
+import { quotedWords } from '../../domain/shell-words.js';
+import type { RunSettings } from '../templates/image-config.js';
+import type { Shell } from './shell.js';
+
+type Healthcheck = NonNullable<Environment['healthcheck']>;
+
+const secondsOf = (nanoseconds: number | null | undefined, byDefault: number): number =>
+  nanoseconds ? nanoseconds / 1e9 : byDefault;
+
+/** Looks each second, for as long as Docker would take to call the container unhealthy. */
+export function imageHealthcheckOf({ healthcheck = {} }: Partial<RunSettings>): Healthcheck | undefined {
+  const [kind, ...words] = healthcheck.Test ?? [];
+  if (kind !== 'CMD' && kind !== 'CMD-SHELL') return undefined;
+  const patience =
+    secondsOf(healthcheck.StartPeriod, 0) + (healthcheck.Retries || 3) * secondsOf(healthcheck.Interval, 30);
+  return {
+    command: `exec ${quotedWords(kind === 'CMD' ? words : ['/bin/sh', '-c', ...words])}`,
+    timeoutSeconds: Math.min(Math.ceil(secondsOf(healthcheck.Timeout, 30)), rlLimits.imageHealthSeconds),
+    startPeriodSeconds: Math.min(patience, rlLimits.imageHealthSeconds),
+    startIntervalSeconds: 1,
+    intervalSeconds: 1,
+    retries: 1,
+  };
+}
+
+export async function awaitHealth(shell: Shell, check: Healthcheck, key: string): Promise<void> {
+  const graceEndsAt = Date.now() + 1000 * check.startPeriodSeconds;
+  for (let round = 0, failures = 0; ; round++) {
+    const isEarly = Date.now() < graceEndsAt;
+    const job = {
+      key: `${key} ${graceEndsAt} ${round}`,
+      command: check.command,
+      timeoutMs: 1000 * check.timeoutSeconds,
+    };
+    const seen = await shell.run(job);
+    await shell.forget(job);
+    if (seen.exitCode === 0) return;
+    if (!isEarly && ++failures >= check.retries) {
+      throw new CoppiceError('SetupFailed', `The health check failed ${failures} time(s): ${observationText(seen)}`);
+    }
+    await sleep(1000 * (isEarly ? check.startIntervalSeconds : check.intervalSeconds));
+  }
+}
