@@ -1,4 +1,4 @@
-/** `TEST_DOCKERFILES=100 npm test -- <this file>` is the whole comparison. */
+/** The whole comparison takes hours under emulation: `TEST_DOCKERFILES=100 npm test -- <this file> --test-timeout=21600000`. */
 import assert from 'node:assert/strict';
 import { rmSync, writeFileSync } from 'node:fs';
 import { join } from 'node:path';
@@ -77,6 +77,7 @@ test(`${wanted} generated Dockerfiles give the files, owners, modes, variables, 
   const different = [];
   // Each side has a processor, so Docker judges one Dockerfile while the next is built here.
   let judging;
+  let same = 0;
   for (const text of generateDockerfiles(seed, 3 * wanted + 10)) {
     if (counts.built === wanted) break;
     const ours = await byQuickBuilder(text);
@@ -84,7 +85,7 @@ test(`${wanted} generated Dockerfiles give the files, owners, modes, variables, 
     if (ours === undefined) continue;
     await judging;
     judging = byDocker(text).then((theirs) => {
-      if (ours === theirs) return;
+      if (ours === theirs) return console.log(`Same as Docker: ${++same}`);
       const only = (a, b) => a.split('\n').filter((line) => !b.split('\n').includes(line));
       different.push({ text, ours: only(ours, theirs), theirs: only(theirs, ours) });
       console.error(different.at(-1));
