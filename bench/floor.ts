@@ -45,7 +45,7 @@ export class BareVm {
     const folder = join('/run/coppice', `bench-${this.#id}`);
     mkdirSync(folder, { recursive: true });
     this.#handle = { folder, size: files.machine, dumpFile: join(folder, 'dump') };
-    this.#doors = this.#cgroups.create(this.#id, files.machine);
+    this.#doors = this.#cgroups.create(this.#id, files.machine, this.#driver.platform);
   }
 
   get pid(): number {

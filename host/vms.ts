@@ -116,7 +116,7 @@ export class Vms {
   }
 
   #confine(vmId: string, size: Size, slot: Slot): Confinement {
-    return { cgroups: this.cgroups.create(vmId, size), network: slot.path };
+    return { cgroups: this.cgroups.create(vmId, size, this.driver.platform), network: slot.path };
   }
 
   boot(vmId: string, size: Size, slot: Slot, diskFile: string): Promise<void> {

@@ -2,7 +2,8 @@
 import { existsSync, mkdirSync, readdirSync, readFileSync, rmdirSync, statSync, writeFileSync } from 'node:fs';
 import { join, relative } from 'node:path';
 import { CoppiceError, errnoOf, messageOf } from '../../domain/errors.js';
-import type { Size } from '../../domain/machine.js';
+import type { Platform, Size } from '../../domain/machine.js';
+import { codeCacheMb } from './code-cache.js';
 
 const controllers = ['cpu', 'memory', 'pids'] as const;
 type Controller = (typeof controllers)[number];
@@ -11,20 +12,27 @@ const periodUs = 100_000;
 /** For the VMM's own threads, beside the guest's processors. */
 const spareCpus = 0.5;
 const spareThreads = 128;
-/** The VMM's own heap, and QEMU's translated code. Page tables grow with the guest. */
+/** The VMM's own heap. Page tables grow with the guest. */
 const spareMemoryMb = 384;
 const staleAfterMs = 60_000;
 
-export function limitsOf({ cpuCount, memoryMb }: Size) {
+interface Limits {
+  readonly quotaUs: number;
+  readonly memoryBytes: number;
+  readonly threads: number;
+}
+
+export function limitsOf({ cpuCount, memoryMb }: Size, { cpu }: Platform): Limits {
+  const codeMb = cpu === 'emulated' ? codeCacheMb(memoryMb) : 0;
   return {
     quotaUs: (cpuCount + spareCpus) * periodUs,
-    memoryBytes: (memoryMb + spareMemoryMb + Math.ceil(memoryMb / 64)) * 2 ** 20,
+    memoryBytes: (memoryMb + codeMb + spareMemoryMb + Math.ceil(memoryMb / 64)) * 2 ** 20,
     threads: cpuCount + spareThreads,
   };
 }
 
-function settingsOf(controller: Controller, version: 1 | 2, size: Size): Record<string, number | string> {
-  const { quotaUs, memoryBytes, threads } = limitsOf(size);
+function settingsOf(controller: Controller, version: 1 | 2, limits: Limits): Record<string, number | string> {
+  const { quotaUs, memoryBytes, threads } = limits;
   if (controller === 'pids') return { 'pids.max': threads };
   if (controller === 'memory') return { [version === 2 ? 'memory.max' : 'memory.limit_in_bytes']: memoryBytes };
   return version === 2 ? { 'cpu.max': `${quotaUs} ${periodUs}` } : { 'cpu.cfs_quota_us': quotaUs };
@@ -87,10 +95,10 @@ export class Cgroups {
   });
 
   /** Returns the files through which a process joins. */
-  create(vmId: string, size: Size): string[] {
+  create(vmId: string, size: Size, platform: Platform): string[] {
     const doors = this.#parents.map(({ controller, version, path }) => {
       mkdirSync(join(path, vmId), { recursive: true });
-      for (const [name, value] of Object.entries(settingsOf(controller, version, size))) {
+      for (const [name, value] of Object.entries(settingsOf(controller, version, limitsOf(size, platform)))) {
         this.#set(join(path, vmId, name), String(value));
       }
       // Moving one thread takes no global lock, and so does not wait for every processor.

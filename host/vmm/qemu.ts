@@ -8,6 +8,7 @@ import { addon, nativeBuildDirectory } from '../../native/addon.js';
 import type { Attachment } from '../../storage/daemon/protocol.js';
 import { pagesPerMb } from '../../storage/page-map.js';
 import { guestMac } from '../network/addresses.js';
+import { codeCacheMb } from './code-cache.js';
 import {
   type BootFiles,
   commonKernelArguments,
@@ -71,7 +72,7 @@ export class QemuDriver implements VmmDriver {
   #options({ size }: VmHandle, sharesMemory: boolean): string[] {
     const options: [string, string][] = [
       ['-M', 'microvm,memory-backend=ram,rtc=on'],
-      ['-accel', this.#isEmulated ? 'tcg,thread=single,tb-size=128' : 'kvm'],
+      ['-accel', this.#isEmulated ? `tcg,thread=single,tb-size=${codeCacheMb(size.memoryMb)}` : 'kvm'],
       ['-cpu', this.#isEmulated ? emulatedCpu : 'host'],
       ['-smp', String(size.cpuCount)],
       ['-m', `${size.memoryMb}M`],

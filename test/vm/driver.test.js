@@ -109,7 +109,7 @@ test('a VMM has a user, a root, a network, a filter and limits of its own', asyn
       memoryBytes: setting('memory.max', 'memory.limit_in_bytes'),
       threads: setting('pids.max'),
     },
-    limitsOf(template.machine),
+    limitsOf(template.machine, host.vms.driver.platform),
   );
 
   // As a VMM that had been taken over might.
