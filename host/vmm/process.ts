@@ -51,7 +51,7 @@ export function startVmm(folder: string, command: readonly string[], variables: 
   }
   // QEMU exits with 0 when it is asked to. Only on this stream can the guest not say so in its place.
   const asked = { toEnd: false };
-  child.stderr?.on('data', (data: Buffer) => (asked.toEnd ||= data.includes('terminating on signal')));
+  child.stderr.on('data', (data: Buffer) => (asked.toEnd ||= data.includes('terminating on signal')));
   child.on('error', ignore).unref();
   child.once('close', (status, signal) => {
     if (signal || asked.toEnd) tail += `The VMM was ended by ${signal ?? 'a signal'}.`;

@@ -21,7 +21,8 @@ export async function stepScenario(coppice) {
 
   const late = await episode.step({ command: 'echo begun; timeout 600 sleep 701', timeoutSeconds: 10 });
   assert.deepEqual([late.output, late.timedOut], ['begun\n', true]);
-  await expect('kind 12; echo $PWD $kept; pgrep -ax sleep | cut -d" " -f3', 'number\n/tmp yes\n700\n');
+  await expect('echo $PWD $kept; pgrep -ax sleep | cut -d" " -f3', '/tmp yes\n700\n');
+  await expect('shopt -s extglob; kind 12', 'number\n');
 
   await expect('exec 3> note; (exit 5) & job=$!', '');
   const [branch] = await episode.branch(1);

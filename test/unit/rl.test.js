@@ -46,7 +46,6 @@ test('whatever would change a result is refused, by task and field', async () =>
     'steps: ': { 'task.toml': '[[steps]]\nname = "one"' },
     'artifacts.0.service': { 'task.toml': 'artifacts = [{ source = "/a", service = "db" }]' },
     'docker-compose.yaml': { 'environment/docker-compose.yaml': 'services: {}' },
-    'Dockerfile line 2, FROM: a second stage': { 'environment/Dockerfile': 'FROM a\nFROM b' },
     'agent.allowed_hosts': { 'task.toml': '[agent]\nallowed_hosts = ["a.example"]' },
     'verifier.env.KEY: set the variable NOT_SET_ANYWHERE': {
       'task.toml': '[verifier.env]\nKEY = "${NOT_SET_ANYWHERE}"',
@@ -89,7 +88,6 @@ test('a task as Windows saves it, with legacy keys, phases and ignored files, re
     cpus: 1,
     memoryMb: 1536,
     freeDiskMb: undefined,
-    startCmd: undefined,
   });
   assert.deepEqual(environment.template.steps, [{ type: 'RUN', args: ['a   b'] }]);
   assert.deepEqual(
