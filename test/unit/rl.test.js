@@ -89,7 +89,9 @@ test('a task as Windows saves it, with legacy keys, phases and ignored files, re
     memoryMb: 1536,
     freeDiskMb: undefined,
   });
-  assert.deepEqual(environment.template.plan.steps, [{ type: 'RUN', args: ['a   b'] }]);
+  assert.deepEqual(environment.template.plan.steps, [
+    { type: 'RUN', args: ['/bin/sh', '-c', 'a   b'], archive: undefined },
+  ]);
   assert.deepEqual(
     [agent.user, agent.network, verifier.network],
     ['1000', { ...cutOff, allowOut: ['pypi.org'] }, cutOff],
