@@ -56,7 +56,8 @@ test('the next step works, whatever a step did to its shell', async (t) => {
     ['echo before; exec >&- 2>&-; exit 4', 'before\n', 4],
     ['echo "open', 'bash: line 1: unexpected EOF while looking for matching `"\'\n', 2],
     ['fi', "bash: line 1: syntax error near unexpected token `fi'\nbash: line 1: `fi'\n", 2],
-    ['exec 3>&2 2> /dev/null\n[[ a b ]]', '', 2],
+    // As a script does, bash 5.2 keeps the last status for this kind of bad syntax.
+    ['exec 3>&2 2> /dev/null\n[[ a b ]]', '', 0],
     ['set -eu; false; echo never', '', 1],
   ]) {
     await expect(command, output, exitCode);
