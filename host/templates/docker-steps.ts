@@ -51,24 +51,29 @@ export function applySetting(settings: Settings, type: StepType, args: readonly 
   return { ...settings, [field]: { ...settings[field], ...Object.fromEntries(pairs) } };
 }
 
-/** For files, a number alone names the group too. */
-async function ownerOf({ guest }: Shell, name: string): Promise<GuestUser> {
-  const owner = await guest.files.findUser(/^\d+$/.test(name) ? `${name}:${name}` : name).catch(ignore);
-  if (!owner) throw needsBuildKit('An owner that has no account');
-  return owner;
+async function accountOf({ guest }: Shell, name: string): Promise<GuestUser> {
+  const account = await guest.files.findUser(name).catch(ignore);
+  if (!account) throw needsBuildKit('An owner that has no account');
+  return account;
 }
 
-/** Returns whether it had to be made. */
-export async function ensureDockerFolder(shell: Shell, path: string, userName?: string): Promise<boolean> {
+/** For files, a number alone names the group too. */
+const ownerOf = (shell: Shell, name: string): Promise<GuestUser> =>
+  accountOf(shell, /^\d+$/.test(name) ? `${name}:${name}` : name);
+
+/** Returns whether it had to be made. A step names the owner; a container's runtime leaves the folder to root. */
+export async function ensureDockerFolder(
+  shell: Shell,
+  path: string,
+  findOwner?: () => Promise<GuestUser>,
+): Promise<boolean> {
   const { files } = shell.guest;
   if (path === '' || isDirectory((await files.stat(path).catch(ignore))?.targetMode ?? 0)) return false;
-  await files
-    .makeDirectory(path, userName === undefined ? root : await ownerOf(shell, userName))
-    .catch((error: unknown) => {
-      if (!isGuestError(error)) throw error;
-      if (userName !== undefined) throw needsBuildKit('A WORKDIR that cannot be made');
-      throw new CoppiceError('BadRequest', `failed to make the folder '${shortened(path)}': ${error.message}`);
-    });
+  await files.makeDirectory(path, (await findOwner?.()) ?? root).catch((error: unknown) => {
+    if (!isGuestError(error)) throw error;
+    if (findOwner) throw needsBuildKit('A WORKDIR that cannot be made');
+    throw new CoppiceError('BadRequest', `failed to make the folder '${shortened(path)}': ${error.message}`);
+  });
   return true;
 }
 
@@ -81,7 +86,8 @@ export async function applyDockerStep(
 ): Promise<StepOutcome> {
   const environment = variablesOf(settings);
   if (type === 'RUN') {
-    await Promise.all([ensureDockerFolder(shell, settings.workdir), writeNetworkFiles(shell)]);
+    const findOwner = (): Promise<GuestUser> => accountOf(shell, settings.user);
+    await Promise.all([ensureDockerFolder(shell, settings.workdir, findOwner), writeNetworkFiles(shell)]);
     const failure = await shell.attempt(args, { ...settings, environment }, { isIsolated: true });
     if (failure !== undefined) throw commandFailed(commandLineOf(args), failure);
     return { settings, hasChangedGuest: true };
@@ -91,7 +97,7 @@ export async function applyDockerStep(
   if (path === '' || /(^|\/)\.\.(\/|$)|.\/\.$/.test(path)) throw needsBuildKit('A path that is empty or has dots');
   const absolute = posix.resolve(settings.workdir || (await ownerOf(shell, settings.user)).home, path);
   if (type === 'WORKDIR') {
-    const hasChangedGuest = await ensureDockerFolder(shell, absolute, settings.user);
+    const hasChangedGuest = await ensureDockerFolder(shell, absolute, () => ownerOf(shell, settings.user));
     return { settings: { ...settings, workdir: absolute }, hasChangedGuest };
   }
 

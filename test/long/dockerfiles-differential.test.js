@@ -68,7 +68,7 @@ async function byDocker(text) {
   await docker.put('/Dockerfile', text);
   const flags = Object.entries(buildArguments).map((pair) => `--build-arg ${quoted(pair.join('='))}`);
   const run = (script, more = '') => `docker run --rm --network=host ${more} built /bin/bash -l -c ${quoted(script)}`;
-  return docker.sh(`docker build -q --network=host ${flags.join(' ')} -f /Dockerfile -t built /context >&2 ||
+  return docker.sh(`docker build -q --network=host ${flags.join(' ')} -f /Dockerfile -t built /context &> /build.log ||
     { echo ${failed}; exit; }; ${run(showSelf)} && ${run(listFiles, '--user 0 --workdir /')}`);
 }
 
@@ -84,11 +84,11 @@ test(`${wanted} generated Dockerfiles give the files, owners, modes, variables, 
     counts[ours === undefined ? 'left to BuildKit' : ours === failed ? 'failed in both' : 'built']++;
     if (ours === undefined) continue;
     await judging;
-    judging = byDocker(text).then((theirs) => {
+    judging = byDocker(text).then(async (theirs) => {
       if (ours === theirs) return console.log(`Same as Docker: ${++same}`);
       const only = (a, b) => a.split('\n').filter((line) => !b.split('\n').includes(line));
       different.push({ text, ours: only(ours, theirs), theirs: only(theirs, ours) });
-      console.error(different.at(-1));
+      console.error(different.at(-1), await docker.sh('tail /build.log'));
     });
   }
   await judging;
