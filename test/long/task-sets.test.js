@@ -11,7 +11,7 @@ import { until } from '../support/wait.js';
 
 let local, coppice;
 before(async () => {
-  local = await Local.start();
+  local = await Local.start({ COPPICE_IMAGE_MAP: 'nonesuch=template:absent' });
   coppice = rlClient(local);
 });
 after(() => local?.destroy());
@@ -44,7 +44,7 @@ test('with its client gone, a rollout builds each template once, and a bad build
     'd-good': { 'tests/test.sh': scoring(intact.join(' && ')), 'tests/data.sh': 'a\r\n' },
     'e-good-too': {},
     'f-refused': { 'task.toml': '[environment]\ngpus = 1' },
-    'g-unknown-image': { 'environment/Dockerfile': 'FROM localhost/coppice/nonesuch\n' },
+    'g-unknown-image': { 'environment/Dockerfile': 'FROM nonesuch\n' },
   });
   symlinkSync('data.sh', join(set, 'd-good/tests/link'));
   chmodSync(join(set, 'd-good/tests/data.sh'), 0o600);
