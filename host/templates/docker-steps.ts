@@ -12,6 +12,8 @@ import { commandFailed, type Shell, shortened } from './shell.js';
 import { asTar, type Settings, type StepOutcome, titleOf } from './steps.js';
 import { readScript } from './tools.js';
 
+const setGroupId = 0o2000;
+
 const needsBuildKit = (what: string): CoppiceError => new CoppiceError('NeedsBuildKit', `${what} needs BuildKit`);
 
 /** RUN has a program and its arguments. COPY has a destination, an owner, a mode and its sources. */
@@ -98,6 +100,9 @@ export async function applyDockerStep(
   const absolute = posix.resolve(settings.workdir || (await ownerOf(shell, settings.user)).home, path);
   if (type === 'WORKDIR') {
     const hasChangedGuest = await ensureDockerFolder(shell, absolute, () => ownerOf(shell, settings.user));
+    // Such a folder keeps its parent's group only if no USER was ever named, and settings say `root` either way.
+    if (hasChangedGuest && settings.user === 'root' && (await shell.guest.files.stat(absolute)).mode & setGroupId)
+      throw needsBuildKit('A WORKDIR in a set-group-id folder');
     return { settings: { ...settings, workdir: absolute }, hasChangedGuest };
   }
 

@@ -96,6 +96,20 @@ test(`${wanted} generated Dockerfiles give the files, owners, modes, variables, 
   assert.deepEqual([different, counts.built], [[], wanted]);
 });
 
+test('a folder that a step makes has the owner that Docker gives it', async () => {
+  const [leftToBuildKit, ...texts] = [
+    'WORKDIR /shared/in',
+    'USER web\nWORKDIR /shared/in',
+    'WORKDIR /srv/gone/too\nRUN rm -r /srv/gone\nUSER 1000\nRUN touch mine',
+  ].map((lines) => `FROM generated\n${lines}\n`);
+  assert.equal(await byQuickBuilder(leftToBuildKit), undefined);
+  for (const text of texts) {
+    const [ours, theirs] = await Promise.all([byQuickBuilder(text), byDocker(text)]);
+    assert.equal(ours, theirs);
+    assert.notEqual(ours, failed);
+  }
+});
+
 test("a task's guest has the devices, mounts and limits of a container", async () => {
   const text = 'FROM generated\n';
   await Promise.all([byQuickBuilder(text), byDocker(text)]);
