@@ -1,6 +1,6 @@
 import { setTimeout as sleep } from 'node:timers/promises';
 import { Turns } from '../../domain/async.js';
-import { buildLimits, type Stage, type StageCall } from '../../domain/build.js';
+import { buildLimits, type Stage, type StageCall, stageSchema } from '../../domain/build.js';
 import type { Keys } from '../../domain/keys.js';
 import type { SnapshotRef } from '../../domain/machine.js';
 import type { Catalog } from '../../storage/catalog/catalog.js';
@@ -63,7 +63,8 @@ export class StageCache {
         return found.stage;
       }
       job.log.say(title);
-      const stage = await make();
+      // Its fields get the order of one that is read back, since they go into the keys of later stages.
+      const stage = stageSchema.parse(await make());
       const { snapshotId } = stage.snapshot;
       try {
         await catalog.stepCache.put(key, stage, job.buildId);
