@@ -17,7 +17,7 @@ import { findImage, type FoundImage } from './image-source.js';
 import { guardingDisk, type Workplace } from './programs.js';
 import type { Shell } from './shell.js';
 import type { CacheParts, StageCache, StageJob } from './stage-cache.js';
-import { checkSettings, ensureFolder, ensureUser } from './steps.js';
+import { checkSettings, ensureFolder, ensureUser, findUser } from './steps.js';
 import { scriptsVersion } from './tools.js';
 
 export interface BaseParts extends BuildVmParts, CacheParts {
@@ -48,7 +48,7 @@ export async function prepareSandbox(
 ): Promise<void> {
   await shell.prepare();
   if (user) await ensureUser(shell, user);
-  if (workdir) await ensureFolder(shell, workdir, user || 'user');
+  await ensureFolder(shell, workdir, () => findUser(shell, user || 'user'));
 }
 
 /** The first stage of a build: a booted image, or a template. */

@@ -8,12 +8,12 @@ import { Bases, type GuestSize, prepareSandbox, type Shape } from './bases.js';
 import { BuildVms } from './build-vms.js';
 import { BuildKit, type BuildKitParts } from './buildkit.js';
 import { prepareForTask, sealRunSettings, unsealRunSettings } from './container.js';
-import { applyDockerStep, applySetting, checkInherited, dockerTitleOf, ensureDockerFolder } from './docker-steps.js';
+import { applyDockerStep, applySetting, checkInherited, dockerTitleOf } from './docker-steps.js';
 import { entrypointOf, noRunSettings, type RunSettings } from './image-config.js';
 import { checkFreeDisk, type Launch, launch } from './launch.js';
 import { StepLog } from './log.js';
 import { StageCache, type StageJob } from './stage-cache.js';
-import { applyStep, checkSettings, type Settings, titleOf } from './steps.js';
+import { applyStep, checkSettings, ensureFolder, type Settings, titleOf } from './steps.js';
 
 export interface BuilderParts extends BuildKitParts {
   /** The least that a Dockerfile's steps get. Under Docker too, a container's limits do not bind its build. */
@@ -114,12 +114,11 @@ export class Builder {
         const snapshot = await this.#vms.run(origin, machine, job, async (shell) => {
           if (isTask) {
             await prepareForTask(shell);
-            await ensureDockerFolder(shell, workdir);
+            await ensureFolder(shell, workdir);
             // With no login profile, which a task may have given things to do.
             await shell.require('start a shell', ['/bin/bash', '-c', 'true'], context);
           } else if (docker) await prepareSandbox(shell, context);
-          for (const path of docker ? runSettings.volumes : [])
-            await ensureDockerFolder(shell, posix.resolve('/', path));
+          for (const path of docker ? runSettings.volumes : []) await ensureFolder(shell, posix.resolve('/', path));
           await checkFreeDisk(shell, minFreeDiskMb, job);
           if (!isTask || hasLaunch) await launch(shell, context, commands, job);
           return 'changed';

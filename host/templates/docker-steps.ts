@@ -4,12 +4,11 @@ import { ignore } from '../../domain/async.js';
 import type { Stage, StepType } from '../../domain/build.js';
 import { CoppiceError } from '../../domain/errors.js';
 import { expand } from '../../domain/expand.js';
-import { isGuestError } from '../guest/agent.js';
-import { defaultPath, root } from '../guest/conventions.js';
-import { type GuestUser, isDirectory } from '../guest/files.js';
+import { defaultPath } from '../guest/conventions.js';
+import type { GuestUser } from '../guest/files.js';
 import { withBusybox, writeNetworkFiles } from './container.js';
 import { commandFailed, type Shell, shortened } from './shell.js';
-import { asTar, type Settings, type StepOutcome, titleOf } from './steps.js';
+import { asTar, ensureFolder, type Settings, type StepOutcome, titleOf } from './steps.js';
 import { readScript } from './tools.js';
 
 const setGroupId = 0o2000;
@@ -63,21 +62,8 @@ async function accountOf({ guest }: Shell, name: string): Promise<GuestUser> {
 const ownerOf = (shell: Shell, name: string): Promise<GuestUser> =>
   accountOf(shell, /^\d+$/.test(name) ? `${name}:${name}` : name);
 
-/** Returns whether it had to be made. A step names the owner; a container's runtime leaves the folder to root. */
-export async function ensureDockerFolder(
-  shell: Shell,
-  path: string,
-  findOwner?: () => Promise<GuestUser>,
-): Promise<boolean> {
-  const { files } = shell.guest;
-  if (path === '' || isDirectory((await files.stat(path).catch(ignore))?.targetMode ?? 0)) return false;
-  await files.makeDirectory(path, (await findOwner?.()) ?? root).catch((error: unknown) => {
-    if (!isGuestError(error)) throw error;
-    if (findOwner) throw needsBuildKit('A WORKDIR that cannot be made');
-    throw new CoppiceError('BadRequest', `failed to make the folder '${shortened(path)}': ${error.message}`);
-  });
-  return true;
-}
+const ensureWorkdir = (shell: Shell, path: string, findOwner: () => Promise<GuestUser>): Promise<boolean> =>
+  ensureFolder(shell, path, findOwner, needsBuildKit('A WORKDIR that cannot be made'));
 
 export async function applyDockerStep(
   shell: Shell,
@@ -89,7 +75,7 @@ export async function applyDockerStep(
   const environment = variablesOf(settings);
   if (type === 'RUN') {
     const findOwner = (): Promise<GuestUser> => accountOf(shell, settings.user);
-    await Promise.all([ensureDockerFolder(shell, settings.workdir, findOwner), writeNetworkFiles(shell)]);
+    await Promise.all([ensureWorkdir(shell, settings.workdir, findOwner), writeNetworkFiles(shell)]);
     const failure = await shell.attempt(args, { ...settings, environment }, { isIsolated: true });
     if (failure !== undefined) throw commandFailed(commandLineOf(args), failure);
     return { settings, hasChangedGuest: true };
@@ -99,7 +85,7 @@ export async function applyDockerStep(
   if (path === '' || /(^|\/)\.\.(\/|$)|.\/\.$/.test(path)) throw needsBuildKit('A path that is empty or has dots');
   const absolute = posix.resolve(settings.workdir || (await ownerOf(shell, settings.user)).home, path);
   if (type === 'WORKDIR') {
-    const hasChangedGuest = await ensureDockerFolder(shell, absolute, () => ownerOf(shell, settings.user));
+    const hasChangedGuest = await ensureWorkdir(shell, absolute, () => ownerOf(shell, settings.user));
     // Such a folder keeps its parent's group only if no USER was ever named, and settings say `root` either way.
     if (hasChangedGuest && settings.user === 'root' && (await shell.guest.files.stat(absolute)).mode & setGroupId)
       throw needsBuildKit('A WORKDIR in a set-group-id folder');

@@ -8,7 +8,7 @@ import { CoppiceError, errnoOf, hasType, messageOf } from '../../domain/errors.j
 import { expand } from '../../domain/expand.js';
 import { limits } from '../../domain/limits.js';
 import { isGuestError } from '../guest/agent.js';
-import { defaultPath } from '../guest/conventions.js';
+import { defaultPath, root } from '../guest/conventions.js';
 import { type GuestUser, isDirectory } from '../guest/files.js';
 import { type Context, type Shell, shortened } from './shell.js';
 
@@ -40,23 +40,25 @@ export function checkSettings({ user, workdir, environment, buildArguments }: Se
   }
 }
 
-async function findUser({ guest }: Shell, name: string): Promise<GuestUser> {
+export async function findUser({ guest }: Shell, name: string): Promise<GuestUser> {
   return guest.files.findUser(name).catch((error: unknown) => {
     throw hasType(error, 'Unauthorized') ? new CoppiceError('BadRequest', messageOf(error)) : error;
   });
 }
 
-/** Returns whether it had to be made. */
-export async function ensureFolder(shell: Shell, path: string, userName: string): Promise<boolean> {
-  const { files } = shell.guest;
-  try {
-    if (isDirectory((await files.stat(path).catch(ignore))?.targetMode ?? 0)) return false;
-    await files.makeDirectory(path, await findUser(shell, userName));
-    return true;
-  } catch (error) {
+/** Returns whether it had to be made. `failure` replaces the usual error for a folder that the guest refuses. */
+export async function ensureFolder(
+  { guest: { files } }: Shell,
+  path: string,
+  findOwner = (): Promise<GuestUser> => Promise.resolve(root),
+  failure?: CoppiceError,
+): Promise<boolean> {
+  if (path === '' || isDirectory((await files.stat(path).catch(ignore))?.targetMode ?? 0)) return false;
+  await files.makeDirectory(path, await findOwner()).catch((error: unknown) => {
     if (!isGuestError(error)) throw error;
-    throw new CoppiceError('BadRequest', `failed to make the folder '${shortened(path)}': ${error.message}`);
-  }
+    throw failure ?? new CoppiceError('BadRequest', `failed to make the folder '${shortened(path)}': ${error.message}`);
+  });
+  return true;
 }
 
 /** Returns whether it had to be made. */
@@ -129,7 +131,8 @@ export async function applyStep(
     }
     case 'WORKDIR': {
       const workdir = absolute(first);
-      return { settings: { ...settings, workdir }, hasChangedGuest: await ensureFolder(shell, workdir, settings.user) };
+      const hasChangedGuest = await ensureFolder(shell, workdir, () => findUser(shell, settings.user));
+      return { settings: { ...settings, workdir }, hasChangedGuest };
     }
     case 'USER': {
       const user = expanded(first);
