@@ -18,6 +18,7 @@ export const errorTable = {
   Busy: { status: 429, retryable: true },
   Internal: { status: 500, retryable: false },
   Corrupt: { status: 500, retryable: false },
+  StoreRefused: { status: 500, retryable: false },
   VmFailed: { status: 500, retryable: false },
   VmLost: { status: 500, retryable: false },
   HostLost: { status: 500, retryable: false },
