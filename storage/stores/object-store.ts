@@ -12,7 +12,7 @@ export interface Listed {
 /** The most that is ever read in one piece, whatever the store claims an object holds. */
 export const maxObjectBytes = 64 << 20;
 
-/** A bucket or a folder. A failure of the store itself is an `Unavailable` error. */
+/** A bucket or a folder. An outage is an `Unavailable` error, and what no retry can cure is `StoreRefused`. */
 export interface ObjectStore {
   get(key: string): Promise<StoredObject | undefined>;
   /** Gives fewer bytes where the object ends. */

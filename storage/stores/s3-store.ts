@@ -29,6 +29,25 @@ const statusOf = (error: unknown): number | undefined =>
 const isNamed = (error: unknown, name: string): boolean => error instanceof S3ServiceException && error.name === name;
 const isMissingKey = (error: unknown): boolean => isNamed(error, 'NoSuchKey');
 
+const refusingStatuses = [301, 401, 403, 405, 501];
+const refusingNames = [
+  'NoSuchBucket',
+  'InvalidBucketName',
+  'AuthorizationHeaderMalformed',
+  'IllegalLocationConstraintException',
+  'InvalidRegion',
+  'InvalidToken',
+  'ExpiredToken',
+];
+
+/** Whether only an operator can cure it. Credentials that were found before may come from a service that is away. */
+function isRefusal(error: unknown, hasWorked: boolean): error is Error {
+  if (error instanceof Error && error.name === 'CredentialsProviderError') return !hasWorked;
+  // The SDK corrects its clock by that answer.
+  if (isNamed(error, 'RequestTimeTooSkewed')) return false;
+  return refusingStatuses.includes(statusOf(error) ?? 0) || refusingNames.some((name) => isNamed(error, name));
+}
+
 /** Credentials come from the AWS SDK's usual places. */
 export class S3Store implements ObjectStore {
   readonly #client: S3Client;
@@ -71,6 +90,10 @@ export class S3Store implements ObjectStore {
       this.#hasSeenBucket = true;
       return value;
     } catch (error) {
+      if (isRefusal(error, this.#hasSeenBucket)) {
+        const cause = `${error.name}: ${error.message}`;
+        throw new CoppiceError('StoreRefused', `The object store refused (bucket ${this.options.bucket}): ${cause}`);
+      }
       const cause = abortSignal.aborted ? 'it did not answer in time' : messageOf(error) || errnoOf(error);
       throw new CoppiceError('Unavailable', `The object store failed (bucket ${this.options.bucket}): ${cause ?? ''}`);
     }
@@ -137,7 +160,7 @@ export class S3Store implements ObjectStore {
       (await this.#putIf(key, Buffer.from('third'), `"${'0'.repeat(32)}"`));
     await this.delete(key);
     if (overwritten) {
-      throw new CoppiceError('Unavailable', 'The object store ignores If-Match or If-None-Match, which Coppice needs');
+      throw new CoppiceError('StoreRefused', 'The object store ignores If-Match or If-None-Match, which Coppice needs');
     }
   }
 
