@@ -3,12 +3,16 @@ import { z } from 'zod';
 export const idSchema = z.string().regex(/^[a-z0-9]{1,64}$/);
 export const hostIdSchema = z.string().regex(/^[a-z0-9][a-z0-9.-]{0,62}$/, 'must be lowercase letters, digits, . or -');
 
-/** What a host must have, exactly, to restore a snapshot. */
+/** What a host has, or what a snapshot was taken on. */
 export const platformSchema = z.object({
   driver: z.enum(['firecracker', 'qemu']),
   vmmVersion: z.string(),
   /** `emulated`, or the processor's vendor, family and model. */
   cpu: z.string(),
+  /** The processor's. Skylake and Cascade Lake differ in nothing else. Absent under emulation, and in old records. */
+  stepping: z.string().optional(),
+  /** The series, such as `6.1`, whose KVM shaped the saved state. Absent likewise. */
+  hostKernel: z.string().optional(),
 });
 export type Platform = z.infer<typeof platformSchema>;
 
@@ -39,5 +43,22 @@ export type SnapshotRef = z.infer<typeof snapshotRefSchema>;
 export const durabilitySchema = z.enum(['held', 'local', 'durable']);
 export type Durability = z.infer<typeof durabilitySchema>;
 
-export const describePlatform = ({ driver, vmmVersion, cpu }: Platform): string => `${driver} ${vmmVersion} (${cpu})`;
-export const samePlatform = (a: Platform, b: Platform): boolean => describePlatform(a) === describePlatform(b);
+export function describePlatform({ driver, vmmVersion, cpu, stepping, hostKernel }: Platform): string {
+  const details = [cpu, stepping && `stepping ${stepping}`, hostKernel && `Linux ${hostKernel}`];
+  return `${driver} ${vmmVersion} (${details.filter(Boolean).join(', ')})`;
+}
+
+/** In all but stepping and kernel. To ask where a snapshot may go, use `canRestore`. */
+export const samePlatform = (a: Platform, b: Platform): boolean =>
+  a.driver === b.driver && a.vmmVersion === b.vmmVersion && a.cpu === b.cpu;
+
+/** What either side does not say is no obstacle, so old snapshots and hosts of an old release go on as they did. */
+export function processorAndKernelFit(host: Platform, taken: Platform): boolean {
+  if (host.stepping && taken.stepping && host.stepping !== taken.stepping) return false;
+  if (!host.hostKernel || !taken.hostKernel) return true;
+  return host.hostKernel.localeCompare(taken.hostKernel, 'en', { numeric: true }) >= 0;
+}
+
+/** Not symmetric: a newer kernel restores what an older one took, and not the reverse. */
+export const canRestore = (host: Platform, taken: Platform): boolean =>
+  samePlatform(host, taken) && processorAndKernelFit(host, taken);

@@ -4,7 +4,7 @@ import { setTimeout as sleep } from 'node:timers/promises';
 import { CoppiceError, hasType, messageOf } from '../domain/errors.js';
 import { randomId } from '../domain/keys.js';
 import { timed } from '../domain/metrics.js';
-import type { Machine, Size } from '../domain/machine.js';
+import { describePlatform, type Machine, processorAndKernelFit, type Size } from '../domain/machine.js';
 import type { Egress } from '../domain/network.js';
 import type { Ingress, Placement } from '../domain/sandbox.js';
 import type { CommandDefaults } from '../domain/template.js';
@@ -123,10 +123,21 @@ export class Vms {
     return this.driver.boot(this.handle(vmId, size), this.#confine(vmId, size, slot), this.bootFiles, diskFile);
   }
 
+  /** What to record of a snapshot that is taken here. Its template may have come from an older kernel. */
+  takenHere(machine: Machine): Machine {
+    const { stepping, hostKernel } = this.driver.platform;
+    return hostKernel === undefined ? machine : { ...machine, platform: { ...machine.platform, stepping, hostKernel } };
+  }
+
   /** Boots the disk if the snapshot has no memory. */
-  load(vmId: string, slot: Slot, attachment: Attachment): Promise<void> {
+  async load(vmId: string, slot: Slot, attachment: Attachment): Promise<void> {
     const { machine, deviceState, diskFile } = attachment;
     if (deviceState === '') return this.boot(vmId, machine, slot, diskFile);
+    // Placement knows only the platform of a sandbox's template. On this type of error it tries another host.
+    if (!processorAndKernelFit(this.driver.platform, machine.platform)) {
+      const [here, there] = [this.driver.platform, machine.platform].map(describePlatform);
+      throw new CoppiceError('HostFull', `A host with ${here} cannot restore a snapshot taken on ${there}`);
+    }
     return this.driver.restore(this.handle(vmId, machine), this.#confine(vmId, machine, slot), attachment);
   }
 

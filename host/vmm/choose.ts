@@ -1,5 +1,6 @@
 import { execFileSync } from 'node:child_process';
 import { accessSync, closeSync, constants, existsSync, openSync, readFileSync } from 'node:fs';
+import { release } from 'node:os';
 import { basename, delimiter, dirname, join } from 'node:path';
 import type { Config } from '../../domain/config.js';
 import { CoppiceError, errnoOf } from '../../domain/errors.js';
@@ -71,11 +72,14 @@ function jailerOf(firecracker: string): string {
   return jailer;
 }
 
-function processorModel(): string {
-  const info = readFileSync('/proc/cpuinfo', 'utf8');
-  return ['vendor_id', 'cpu family', 'model']
-    .map((key) => new RegExp(`^${key}\\s*: (.*)`, 'm').exec(info)?.[1])
-    .join('/');
+/** What KVM lets a guest see of its host, from the text of /proc/cpuinfo and the kernel's release. */
+export function hardwareOf(cpuInfo: string, kernelRelease: string): Omit<Platform, 'driver' | 'vmmVersion'> {
+  const field = (key: string) => new RegExp(`^${key}\\s*: (.*)`, 'm').exec(cpuInfo)?.[1];
+  return {
+    cpu: ['vendor_id', 'cpu family', 'model'].map(field).join('/'),
+    stepping: /^\d+$/.exec(field('stepping') ?? '')?.[0],
+    hostKernel: /^\d+\.\d+/.exec(kernelRelease)?.[0],
+  };
 }
 
 function versionOf(program: string, pattern: RegExp): string {
@@ -86,18 +90,18 @@ function versionOf(program: string, pattern: RegExp): string {
 
 export function createDriver(config: Config): VmmDriver {
   const { driver, usesKvm } = chooseDriver(config.vmm);
-  const cpu = usesKvm ? processorModel() : 'emulated';
+  const hardware = usesKvm ? hardwareOf(readFileSync('/proc/cpuinfo', 'utf8'), release()) : { cpu: 'emulated' };
   const waitMs = Math.round(vmmWaitMs * config.timeScale);
   if (driver === 'qemu') {
     // Device state is stable within a series, so a security update strands no snapshot.
     const program = findOnPath(qemuProgram) ?? qemuProgram;
-    return new QemuDriver({ driver, cpu, vmmVersion: versionOf(program, /version (\d+\.\d+)/) }, program, waitMs);
+    return new QemuDriver({ driver, ...hardware, vmmVersion: versionOf(program, /version (\d+\.\d+)/) }, program, waitMs);
   }
   const program = findFirecracker(config);
   if (program === undefined)
     throw new CoppiceError('BadRequest', 'Firecracker is not on PATH; set COPPICE_FIRECRACKER');
   return new FirecrackerDriver(
-    { driver, cpu, vmmVersion: versionOf(program, /v(\d+\.\d+\.\d+)/) },
+    { driver, ...hardware, vmmVersion: versionOf(program, /v(\d+\.\d+\.\d+)/) },
     program,
     jailerOf(program),
     waitMs,
