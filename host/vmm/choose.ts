@@ -95,7 +95,11 @@ export function createDriver(config: Config): VmmDriver {
   if (driver === 'qemu') {
     // Device state is stable within a series, so a security update strands no snapshot.
     const program = findOnPath(qemuProgram) ?? qemuProgram;
-    return new QemuDriver({ driver, ...hardware, vmmVersion: versionOf(program, /version (\d+\.\d+)/) }, program, waitMs);
+    return new QemuDriver(
+      { driver, ...hardware, vmmVersion: versionOf(program, /version (\d+\.\d+)/) },
+      program,
+      waitMs,
+    );
   }
   const program = findFirecracker(config);
   if (program === undefined)
