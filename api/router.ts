@@ -1,12 +1,12 @@
 import { LRUCache } from 'lru-cache';
 import { ignore, SharedWork } from '../domain/async.js';
-import { fileSignature } from '../domain/envd.js';
 import { stateOfHost } from '../domain/fleet.js';
-import { type Keys, sameSecret } from '../domain/keys.js';
+import type { Keys } from '../domain/keys.js';
 import type { SandboxRecord, SandboxSpec } from '../domain/sandbox.js';
 import type { Fleet } from '../storage/catalog/fleet.js';
 import type { HostClient } from './host-client.js';
 import type { SandboxIndex } from './sandbox-index.js';
+import { Signers } from './signers.js';
 import type { SandboxWorkflows } from './temporal/sandbox-workflows.js';
 
 const describeWaitMs = 1000;
@@ -36,14 +36,16 @@ export class Router {
   readonly #routes = new LRUCache<string, Route>({ max: 100_000 });
   readonly #wakes = new SharedWork<unknown>();
   readonly #lookups = new SharedWork<Lookup>();
+  readonly #signers: Signers;
 
   constructor(
     private readonly workflows: SandboxWorkflows,
-    private readonly index: SandboxIndex,
+    index: SandboxIndex,
     private readonly hosts: HostClient,
     private readonly fleet: Fleet,
-    private readonly keys: Keys,
+    keys: Keys,
   ) {
+    this.#signers = new Signers(index, keys);
     workflows.on('record', (record) => {
       const lookup = lookupOf(index.find(record.spec.sandboxId) ?? record);
       this.#routes.set(record.spec.sandboxId, typeof lookup !== 'string' && 'epoch' in lookup ? lookup : undefined);
@@ -76,15 +78,7 @@ export class Router {
     );
   }
 
-  /** A signed URL on a shared origin does not name its sandbox, so the signature has to. */
-  async findSigner(query: URLSearchParams, method: string | undefined): Promise<string | undefined> {
-    const signature = query.get('signature') ?? '';
-    const among = (records: SandboxRecord[]): string | undefined =>
-      records
-        .map(({ spec }) => spec.sandboxId)
-        .find((id) =>
-          sameSecret(signature, fileSignature(query, method === 'GET' ? 'read' : 'write', this.keys.envdToken(id))),
-        );
-    return among(this.index.known()) ?? among(await this.index.live());
+  findSigner(query: URLSearchParams, method: string | undefined): Promise<string | undefined> {
+    return this.#signers.find(query, method);
   }
 }

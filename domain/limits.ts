@@ -7,6 +7,15 @@ export const limits = {
   metadataBytes: 16 << 10,
   environmentBytes: 64 << 10,
   controlBodyBytes: 1 << 20,
+  jsonDepth: 100,
+  /** Temporal's 2 MiB, less room for what it adds. */
+  payloadBytes: (2 << 20) - 1024,
+  /** Of an error's message in an answer. */
+  messageLength: 4000,
+  /** Of one in a history, where it may be sealed, and so eight times as long. */
+  failureLength: 32 << 10,
+  sandboxesForUnnamedUrls: 5000,
+  signedUrlsWaiting: 256,
   pageSize: 100,
   queuedCallsPerSandbox: 256,
   idempotencyKeysPerSandbox: 64,
