@@ -6,6 +6,7 @@ import { responseForUpgrade, sendJson, serverOptions } from '../domain/http.js';
 import { sameSecret } from '../domain/keys.js';
 import { limits } from '../domain/limits.js';
 import { apiSeconds } from '../domain/metrics.js';
+import { readBodiesAsJson } from './json-body.js';
 import { destinationOf } from './proxy.js';
 import { consoleRoutes } from './routes/console.js';
 import { coppiceSandboxRoutes } from './routes/coppice-sandboxes.js';
@@ -64,13 +65,7 @@ export function createApp(services: Services, log: FastifyBaseLogger): FastifyIn
       void sendProblem(reply, { type: 'BadRequest', message: error.message }),
   });
 
-  // Clients label an empty body as JSON, and curl labels JSON as a form.
-  const parseJson = app.getDefaultJsonParser('error', 'error');
-  app.removeAllContentTypeParsers();
-  app.addContentTypeParser('*', { parseAs: 'string' }, (request, body: string, done) => {
-    if (body === '') done(null, undefined);
-    else void parseJson(request, body, done);
-  });
+  readBodiesAsJson(app);
 
   app.addHook('onRequest', (request, _reply, done) => {
     const given = request.headers['x-api-key'];

@@ -2,6 +2,7 @@ import type { FastifyReply, FastifyRequest } from 'fastify';
 import { z } from 'zod';
 import { checked as parse } from '../domain/checked.js';
 import { CoppiceError, sandboxNotFound } from '../domain/errors.js';
+import { jsonBytes } from '../domain/json.js';
 import { limits } from '../domain/limits.js';
 import { type Durability, durabilitySchema, idSchema } from '../domain/machine.js';
 import { hasEnded, type Idempotency, type SandboxRecord } from '../domain/sandbox.js';
@@ -33,7 +34,7 @@ export function stringMap(
 ) {
   return z
     .record(keySchema, valueSchema)
-    .refine((map) => Buffer.byteLength(JSON.stringify(map)) <= maxBytes, `may have at most ${maxBytes} bytes`);
+    .refine((map) => jsonBytes(map) <= maxBytes, `may have at most ${maxBytes} bytes`);
 }
 
 export function idempotencyOf({ keys }: Services, request: FastifyRequest, body: unknown): Idempotency | undefined {

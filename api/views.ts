@@ -1,8 +1,10 @@
 /** Records as clients expect them. */
 import { envdVersion } from '../domain/envd.js';
 import { errorTable, type Problem } from '../domain/errors.js';
+import { limits } from '../domain/limits.js';
 import { expiryOf, hasEnded, type SandboxRecord } from '../domain/sandbox.js';
 import { sandboxWorkflowId } from '../domain/temporal-names.js';
+import { abridged } from '../domain/text.js';
 import type { NodeView } from '../domain/views.js';
 import type { Services } from './services.js';
 
@@ -10,7 +12,11 @@ export const isoTime = (ms: number): string => new Date(ms).toISOString();
 
 export function errorView({ type, message }: Problem) {
   const entry = errorTable[type];
-  return { code: entry.status, message, ...('code' in entry && { error_code: entry.code }) };
+  return {
+    code: entry.status,
+    message: abridged(message, limits.messageLength),
+    ...('code' in entry && { error_code: entry.code }),
+  };
 }
 
 const identity = ({ spec }: SandboxRecord) => ({

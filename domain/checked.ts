@@ -1,8 +1,10 @@
 import type { z } from 'zod';
 import { CoppiceError } from './errors.js';
+import { requireShallow } from './json.js';
 
 /** An absent body is an empty one, and a null field an absent one, as generated clients send them. */
 export function checked<Schema extends z.ZodType>(schema: Schema, given: unknown): z.output<Schema> {
+  requireShallow(given);
   const isRecord = typeof given === 'object' && given !== null && !Array.isArray(given);
   const parsed = schema.safeParse(
     isRecord ? Object.fromEntries(Object.entries(given).filter(([, value]) => value !== null)) : (given ?? {}),

@@ -105,6 +105,7 @@ export function episodeRoutes(app: FastifyInstance, services: Services): void {
       method,
       url: `/coppice/v1/episodes/:id${path}`,
       bodyLimit: path === '/steps' ? rlLimits.actionBytes : undefined,
+      config: { takesModelText: path === '/steps' },
       async handler(request, reply) {
         const episodeId = idOf(request, 'Episode');
         try {

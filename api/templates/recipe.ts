@@ -14,10 +14,13 @@ import type {
 import { buildLimits, guestKinds, positional, stepTypes } from '../../domain/build.js';
 import { CoppiceError } from '../../domain/errors.js';
 import type { ImageMap } from '../../domain/image-name.js';
+import { jsonBytes } from '../../domain/json.js';
 import { parse } from '../requests.js';
 import type { Services } from '../services.js';
 
 const defaultImage = 'e2bdev/base';
+/** Half of what Temporal takes, since an activity gets the stage that the last one made as well. */
+const maxInputBytes = 1 << 20;
 
 export const hashSchema = z.string().regex(/^[\w-]{1,128}$/, 'must be up to 128 letters, digits, _ and -');
 
@@ -193,7 +196,7 @@ export async function inputOf(
   const { keys, config } = services;
   const { templateId, buildId, cpuCount, memoryMb, minFreeDiskMb } = record;
   const recipe = parse(recipeSchema, body);
-  if (Buffer.byteLength(JSON.stringify(recipe)) > buildLimits.recipeBytes) {
+  if (jsonBytes(recipe) > buildLimits.recipeBytes) {
     throw new CoppiceError('BadRequest', `A build's steps may have at most ${buildLimits.recipeBytes} bytes in all`);
   }
   const steps = await mapLimited([...recipe.steps.entries()], 8, async ([index, { type, args, filesHash, force }]) => {
@@ -214,5 +217,8 @@ export async function inputOf(
   const { startCmd: start = '', readyCmd: ready = '', force } = recipe;
   const launch = start || ready ? keys.seal({ start, ready }) : undefined;
   const base = { source, docker, fallback, cpuCount, memoryMb, minFreeDiskMb };
-  return { templateId, buildId, base, steps, viaBuildKit, launch, force, timeScale: config.timeScale };
+  const input = { templateId, buildId, base, steps, viaBuildKit, launch, force, timeScale: config.timeScale };
+  if (jsonBytes(input) <= maxInputBytes) return input;
+  const what = "A build's steps, once sealed, and the settings of the templates that it starts from";
+  throw new CoppiceError('BadRequest', `${what} may have at most ${maxInputBytes} bytes in all`);
 }

@@ -35,7 +35,16 @@ export const resetSchema = episodeOptionsSchema.extend({
 });
 export type Reset = z.input<typeof resetSchema>;
 
-const tokenIds = z.array(z.int().min(0));
+/** Stops at the first wrong item. `z.array` would describe each of millions, and run out of memory. */
+const numbers = (what: string, isValid: (item: unknown) => boolean, items: object) =>
+  z
+    .custom<number[]>((list) => Array.isArray(list) && list.every(isValid), `must be a list of ${what}`)
+    .meta({ type: 'array', items });
+
+const tokenIds = numbers('whole numbers from 0', (id) => Number.isSafeInteger(id) && (id as number) >= 0, {
+  type: 'integer',
+  minimum: 0,
+});
 
 /** What a model said besides its command. It goes into the trajectory, and changes nothing else. */
 export const remarksSchema = z.strictObject({
@@ -43,7 +52,7 @@ export const remarksSchema = z.strictObject({
   reasoning: z.string().optional(),
   promptTokenIds: tokenIds.optional(),
   completionTokenIds: tokenIds.optional(),
-  logprobs: z.array(z.number()).optional(),
+  logprobs: numbers('numbers', Number.isFinite, { type: 'number' }).optional(),
 });
 
 /** What a policy of the user's own returns. With no command, the agent is done. */

@@ -1,12 +1,18 @@
 /** What callers send to a rollout and get from it. */
 import { z } from 'zod';
+import { jsonBytes } from '../json.js';
 import { idSchema } from '../machine.js';
 import { sealedSchema } from '../template.js';
 import { episodeOptionsSchema, outcomeSchema, timingsSchema } from './episode.js';
 import { rlLimits } from './limits.js';
 import { secondsSchema, taskIdSchema, textSchema } from './task.js';
 
+/** A policy is in the input of each episode, and one workflow task starts many of those. */
 const maxPromptBytes = 64 << 10;
+const fitsAsJson = z.refine(
+  (given) => jsonBytes(given) <= maxPromptBytes,
+  `may have at most ${maxPromptBytes} bytes as JSON`,
+);
 const ownParameters = ['messages', 'model', 'tools', 'stream', 'n'];
 
 /** `apiKey` is plain in a request, and sealed from then on. */
@@ -25,12 +31,12 @@ function policyWith<Key extends z.ZodType>(apiKey: Key) {
         .regex(/^\w+:\/\/[^/@?#]+(\/[^?#]*)?$/, 'may hold no password or query; give a key as apiKey'),
       model: z.string().min(1).max(400),
       apiKey: apiKey.optional(),
-      systemPrompt: textSchema(maxPromptBytes).optional(),
+      systemPrompt: textSchema(maxPromptBytes).check(fitsAsJson).optional(),
       /** Added to each request. Null takes out one of Coppice's own. */
       parameters: z
         .record(z.string(), z.unknown())
         .refine((given) => !ownParameters.some((name) => name in given), `may not set ${ownParameters.join(', ')}`)
-        .refine((given) => JSON.stringify(given).length <= maxPromptBytes, `may have at most ${maxPromptBytes} bytes`)
+        .check(fitsAsJson)
         .default({}),
       /** For one request, which is then sent again. */
       timeoutSeconds: secondsSchema.optional(),

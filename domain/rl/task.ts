@@ -1,5 +1,6 @@
 /** A task as the server knows it. Clients make these from Harbor's folders and from JSON Lines. */
 import { z } from 'zod';
+import { jsonBytes } from '../json.js';
 import { limits } from '../limits.js';
 import { egressSchema } from '../network.js';
 import { sealedSchema } from '../template.js';
@@ -7,13 +8,11 @@ import { rlLimits } from './limits.js';
 
 export const defaultVerifierSeconds = 600;
 
-const utf8Length = (text: string): number => Buffer.byteLength(text);
-
 export const textSchema = (maxBytes: number) =>
   z
     .string()
     .refine((text) => !text.includes('\0'), 'may not hold a NUL byte')
-    .refine((text) => utf8Length(text) <= maxBytes, `may have at most ${maxBytes} bytes`);
+    .refine((text) => Buffer.byteLength(text) <= maxBytes, `may have at most ${maxBytes} bytes`);
 
 export const commandSchema = textSchema(rlLimits.commandBytes);
 export const secondsSchema = z.number().positive().max(rlLimits.seconds);
@@ -29,7 +28,7 @@ const variablesSchema = z
     z.string().regex(/^[^=\0]+$/, 'a name may not be empty, or hold = or NUL'),
     textSchema(limits.environmentBytes),
   )
-  .refine((map) => utf8Length(JSON.stringify(map)) <= limits.environmentBytes, {
+  .refine((map) => jsonBytes(map) <= limits.environmentBytes, {
     error: `may have at most ${limits.environmentBytes} bytes`,
   });
 
