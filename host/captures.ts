@@ -17,6 +17,13 @@ import type { Vms } from './vms.js';
 
 /** A guest that has waited longer for its turn is checked again. */
 const healthLastsMs = 1000;
+/** The requests to a VMM that a freeze and a thaw can take together. It matters only if the worker dies between them. */
+const maxFreezeWaits = 4;
+
+/** A daemon outlives workers, and one of an earlier release lacks the calls about held writes. It holds none. */
+function ifDaemonIsOlder(error: unknown): void {
+  if (!messageOf(error).endsWith('is not a function')) throw error;
+}
 
 export interface CapturesParts {
   readonly hostId: string;
@@ -58,6 +65,7 @@ export class Captures {
   /** After a worker's start: takes over the VMs, and finishes each capture that was cut short. */
   async recover(): Promise<void> {
     const { vms, sandboxes, journal, instance, log } = this.parts;
+    for (const [sandboxId, cause] of journal.unreadable) log.error({ sandboxId, cause }, 'cannot read a journal entry');
     const { whole, dead } = await vms.survey();
     for (const { call, instance: then } of journal.unfinished()) if (then !== instance) journal.delete(call.sandboxId);
     for (const vm of dead) sandboxes.noteLoss(vm.tenant.sandboxId, 'its VMM or the storage daemon died');
@@ -65,12 +73,24 @@ export class Captures {
       const sandbox = sandboxes.adopt(vm);
       const entry = journal.find(vm.tenant.sandboxId);
       if (!sandbox) await vms.remove(vm.vmId);
+      else if (journal.unreadable.has(vm.tenant.sandboxId)) await this.#thaw(sandbox);
       else if (entry?.source.vmId !== vm.vmId) sandboxes.connect(sandbox);
     }
     for (const { call } of journal.unfinished()) {
       this.run(call).catch((err: unknown) => {
         log.warn({ err, sandboxId: call.sandboxId }, 'cannot finish an interrupted capture');
       });
+    }
+  }
+
+  /** For a VM that may have been frozen for a capture of which nothing more is known. */
+  async #thaw(sandbox: LiveSandbox): Promise<void> {
+    const { vms, sandboxes } = this.parts;
+    try {
+      await vms.driver.thaw(vms.handle(sandbox.vm.vmId, sandbox.tenant.machine));
+      sandboxes.connect(sandbox);
+    } catch (error) {
+      sandboxes.lose(sandbox, `its VMM failed during a capture (${messageOf(error)})`);
     }
   }
 
@@ -120,6 +140,7 @@ export class Captures {
       const queuedAt = Date.now();
       if (room) await within(guestWaitMs, 'Saving earlier snapshots', room);
       if (Date.now() - queuedAt > healthLastsMs) await this.#prepareGuest(call);
+      await storage.call('flushDisk', this.#source(call).vm.vmId).catch(ifDaemonIsOlder);
       sandboxes.checkPlacement(call);
       const entry = this.#begin(call);
       const takenAt = await this.#take(entry);
@@ -149,7 +170,7 @@ export class Captures {
 
   /** Returns the snapshot's time. */
   async #take({ call, source }: JournalEntry): Promise<number> {
-    const { sandboxes, vms, storage, journal, crashPoint } = this.parts;
+    const { sandboxes, vms, storage, journal, crashPoint, guestWaitMs } = this.parts;
     const taken = await storage.call('describe', call.operationId);
     if (taken) return taken.takenAt;
     const { machine } = source.tenant;
@@ -158,6 +179,7 @@ export class Captures {
     try {
       sandbox = this.#source(call);
       if (sandbox.vm.vmId !== source.vmId) throw new CoppiceError('VmLost', 'The snapshot was lost while it was held');
+      await storage.call('expectFreeze', source.vmId, maxFreezeWaits * guestWaitMs).catch(ifDaemonIsOlder);
       sandbox.guest.detach();
       sandbox.onRunning = stageTimer('standstill');
       const whole = await timed('freeze', vms.driver.freeze(handle));
@@ -180,6 +202,7 @@ export class Captures {
         throw new CoppiceError('VmLost', `The VM was lost during its capture: ${messageOf(error)}`);
       } finally {
         journal.delete(call.sandboxId);
+        storage.call('expectFreeze', source.vmId, 0).catch(ignore);
       }
       throw error;
     }

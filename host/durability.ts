@@ -1,19 +1,26 @@
 import { setTimeout as sleep } from 'node:timers/promises';
 import { Semaphore } from 'async-mutex';
 import { backoffMs, within } from '../domain/async.js';
-import { CoppiceError, hasType, messageOf } from '../domain/errors.js';
+import { CoppiceError, hasType, messageOf, problemOf } from '../domain/errors.js';
 import type { AwaitCall } from '../domain/host-calls.js';
 import type { Logger } from '../domain/log.js';
 import { timed } from '../domain/metrics.js';
 import type { Catalog } from '../storage/catalog/catalog.js';
 import type { StorageClient } from '../storage/daemon/client.js';
 import { sandboxOfPin, sandboxPin } from '../storage/daemon/protocol.js';
+import { countFailure } from '../storage/remote/failures.js';
 import { readRoot } from '../storage/remote/manifest.js';
 import type { Publisher } from '../storage/remote/publisher.js';
 
 /** Leaves the processor to new children's first commands, and skips snapshots that are gone by then. */
 const uploadDelayMs = 1000;
 const maxCommits = 4;
+const timerSlackMs = 50;
+/** An outage ends by itself. A refusal or a damaged file needs an operator, and each attempt may pack gigabytes. */
+const maxPauseMs = { outage: 5000, fault: 60_000 };
+
+/** Nothing that a caller could wait out. */
+const isFault = (error: unknown): boolean => hasType(error, 'StoreRefused', 'Corrupt');
 
 /**
  * Makes every pinned snapshot durable, and then records it as its sandbox's checkpoint. The host does this by itself,
@@ -43,16 +50,20 @@ export class Durability {
   }
 
   async #follow(name: string): Promise<void> {
-    for (let failures = 0; this.#changed.get(name);) {
-      await sleep(backoffMs(failures, uploadDelayMs, 5000));
+    for (let failures = 0, pauseMs = uploadDelayMs; this.#changed.get(name);) {
+      await sleep(pauseMs);
       this.#changed.set(name, false);
       try {
         await this.#secure(name);
-        failures = 0;
+        [failures, pauseMs] = [0, uploadDelayMs];
       } catch (err) {
-        if (!hasType(err, 'SnapshotLost', 'SnapshotNotHere')) this.log.warn({ err, name }, 'cannot upload a snapshot');
+        // Once is usual: the snapshot was replaced meanwhile.
+        if (failures > 0 || !hasType(err, 'SnapshotLost', 'SnapshotNotHere')) {
+          countFailure('up', err);
+          this.log.warn({ err, name }, 'cannot upload a snapshot');
+        }
         this.#changed.set(name, true);
-        failures++;
+        pauseMs = backoffMs(++failures, uploadDelayMs, maxPauseMs[isFault(err) ? 'fault' : 'outage']);
       }
     }
     this.#changed.delete(name);
@@ -77,15 +88,20 @@ export class Durability {
   async await(call: AwaitCall, waitMs: number): Promise<void> {
     const { snapshotId, level } = call;
     const deadline = performance.now() + waitMs;
-    for (let failures = 0; ; failures++) {
+    for (let failures = 0, cause: string | undefined; ; failures++) {
       try {
         await within(deadline - performance.now(), 'Saving it', this.#reach(call));
         return;
       } catch (error) {
         if (hasType(error, 'SnapshotLost')) throw error;
+        const notYet = `Snapshot ${snapshotId} is not ${level} yet.`;
+        if (isFault(error)) throw new CoppiceError(problemOf(error).type, `${notYet} ${messageOf(error)}`);
+        // The deadline only cuts an attempt short. What made the last one fail says more.
+        if (cause === undefined || performance.now() < deadline - timerSlackMs) cause = messageOf(error);
         const pauseMs = backoffMs(failures, 100, 2000);
         if (performance.now() + pauseMs > deadline) {
-          throw new CoppiceError('Unavailable', `Snapshot ${snapshotId} is not ${level} yet. ${messageOf(error)}`);
+          const saveFailure = (await this.storage.call('describe', snapshotId))?.saveFailure;
+          throw new CoppiceError('Unavailable', `${notYet} ${saveFailure ?? cause}`);
         }
         await sleep(pauseMs);
       }

@@ -1,5 +1,7 @@
 import { mkdirSync, readdirSync, readFileSync, rmSync } from 'node:fs';
 import { join } from 'node:path';
+import { z } from 'zod';
+import { messageOf } from '../domain/errors.js';
 import type { CaptureCall, CaptureOutcome } from '../domain/host-calls.js';
 import { temporarySuffix, writeAtomically } from '../storage/files.js';
 import type { VmRecord } from './vms.js';
@@ -14,18 +16,38 @@ export interface JournalEntry {
   readonly outcome?: CaptureOutcome;
 }
 
+/** What is used of an entry before its capture runs. A fault in the rest fails only that capture. */
+const entrySchema = (sandboxId: string) =>
+  z.object({
+    format: z.literal(1),
+    call: z.object({
+      sandboxId: z.literal(sandboxId),
+      operationId: z.string(),
+      sequence: z.number(),
+      placement: z.object({ epoch: z.number() }),
+      childIds: z.array(z.string()),
+    }),
+    source: z.object({ vmId: z.string(), tenant: z.object({ machine: z.object({}) }) }),
+    instance: z.string(),
+  });
+
 /** Each sandbox's latest capture, written before its VM is touched, so that a restarted worker can finish it. */
 export class Journal {
   readonly #entries = new Map<string, JournalEntry>();
+  /** The entries that were damaged or of a newer release at the start, each with the cause. They are dropped. */
+  readonly unreadable = new Map<string, string>();
 
   constructor(private readonly folder: string) {
     mkdirSync(folder, { recursive: true });
     for (const name of readdirSync(folder)) {
       if (name.endsWith(temporarySuffix)) continue;
       try {
-        this.#entries.set(name, JSON.parse(readFileSync(join(folder, name), 'utf8')) as JournalEntry);
-      } catch {
-        // Only a power cut tears an entry, and that ended its VMs too.
+        const entry: unknown = JSON.parse(readFileSync(join(folder, name), 'utf8'));
+        const { error } = entrySchema(name).safeParse(entry);
+        if (error) throw new Error(z.prettifyError(error));
+        this.#entries.set(name, entry as JournalEntry);
+      } catch (error) {
+        this.unreadable.set(name, messageOf(error));
         this.delete(name);
       }
     }
@@ -55,6 +77,6 @@ export class Journal {
 
   delete(sandboxId: string): void {
     this.#entries.delete(sandboxId);
-    rmSync(join(this.folder, sandboxId), { force: true });
+    rmSync(join(this.folder, sandboxId), { force: true, recursive: true });
   }
 }

@@ -11,10 +11,27 @@ export interface NativeImage {
   readonly extents: Uint32Array;
 }
 
+export interface DiskState {
+  readonly writtenBytes: number;
+  /** Set while it holds a request. */
+  readonly heldForMs?: number;
+  /** Why a request failed. */
+  readonly fault?: string;
+}
+
 /** A failed system call gives an error whose `code` is its errno name, as in Node. */
 export interface Addon {
-  /** Once per process. A read of an evicted page calls `onMiss`, and waits for `fillLayer` or `failReads`. */
-  mount(mountPoint: string, threads: number, onMiss: (layerPath: string, page: number) => void): void;
+  /**
+   * Once per process. A read of an evicted page calls `onMiss`, and waits for `fillLayer` or `failReads`. A disk's write
+   * that finds no room calls `onHold`, and waits for `retryWrites`; any request of a disk that fails does too, and waits
+   * for `failDisk`.
+   */
+  mount(
+    mountPoint: string,
+    threads: number,
+    onMiss: (layerPath: string, page: number) => void,
+    onHold: (name: string) => void,
+  ): void;
   /** Returns the file's inode number. */
   exposeMemory(name: string, image: NativeImage): number;
   /** Creates `writtenPath`, where each written page lies at its own offset. */
@@ -22,7 +39,14 @@ export interface Addon {
   withdraw(name: string): void;
   /** Refuses all later writes, and returns the pages that were written. */
   sealDisk(name: string): PageRuns;
-  isOverQuota(name: string): boolean;
+  diskState(name: string): DiskState;
+  retryWrites(): Promise<void>;
+  /** Answers the disk's waiting requests with EIO. */
+  failDisk(name: string): void;
+  /** For this long the disk has no quota, and a write that finds no room is kept in memory, not held. */
+  expectFreeze(name: string, withinMs: number): void;
+  /** Writes out what was kept in memory, or fails with ENOSPC. */
+  flushDisk(name: string): Promise<void>;
   countReads(): { hit: number; miss: number };
   /** The process's private copies in a range, counted from `address`. */
   findAnonymousPages(pid: number, address: number, pages: number, allowScanIoctl: boolean): Promise<PageRuns>;

@@ -103,14 +103,22 @@ std::shared_ptr<const Image> imageFrom(Napi::Value value) {
   return std::make_shared<Image>(number(description.Get("pages")), std::move(extents), std::move(layers));
 }
 
+Napi::ThreadSafeFunction listenerFrom(Napi::Value value) {
+  auto listener = Napi::ThreadSafeFunction::New(value.Env(), value.As<Napi::Function>(), "coppice", 0, 1);
+  listener.Unref(value.Env());
+  return listener;
+}
+
 Napi::Value startMount(Info info) {
-  auto report = Napi::ThreadSafeFunction::New(info.Env(), info[2].As<Napi::Function>(), "coppice", 0, 1);
-  report.Unref(info.Env());
-  mount::start(text(info[0]), static_cast<unsigned>(number(info[1])), [report](const Miss& miss) {
-    report.NonBlockingCall([path = miss.layer->path(), page = miss.page](Napi::Env env, Napi::Function onMiss) {
-      onMiss.Call({Napi::String::New(env, path), Napi::Number::New(env, static_cast<double>(page))});
+  auto onMiss = [report = listenerFrom(info[2])](const Miss& miss) {
+    report.NonBlockingCall([path = miss.layer->path(), page = miss.page](Napi::Env env, Napi::Function listener) {
+      listener.Call({Napi::String::New(env, path), Napi::Number::New(env, static_cast<double>(page))});
     });
-  });
+  };
+  auto onHold = [report = listenerFrom(info[3])](const std::string& name) {
+    report.NonBlockingCall([name](Napi::Env env, Napi::Function listener) { listener.Call({Napi::String::New(env, name)}); });
+  };
+  mount::start(text(info[0]), static_cast<unsigned>(number(info[1])), {onMiss, onHold});
   return info.Env().Undefined();
 }
 
@@ -131,7 +139,38 @@ Napi::Value withdraw(Info info) {
 
 Napi::Value sealDisk(Info info) { return toScript(info.Env(), mount::findDisk(text(info[0]))->seal()); }
 
-Napi::Value isOverQuota(Info info) { return Napi::Boolean::New(info.Env(), mount::findDisk(text(info[0]))->isOverQuota()); }
+Napi::Value diskState(Info info) {
+  const auto [heldFor, writtenBytes, fault] = mount::diskState(text(info[0]));
+  auto state = Napi::Object::New(info.Env());
+  state.Set("writtenBytes", static_cast<double>(writtenBytes));
+  if (heldFor) state.Set("heldForMs", static_cast<double>(heldFor->count()));
+  if (!fault.empty()) state.Set("fault", fault);
+  return state;
+}
+
+Napi::Value retryWrites(Info info) {
+  return offThread(info.Env(), Priority::Normal, [] {
+    mount::retryWrites();
+    return Nothing{};
+  });
+}
+
+Napi::Value failDisk(Info info) {
+  mount::failDisk(text(info[0]));
+  return info.Env().Undefined();
+}
+
+Napi::Value expectFreeze(Info info) {
+  mount::findDisk(text(info[0]))->expectFreeze(std::chrono::milliseconds(number(info[1])));
+  return info.Env().Undefined();
+}
+
+Napi::Value flushDisk(Info info) {
+  return offThread(info.Env(), Priority::Normal, [disk = mount::findDisk(text(info[0]))] {
+    disk->flush();
+    return Nothing{};
+  });
+}
 
 Napi::Value countReads(Info info) {
   const auto [reads, waited] = mount::countReads();
@@ -263,9 +302,10 @@ Napi::Object initialise(Napi::Env env, Napi::Object exports) {
       {"fillLayer", fillLayer},   {"forgetLayer", forgetLayer},   {"failReads", failReads},
       {"evictPages", evictPages}, {"lastUses", lastUses},         {"compress", compress},
       {"decompress", decompress}, {"tryLock", tryLock},           {"readTimestampCounter", readTimestampCounter},
-      {"createNetwork", newNetwork}, {"bindInNetwork", bindSockets}, {"isOverQuota", isOverQuota},
+      {"createNetwork", newNetwork}, {"bindInNetwork", bindSockets}, {"diskState", diskState},
       {"countReads", countReads}, {"findMappedPages", findMapped}, {"prefetch", prefetchPages},
-      {"findData", findDataPages},
+      {"findData", findDataPages}, {"retryWrites", retryWrites}, {"failDisk", failDisk},
+      {"expectFreeze", expectFreeze}, {"flushDisk", flushDisk},
   };
   for (auto [name, function] : functions) {
     exports.Set(name, Napi::Function::New(env, [call = function](Info info) {

@@ -15,6 +15,10 @@ namespace {
 
 constexpr uint64_t kWriteBehindBytes = 4 << 20;
 constexpr uint64_t kModestBytes = 64 << 20, kMaxReserveBytes = uint64_t{4} << 30, kReserveShare = 10;
+// Of all disks together.
+constexpr uint64_t kMaxPagesInMemory = (uint64_t{1} << 30) / kPageBytes;
+
+std::atomic<uint64_t> pagesInMemory{0};
 
 uint64_t startOf(const Extent& extent) { return uint64_t{extent.page} * kPageBytes; }
 uint64_t endOf(const Extent& extent) { return (uint64_t{extent.page} + extent.pages) * kPageBytes; }
@@ -56,8 +60,14 @@ Disk::Disk(std::shared_ptr<const Image> base, const std::string& path)
   if (ftruncate(file_.get(), static_cast<off_t>(base_->bytes())) < 0) throwErrno("size " + path);
 }
 
+Disk::~Disk() { pagesInMemory -= inMemory_.size(); }
+
 std::optional<Miss> Disk::read(char* into, size_t bytes, uint64_t offset) {
   std::shared_lock lock(mutex_);
+  return readLocked(into, bytes, offset);
+}
+
+std::optional<Miss> Disk::readLocked(char* into, size_t bytes, uint64_t offset) {
   const uint64_t end = offset + bytes;
   for (uint64_t at = offset; at < end;) {
     const bool written = isWritten(at / kPageBytes);
@@ -70,6 +80,9 @@ std::optional<Miss> Disk::read(char* into, size_t bytes, uint64_t offset) {
       return miss;
     }
     at = to;
+  }
+  for (auto kept = inMemory_.lower_bound(offset / kPageBytes); kept != inMemory_.end() && kept->first * kPageBytes < end; ++kept) {
+    copyOverlap(into, bytes, offset, kept->second.data(), kPageBytes, kept->first * kPageBytes);
   }
   return std::nullopt;
 }
@@ -87,22 +100,67 @@ std::optional<Miss> Disk::copyUp(uint64_t page) {
 void Disk::checkQuota(uint64_t page) {
   struct statvfs space;
   if (writtenPages_ * kPageBytes < kModestBytes || isWritten(page) || fstatvfs(file_.get(), &space) < 0) return;
-  overQuota_ = space.f_bavail * space.f_frsize < std::min(kMaxReserveBytes, space.f_blocks * space.f_frsize / kReserveShare);
-  if (overQuota_) throw std::system_error(EDQUOT, std::generic_category(), "write more while the host's disk is nearly full");
+  if (space.f_bavail * space.f_frsize < std::min(kMaxReserveBytes, space.f_blocks * space.f_frsize / kReserveShare)) {
+    throw std::system_error(EDQUOT, std::generic_category(), "write more while the host's disk is nearly full");
+  }
 }
 
-std::optional<Miss> Disk::write(const char* from, size_t bytes, uint64_t offset) {
-  if (bytes == 0) return std::nullopt;
-  std::unique_lock lock(mutex_);
-  if (sealed_) throw std::system_error(EROFS, std::generic_category(), "write to a sealed disk");
+std::optional<Miss> Disk::writeToFile(const char* from, size_t bytes, uint64_t offset) {
   const uint64_t end = offset + bytes;
-  for (uint64_t edge : {offset, end - 1}) checkQuota(edge / kPageBytes);
+  flushLocked();
   for (uint64_t edge : {offset, end}) {
     if (edge % kPageBytes == 0) continue;
     if (auto miss = copyUp(edge / kPageBytes)) return miss;
   }
   writeExactly(file_.get(), from, bytes, offset);
   for (uint64_t page = offset / kPageBytes; page * kPageBytes < end; page++) markWritten(page);
+  return std::nullopt;
+}
+
+std::optional<Miss> Disk::writeToMemory(const char* from, size_t bytes, uint64_t offset) {
+  if (pagesInMemory >= kMaxPagesInMemory) throw std::system_error(ENOSPC, std::generic_category(), "keep a write in memory");
+  for (uint64_t at = offset - offset % kPageBytes; at < offset + bytes; at += kPageBytes) {
+    Page page;
+    if (at < offset || at + kPageBytes > offset + bytes) {
+      if (auto miss = readLocked(page.data(), kPageBytes, at)) return miss;
+    }
+    copyOverlap(page.data(), kPageBytes, at, from, bytes, offset);
+    pagesInMemory += inMemory_.insert_or_assign(at / kPageBytes, page).second;
+  }
+  return std::nullopt;
+}
+
+void Disk::flushLocked() {
+  for (auto kept = inMemory_.begin(); kept != inMemory_.end(); kept = inMemory_.erase(kept), pagesInMemory--) {
+    writeExactly(file_.get(), kept->second.data(), kPageBytes, kept->first * kPageBytes);
+    markWritten(kept->first);
+  }
+}
+
+void Disk::flush() {
+  std::unique_lock lock(mutex_);
+  flushLocked();
+}
+
+void Disk::expectFreeze(std::chrono::milliseconds within) {
+  std::unique_lock lock(mutex_);
+  freezingUntil_ = std::chrono::steady_clock::now() + within;
+}
+
+std::optional<Miss> Disk::write(const char* from, size_t bytes, uint64_t offset) {
+  if (bytes == 0) return std::nullopt;
+  std::unique_lock lock(mutex_);
+  if (sealed_) throw std::system_error(EROFS, std::generic_category(), "write to a sealed disk");
+  const bool isFreezing = std::chrono::steady_clock::now() < freezingUntil_;
+  if (!isFreezing) {
+    for (uint64_t edge : {offset, offset + bytes - 1}) checkQuota(edge / kPageBytes);
+  }
+  try {
+    if (auto miss = writeToFile(from, bytes, offset)) return miss;
+  } catch (const std::system_error& error) {
+    if (!isFreezing || !isLackOfRoom(error)) throw;
+    return writeToMemory(from, bytes, offset);
+  }
   if ((unflushedBytes_ += bytes) >= kWriteBehindBytes) {
     unflushedBytes_ = 0;
     lock.unlock();
@@ -113,6 +171,7 @@ std::optional<Miss> Disk::write(const char* from, size_t bytes, uint64_t offset)
 
 PageRuns Disk::seal() {
   std::unique_lock lock(mutex_);
+  flushLocked();
   sealed_ = true;
   PageRuns runs;
   for (uint64_t word = 0; word < written_.size(); word++) {

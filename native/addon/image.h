@@ -2,6 +2,8 @@
 #pragma once
 
 #include <atomic>
+#include <chrono>
+#include <map>
 #include <memory>
 #include <optional>
 #include <shared_mutex>
@@ -35,13 +37,18 @@ class Disk {
  public:
   // Written pages go to a new sparse file, each at its own offset.
   Disk(std::shared_ptr<const Image> base, const std::string& path);
+  ~Disk();
 
   std::optional<Miss> read(char* into, size_t bytes, uint64_t offset);
+  // May be repeated after ENOSPC, or after EDQUOT, which spares the last of the host's disk.
   std::optional<Miss> write(const char* from, size_t bytes, uint64_t offset);
+  // A VMM cannot stop while a write is unanswered. For this long there is no quota, and what finds no room stays in memory.
+  void expectFreeze(std::chrono::milliseconds within);
+  // Moves that to the file, or fails with ENOSPC.
+  void flush();
   // Refuses all later writes, which turns the file into a layer, and returns the pages it holds.
   PageRuns seal();
-  // Whether its last write to a new page was refused for the sake of the host's disk.
-  bool isOverQuota() const { return overQuota_; }
+  uint64_t writtenBytes() const { return writtenPages_ * kPageBytes; }
 
  private:
   bool isWritten(uint64_t page) const { return written_[page / 64] >> (page % 64) & 1; }
@@ -49,6 +56,10 @@ class Disk {
     writtenPages_ += !isWritten(page);
     written_[page / 64] |= uint64_t{1} << (page % 64);
   }
+  std::optional<Miss> readLocked(char* into, size_t bytes, uint64_t offset);
+  std::optional<Miss> writeToFile(const char* from, size_t bytes, uint64_t offset);
+  std::optional<Miss> writeToMemory(const char* from, size_t bytes, uint64_t offset);
+  void flushLocked();
   std::optional<Miss> copyUp(uint64_t page);
   void checkQuota(uint64_t page);
 
@@ -57,9 +68,12 @@ class Disk {
   Descriptor file_;
   std::shared_mutex mutex_;
   std::vector<uint64_t> written_;
-  uint64_t writtenPages_ = 0, unflushedBytes_ = 0;
+  std::atomic<uint64_t> writtenPages_ = 0;
+  uint64_t unflushedBytes_ = 0;
   bool sealed_ = false;
-  std::atomic<bool> overQuota_ = false;
+  std::chrono::steady_clock::time_point freezingUntil_;
+  // Newer than the file.
+  std::map<uint64_t, Page> inMemory_;
 };
 
 }  // namespace coppice

@@ -9,6 +9,7 @@
 #include <thread>
 #include <unordered_map>
 
+#include "page_shelf.h"
 #include "write_behind.h"
 
 namespace coppice {
@@ -22,7 +23,7 @@ constexpr int kRestPerWork = 4;
 constexpr uint64_t kLongDrainBytes = 128 << 20;
 constexpr std::chrono::milliseconds kQuietFor{400}, kMaxHeadStart{2000};
 
-std::atomic<uint64_t> readClock{1};
+std::atomic<uint64_t> readClock{1}, layersOpened{0};
 
 uint64_t pagesIn(int fd) {
   off_t size = lseek(fd, 0, SEEK_END);
@@ -46,6 +47,7 @@ void awaitQuiet() {
 
 Layer::Layer(const std::string& path)
     : path_(path),
+      serial_(layersOpened++),
       file_(::open(path.c_str(), O_RDWR | O_CLOEXEC), "open " + path),
       pages_(pagesIn(file_.get())),
       lastUse_((pages_ + kBlockPages - 1) / kBlockPages) {}
@@ -102,10 +104,10 @@ std::optional<Miss> Layer::read(char* into, size_t bytes, uint64_t offset) {
     if (holder()) throwHolderLost();
   }
   std::shared_lock lock(mutex_);
-  for (uint64_t page = firstPage; !absent_.empty() && page <= lastPage; page++) {
-    if (absent_[page]) return Miss{shared_from_this(), page};
-  }
   readExactly(file_.get(), into, bytes, offset);
+  for (uint64_t page = firstPage; !absent_.empty() && page <= lastPage; page++) {
+    if (absent_[page] && !shelf::read(serial_, page, into, bytes, offset)) return Miss{shared_from_this(), page};
+  }
   return std::nullopt;
 }
 
@@ -148,14 +150,19 @@ void Layer::abandon() {
 
 bool Layer::has(uint64_t page) {
   std::shared_lock lock(mutex_);
-  return absent_.empty() || !absent_[page];
+  return absent_.empty() || !absent_[page] || shelf::has(serial_, page);
 }
 
 void Layer::fill(uint64_t firstPage, const char* data, size_t bytes) {
   const uint64_t pages = bytes / kPageBytes;
   if (pages == 0 || bytes % kPageBytes != 0 || firstPage + pages > pages_) throw std::out_of_range("fill outside the layer");
   std::unique_lock lock(mutex_);
-  writeExactly(file_.get(), data, bytes, firstPage * kPageBytes);
+  try {
+    writeExactly(file_.get(), data, bytes, firstPage * kPageBytes);
+  } catch (const std::system_error& error) {
+    if (!isLackOfRoom(error)) throw;
+    return shelf::put(serial_, firstPage, data, pages);
+  }
   if (!absent_.empty()) std::fill_n(absent_.begin() + static_cast<ptrdiff_t>(firstPage), pages, false);
   touch(firstPage, firstPage + pages - 1);
 }

@@ -43,6 +43,7 @@ class Layer : public std::enable_shared_from_this<Layer> {
   void abandon();
 
   bool has(uint64_t page);
+  // With no room on the disk, the pages are kept in memory for a while.
   void fill(uint64_t firstPage, const char* data, size_t bytes);
   void evict(uint64_t firstPage, uint64_t pages);
   // For each block, the value of the process-wide read clock when it was last used.
@@ -53,6 +54,7 @@ class Layer : public std::enable_shared_from_this<Layer> {
   void touch(uint64_t firstPage, uint64_t lastPage);
 
   std::string path_;
+  uint64_t serial_;
   Descriptor file_;
   uint64_t pages_;
   std::vector<std::atomic<uint64_t>> lastUse_;

@@ -21,11 +21,17 @@ namespace {
 constexpr double kAttributeSeconds = 1e9;
 constexpr unsigned kMaxBackgroundRequests = 4096;
 
+using Clock = std::chrono::steady_clock;
+
 struct File {
+  std::string name;
   uint64_t inode;
   std::shared_ptr<const Image> image;
   std::shared_ptr<Disk> disk;
   bool withdrawn = false;
+  // Kept alive by the requests that are held, also while they are being tried again.
+  std::weak_ptr<Clock::time_point> heldSince{};
+  std::string fault{};
 };
 
 struct Request {
@@ -37,6 +43,7 @@ struct Request {
   const char* data;
   std::vector<char> saved;
   bool hasWaited = false;
+  std::shared_ptr<Clock::time_point> heldSince{};
 };
 
 struct Waiting {
@@ -50,9 +57,10 @@ struct State {
   std::unordered_map<std::string, std::shared_ptr<File>> named;
   std::unordered_map<uint64_t, std::weak_ptr<File>> byInode;
   std::list<Waiting> waiting;
+  std::list<Request> held;
   std::atomic<uint64_t> reads{0}, readsThatWaited{0};
   uint64_t nextInode = FUSE_ROOT_ID + 1;
-  std::function<void(const Miss&)> onMiss;
+  Listeners listeners;
 }& state = *new State;
 
 std::shared_ptr<File> fileAt(fuse_ino_t inode) {
@@ -63,14 +71,57 @@ std::shared_ptr<File> fileAt(fuse_ino_t inode) {
 
 std::shared_ptr<File>& openFile(fuse_file_info* info) { return *reinterpret_cast<std::shared_ptr<File>*>(info->fh); }
 
-std::list<Waiting> takeWaiting(const std::function<bool(const Waiting&)>& matches) {
-  std::list<Waiting> taken;
+std::shared_ptr<File> diskNamed(const std::string& name) {
   std::lock_guard lock(state.mutex);
-  for (auto next = state.waiting.begin(); next != state.waiting.end();) {
+  auto found = state.named.find(name);
+  if (found == state.named.end() || !found->second->disk) throw std::invalid_argument("no disk named " + name);
+  return found->second;
+}
+
+template <typename Entry, typename Test>
+std::list<Entry> take(std::list<Entry>& entries, Test matches) {
+  std::list<Entry> taken;
+  std::lock_guard lock(state.mutex);
+  for (auto next = entries.begin(); next != entries.end();) {
     auto current = next++;
-    if (matches(*current)) taken.splice(taken.end(), state.waiting, current);
+    if (matches(*current)) taken.splice(taken.end(), entries, current);
   }
   return taken;
+}
+
+// A killed VMM cannot exit while one of its requests is unanswered.
+void failAll(const std::shared_ptr<File>& file) {
+  for (Waiting& waiting : take(state.waiting, [&](const Waiting& entry) { return entry.request.file == file; })) {
+    fuse_reply_err(waiting.request.handle, EIO);
+  }
+  for (Request& request : take(state.held, [&](const Request& entry) { return entry.file == file; })) {
+    fuse_reply_err(request.handle, EIO);
+  }
+}
+
+void saveData(Request& request) {
+  if (!request.data || !request.saved.empty()) return;
+  request.saved.assign(request.data, request.data + request.bytes);
+  request.data = request.saved.data();
+}
+
+// `fault` is empty for a write that only lacks room.
+void holdOrFail(Request request, const std::string& fault) {
+  const auto file = request.file;
+  std::unique_lock lock(state.mutex);
+  if (!file->disk || file->withdrawn) {
+    lock.unlock();
+    if (!file->disk) fprintf(stderr, "storage: %s: %s\n", file->name.c_str(), fault.c_str());
+    return void(fuse_reply_err(request.handle, EIO));
+  }
+  if (file->fault.empty()) file->fault = fault;
+  request.heldSince = file->heldSince.lock();
+  const bool isNews = !request.heldSince || !file->fault.empty();
+  if (!request.heldSince) file->heldSince = request.heldSince = std::make_shared<Clock::time_point>(Clock::now());
+  saveData(request);
+  state.held.push_back(std::move(request));
+  lock.unlock();
+  if (isNews) state.listeners.onHold(file->name);
 }
 
 std::optional<Miss> attempt(Request& request) {
@@ -95,19 +146,16 @@ void serve(Request request) try {
       if (request.file->withdrawn) throw std::system_error(EIO, std::generic_category(), "read a withdrawn file");
       // Checked under the lock that `retry` takes, so that a page which just arrived is not waited for.
       if (miss->layer->has(miss->page)) continue;
-      if (request.data && request.saved.empty()) {
-        request.saved.assign(request.data, request.data + request.bytes);
-        request.data = request.saved.data();
-      }
+      saveData(request);
+      request.heldSince.reset();
       if (!request.data && !std::exchange(request.hasWaited, true)) state.readsThatWaited++;
       state.waiting.push_back({*miss, std::move(request)});
     }
-    return state.onMiss(*miss);
+    return state.listeners.onMiss(*miss);
   }
 } catch (const std::system_error& error) {
-  const int code = error.code().value();
-  if (code != EDQUOT) fprintf(stderr, "storage: %s\n", error.what());
-  fuse_reply_err(request.handle, code == ENOSPC || code == EDQUOT ? ENOSPC : EIO);
+  const bool mayPass = request.data && isLackOfRoom(error);
+  holdOrFail(std::move(request), mayPass ? "" : error.what());
 }
 
 struct stat attributesOf(const File& file) {
@@ -208,8 +256,8 @@ void serveForever(fuse_session* session) {
 
 }  // namespace
 
-void start(const std::string& mountPoint, unsigned threads, std::function<void(const Miss&)> onMiss) {
-  if (state.onMiss) throw std::logic_error("already mounted");
+void start(const std::string& mountPoint, unsigned threads, Listeners listeners) {
+  if (state.listeners.onMiss) throw std::logic_error("already mounted");
   fuse_lowlevel_ops operations{};
   operations.init = onInit;
   operations.lookup = onLookup;
@@ -229,7 +277,7 @@ void start(const std::string& mountPoint, unsigned threads, std::function<void(c
   if (!session || fuse_session_mount(session, mountPoint.c_str()) != 0) {
     throw std::runtime_error("cannot mount FUSE on " + mountPoint);
   }
-  state.onMiss = std::move(onMiss);
+  state.listeners = std::move(listeners);
   for (unsigned i = 0; i < threads; i++) std::thread(serveForever, session).detach();
 }
 
@@ -237,7 +285,7 @@ uint64_t expose(const std::string& name, std::shared_ptr<const Image> image, std
   std::lock_guard lock(state.mutex);
   if (state.named.contains(name)) throw std::logic_error(name + " is already exposed");
   std::erase_if(state.byInode, [](const auto& entry) { return entry.second.expired(); });
-  auto file = std::make_shared<File>(File{state.nextInode++, std::move(image), std::move(disk)});
+  auto file = std::make_shared<File>(File{name, state.nextInode++, std::move(image), std::move(disk)});
   state.named[name] = file;
   state.byInode[file->inode] = file;
   return file->inode;
@@ -252,18 +300,25 @@ void withdraw(const std::string& name) {
     file = entry.mapped();
     file->withdrawn = true;
   }
-  // A killed VMM cannot exit while one of its reads is unanswered.
-  for (Waiting& waiting : takeWaiting([&](const Waiting& entry) { return entry.request.file == file; })) {
-    fuse_reply_err(waiting.request.handle, EIO);
-  }
+  failAll(file);
 }
 
-std::shared_ptr<Disk> findDisk(const std::string& name) {
+std::shared_ptr<Disk> findDisk(const std::string& name) { return diskNamed(name)->disk; }
+
+DiskState diskState(const std::string& name) {
+  const auto file = diskNamed(name);
   std::lock_guard lock(state.mutex);
-  auto found = state.named.find(name);
-  if (found == state.named.end() || !found->second->disk) throw std::invalid_argument("no disk named " + name);
-  return found->second->disk;
+  DiskState found{std::nullopt, file->disk->writtenBytes(), file->fault};
+  if (auto since = file->heldSince.lock()) found.heldFor = duration_cast<std::chrono::milliseconds>(Clock::now() - *since);
+  return found;
 }
+
+void retryWrites() {
+  auto held = take(state.held, [](const Request& entry) { return entry.file->fault.empty(); });
+  for (Request& request : held) serve(std::move(request));
+}
+
+void failDisk(const std::string& name) { failAll(diskNamed(name)); }
 
 std::pair<uint64_t, uint64_t> countReads() {
   const uint64_t waited = state.readsThatWaited;
@@ -274,14 +329,16 @@ void retry(const Layer& layer) {
   auto arrived = [&](const Waiting& entry) {
     return entry.miss.layer.get() == &layer && entry.miss.layer->has(entry.miss.page);
   };
-  for (Waiting& waiting : takeWaiting(arrived)) serve(std::move(waiting.request));
+  for (Waiting& waiting : take(state.waiting, arrived)) serve(std::move(waiting.request));
 }
 
 void fail(const Layer& layer, uint64_t firstPage, uint64_t pages) {
   auto doomed = [&](const Waiting& entry) {
     return entry.miss.layer.get() == &layer && entry.miss.page >= firstPage && entry.miss.page - firstPage < pages;
   };
-  for (Waiting& waiting : takeWaiting(doomed)) fuse_reply_err(waiting.request.handle, EIO);
+  for (Waiting& waiting : take(state.waiting, doomed)) {
+    holdOrFail(std::move(waiting.request), "its data is damaged or missing in the store");
+  }
 }
 
 }  // namespace coppice::mount

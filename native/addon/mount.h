@@ -9,14 +9,35 @@
 
 namespace coppice::mount {
 
-// `onMiss` is called from any thread. The request waits, holding no thread, until `retry`.
-void start(const std::string& mountPoint, unsigned threads, std::function<void(const Miss&)> onMiss);
+// Both are called from any thread. A request that waits holds no thread.
+struct Listeners {
+  // The request waits until `retry`.
+  std::function<void(const Miss&)> onMiss;
+  // A disk has begun to hold requests: a write that found no room, until `retryWrites`, or any that failed, until `failDisk`.
+  // An I/O error would end the guest's file system, so its VMM gets none while it lives.
+  std::function<void(const std::string& name)> onHold;
+};
+
+struct DiskState {
+  // How long it has been holding requests, if it is.
+  std::optional<std::chrono::milliseconds> heldFor;
+  uint64_t writtenBytes;
+  // Why a request failed. Empty if none has.
+  std::string fault;
+};
+
+void start(const std::string& mountPoint, unsigned threads, Listeners listeners);
 
 // Without a disk the file is a memory file: cached by the kernel, and never changed. Returns its inode.
 uint64_t expose(const std::string& name, std::shared_ptr<const Image> image, std::shared_ptr<Disk> disk);
 // Removes the name. A process that has the file open keeps it, but no longer waits for misses.
 void withdraw(const std::string& name);
 std::shared_ptr<Disk> findDisk(const std::string& name);
+DiskState diskState(const std::string& name);
+// Tries each write that is held for lack of room once more.
+void retryWrites();
+// Fails every request of the disk that is held or waits.
+void failDisk(const std::string& name);
 
 // How many reads have been asked for, and how many of them had to wait.
 std::pair<uint64_t, uint64_t> countReads();

@@ -3,9 +3,12 @@
 
 #include <unistd.h>
 
+#include <algorithm>
+#include <array>
 #include <cerrno>
 #include <cstddef>
 #include <cstdint>
+#include <cstring>
 #include <string>
 #include <system_error>
 #include <utility>
@@ -13,9 +16,21 @@
 namespace coppice {
 
 constexpr size_t kPageBytes = 4096;
+using Page = std::array<char, kPageBytes>;
 
 [[noreturn]] inline void throwErrno(const std::string& action) {
   throw std::system_error(errno, std::generic_category(), action);
+}
+
+inline bool isLackOfRoom(const std::system_error& error) {
+  return error.code().value() == ENOSPC || error.code().value() == EDQUOT;
+}
+
+// Each buffer stands for a range of one file. Copies the part that both cover.
+inline void copyOverlap(char* into, uint64_t intoBytes, uint64_t intoOffset, const char* from, uint64_t fromBytes,
+                        uint64_t fromOffset) {
+  const uint64_t start = std::max(intoOffset, fromOffset), end = std::min(intoOffset + intoBytes, fromOffset + fromBytes);
+  if (start < end) memcpy(into + (start - intoOffset), from + (start - fromOffset), end - start);
 }
 
 class Descriptor {

@@ -3,13 +3,14 @@ import { rmSync } from 'node:fs';
 import { stat } from 'node:fs/promises';
 import { join } from 'node:path';
 import { ignore, SharedWork } from '../../domain/async.js';
-import { CoppiceError, messageOf } from '../../domain/errors.js';
+import { CoppiceError, errnoOf, messageOf } from '../../domain/errors.js';
 import { limits } from '../../domain/limits.js';
 import { addon } from '../../native/addon.js';
 import { syncPath } from '../files.js';
 import type { HostPaths } from '../host-paths.js';
 import { emptyMap, inPlace, overlay, pageBytes, type PageMap, pagesPerMb } from '../page-map.js';
 import { signalVm } from '../vm-process.js';
+import { type DiskGuard, diskName } from './disk-guard.js';
 import type { Layers } from './layers.js';
 import { holdMemory, takeRawFile } from './memory-capture.js';
 import type { Pins } from './pins.js';
@@ -23,7 +24,6 @@ interface Vm {
   readonly ownLayerIds: readonly string[];
 }
 
-const diskName = (vmId: string): string => `disk-${vmId}`;
 const memoryName = (snapshotId: string): string => `memory-${snapshotId}`;
 
 /** Linux reports a failed write to one sync and then forgets it, so a second would vouch for data that is gone. */
@@ -35,6 +35,7 @@ function layerSync(path: string): () => Promise<void> {
     } catch (error) {
       if (error instanceof Error && 'syscall' in error && error.syscall === 'fsync')
         throw new CoppiceError('SnapshotLost', `the host's disk failed to write it (${messageOf(error)})`);
+      if (errnoOf(error) === 'ENOENT') throw new CoppiceError('SnapshotLost', `its file ${path} has been removed`);
       syncing = undefined;
       throw error;
     }
@@ -57,6 +58,7 @@ export class Attachments {
     private readonly layers: Layers,
     private readonly snapshots: Snapshots,
     private readonly pins: Pins,
+    private readonly disks: DiskGuard,
   ) {
     snapshots.onDelete = (snapshotId) => {
       if (this.#exposedMemory.delete(snapshotId)) addon().withdraw(memoryName(snapshotId));
@@ -113,6 +115,7 @@ export class Attachments {
     for (const layerId of vm.ownLayerIds) this.snapshots.useLayer(layerId);
     try {
       addon().exposeDisk(diskName(vmId), this.layers.image(vm.baseDisk), this.layers.path(diskName(vmId)));
+      this.disks.add(vmId);
     } catch (error) {
       this.detach(vmId);
       throw error;
@@ -124,13 +127,10 @@ export class Attachments {
     const vm = this.#vms.get(vmId);
     if (!vm) return;
     this.#vms.delete(vmId);
+    this.disks.delete(vmId);
     addon().withdraw(diskName(vmId));
     for (const layerId of vm.ownLayerIds) this.snapshots.releaseLayer(layerId);
     if (vm.parent) this.snapshots.release(vm.parent);
-  }
-
-  isOverQuota(vmId: string): boolean {
-    return this.#vms.has(vmId) && addon().isOverQuota(diskName(vmId));
   }
 
   async awaitHolderRoom(): Promise<void> {
@@ -151,6 +151,7 @@ export class Attachments {
     if (!vm) throw new CoppiceError('VmLost', `VM ${vmId} is not attached to storage`);
     const layer = { layerId: `memory-${vmId}`, path: this.layers.path(`memory-${vmId}`) };
     let memoryMap: PageMap;
+    await this.disks.flush(vmId);
     try {
       if (!memory) memoryMap = emptyMap(machine.memoryMb * pagesPerMb);
       else if ('dumpFile' in memory)

@@ -1,5 +1,5 @@
 import { EventEmitter } from 'node:events';
-import { closeSync, ftruncateSync, openSync, readdirSync, statSync } from 'node:fs';
+import { closeSync, existsSync, ftruncateSync, openSync, readdirSync, readFileSync, rmSync, statSync } from 'node:fs';
 import { rm } from 'node:fs/promises';
 import { basename, join } from 'node:path';
 import { setImmediate as nextTurn } from 'node:timers/promises';
@@ -8,7 +8,7 @@ import type { Logger } from '../../domain/log.js';
 import { addon, type NativeImage } from '../../native/addon.js';
 import { writeDurably } from '../files.js';
 import { blockPages, pageBytes, type PageMap, runsOf } from '../page-map.js';
-import { isPack, maxPackPages, originSuffix } from '../snapshot-file.js';
+import { decodeOrigin, isPack, maxPackPages, originSuffix } from '../snapshot-file.js';
 import type { Miss } from './protocol.js';
 
 /** Marks a layer with evicted pages. Which ones is not stored, so after a restart all of it is fetched again. */
@@ -36,7 +36,10 @@ export class Layers extends EventEmitter<{ miss: [Miss]; deleted: [layerId: stri
   readonly #misses = new Map<string, Miss>();
   readonly #deleting = new Map<string, Promise<unknown>>();
   readonly #trimming = new SharedWork<void>();
+  /** Layers that lack pages, and cannot say where the store has them. */
+  readonly #unusable = new Set<string>();
   #cachedBytes = 0;
+  unreadableFiles = 0;
 
   constructor(
     private readonly folder: string,
@@ -46,9 +49,34 @@ export class Layers extends EventEmitter<{ miss: [Miss]; deleted: [layerId: stri
     super();
     const names = new Set(readdirSync(folder));
     for (const name of names) {
-      if (isPack(name)) this.#addEmptyPack(name);
-      else if (names.has(name + originSuffix)) this.#addCached(name, names.has(name + partialSuffix));
+      try {
+        if (isPack(name)) this.#addEmptyPack(name);
+        else if (names.has(name + originSuffix)) this.#load(name, names.has(name + partialSuffix));
+      } catch (err) {
+        this.#unusable.add(name);
+        this.unreadableFiles++;
+        log.error({ err, file: this.path(name) }, 'cannot use a layer');
+      }
     }
+  }
+
+  #load(layerId: string, partial: boolean): void {
+    const file = this.path(layerId) + originSuffix;
+    try {
+      decodeOrigin(readFileSync(file));
+    } catch (err) {
+      if (partial) throw err;
+      rmSync(file, { recursive: true });
+      this.unreadableFiles++;
+      this.log.error({ err, file }, 'cannot read an origin; its layer is whole, and is uploaded again if needed');
+      return;
+    }
+    this.#addCached(layerId, partial);
+  }
+
+  /** Of a layer that was stored before this start. */
+  isUsable(layerId: string): boolean {
+    return isPack(layerId) || (!this.#unusable.has(layerId) && existsSync(this.path(layerId)));
   }
 
   get cachedBytes(): number {

@@ -29,28 +29,48 @@ interface Slot {
 /** Named claims on snapshots. They take effect at once, and reach the disk in the background. */
 export class Pins {
   readonly #slots = new Map<string, Slot>();
+  /** Names of files that claim nothing usable. Each stays until its name is pinned or unpinned. */
+  readonly #unusable = new Set<string>();
+  saveFailures = 0;
 
   constructor(
     private readonly folder: string,
     private readonly snapshots: Snapshots,
     private readonly log: Logger,
   ) {
+    let mayNeedAnySnapshot = false;
     for (const name of readdirSync(folder)) {
-      const path = join(folder, name);
-      if (name.endsWith(temporarySuffix)) {
-        rmSync(path);
-        continue;
+      const file = join(folder, name);
+      try {
+        if (name.endsWith(temporarySuffix)) rmSync(file, { recursive: true });
+        else this.#load(name, unwrap('pin', pinSchema, readFileSync(file)).header);
+      } catch (err) {
+        mayNeedAnySnapshot = true;
+        this.#unusable.add(name);
+        log.error({ err, file }, 'cannot read a pin; older snapshots are kept until a start without it');
       }
-      const pin = unwrap('pin', pinSchema, readFileSync(path)).header;
-      const entry = snapshots.find(pin.snapshotId);
-      if (!entry) {
-        log.error({ name, snapshotId: pin.snapshotId }, 'a pinned snapshot is missing');
-        continue;
-      }
-      const claim = { pin, entry: snapshots.use(snapshots.use(entry)), settled: deferred() };
-      claim.settled.resolve();
-      this.#slots.set(name, { wanted: claim, stored: claim, unsettled: [], writing: false });
     }
+    if (mayNeedAnySnapshot) for (const entry of snapshots.all()) snapshots.use(entry);
+  }
+
+  #load(name: string, pin: Pin): void {
+    const entry = this.snapshots.find(pin.snapshotId);
+    if (!entry) {
+      this.#unusable.add(name);
+      this.log.error({ name, snapshotId: pin.snapshotId }, 'a pinned snapshot is missing');
+      return;
+    }
+    const claim = { pin, entry: this.snapshots.use(this.snapshots.use(entry)), settled: deferred() };
+    claim.settled.resolve();
+    this.#slots.set(name, { wanted: claim, stored: claim, unsettled: [], writing: false });
+  }
+
+  get unreadableFiles(): number {
+    return this.#unusable.size;
+  }
+
+  #dropUnusable(name: string): void {
+    if (this.#unusable.delete(name)) rmSync(join(this.folder, name), { force: true, recursive: true });
   }
 
   find(name: string): Pin | undefined {
@@ -62,6 +82,7 @@ export class Pins {
   }
 
   set(name: string, pin: Pin): void {
+    this.#dropUnusable(name);
     const entry = this.snapshots.use(this.snapshots.get(pin.snapshotId));
     if (!pin.publish || !pin.owner) entry.reusable = true;
     const slot = this.#slots.get(name) ?? { unsettled: [], writing: false };
@@ -72,6 +93,7 @@ export class Pins {
   }
 
   delete(name: string): void {
+    this.#dropUnusable(name);
     const slot = this.#slots.get(name);
     if (!slot) return;
     settleUpTo(slot, slot.unsettled.at(-1));
@@ -110,6 +132,7 @@ export class Pins {
         if (await this.#store(name, slot, claim)) [unneeded, slot.stored] = [slot.stored, claim];
         settleUpTo(slot, claim);
       } catch (err) {
+        this.saveFailures++;
         this.log.error({ err, name }, 'cannot store a pin');
         await sleep(backoffMs(failures++, 200, 5000));
       }

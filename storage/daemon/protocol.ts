@@ -68,12 +68,21 @@ export interface DaemonStatus {
 export interface DaemonUsage {
   readonly reads: { readonly hit: number; readonly miss: number };
   readonly bytesNotDurable: number;
+  readonly vmsWaitingForDisk: number;
+  /** VMs that were ended because their disk failed, or stayed without room. */
+  readonly diskFaults: number;
+  /** Attempts to save a snapshot or a pin on the host's disk that failed. */
+  readonly saveFailures: number;
+  /** Found at the daemon's start. */
+  readonly unreadableFiles: number;
 }
 
 export interface SnapshotFacts {
   readonly level: Durability;
   readonly takenAt: number;
   readonly knownTables: KnownTables;
+  /** Why it is still held, if saving it has failed. */
+  readonly saveFailure?: string;
 }
 
 /** What this host needs the store to keep. */
@@ -93,7 +102,14 @@ export interface DaemonCalls {
   attach(vmId: string, snapshotId: string): Attachment;
   /** Takes over a raw image for a VM that will boot, and returns its disk file. */
   attachImage(vmId: string, imageFile: string): Promise<string>;
+  /** Whether a write of the VM is being held for lack of room. */
   isOverQuota(vmId: string): boolean;
+  /** Why the daemon killed the VMM, if it did so over its disk. */
+  diskFault(vmId: string): string | undefined;
+  /** A VMM cannot stop while a write is held, so for this long none is. 0 ends that. */
+  expectFreeze(vmId: string, withinMs: number): void;
+  /** Fails if what the VM wrote during an earlier freeze still finds no room. */
+  flushDisk(vmId: string): Promise<void>;
   detach(vmId: string): void;
   /** Resolves when another holder is allowed. */
   awaitHolderRoom(): Promise<void>;

@@ -15,6 +15,7 @@ import type { HostPaths } from '../host-paths.js';
 import { decodeSnapshot } from '../snapshot-file.js';
 import { signalVm } from '../vm-process.js';
 import { Attachments } from './attachments.js';
+import { DiskGuard } from './disk-guard.js';
 import { Layers } from './layers.js';
 import { LeaseGuard } from './lease-guard.js';
 import { Pins } from './pins.js';
@@ -28,6 +29,7 @@ interface Parts {
   readonly pins: Pins;
   readonly attachments: Attachments;
   readonly lease: LeaseGuard;
+  readonly disks: DiskGuard;
 }
 
 /** Kills every VMM of the host and drops the mount: neither is of use without the daemon that served it. */
@@ -40,7 +42,7 @@ export function clearRemains(paths: HostPaths): void {
 }
 
 function callsFor(socket: Socket, parts: Parts, send: (message: Message) => void): DaemonCalls {
-  const { instance, layers, snapshots, pins, attachments, lease } = parts;
+  const { instance, layers, snapshots, pins, attachments, lease, disks } = parts;
   const borrowed: Entry[] = [];
   const keep = (entry: Entry): void => {
     if (socket.destroyed) snapshots.release(entry);
@@ -69,6 +71,10 @@ function callsFor(socket: Socket, parts: Parts, send: (message: Message) => void
     usage: () => ({
       reads: addon().countReads(),
       bytesNotDurable: layers.bytesOnlyHere(snapshots.reliance().layerIds),
+      vmsWaitingForDisk: disks.waitingCount,
+      diskFaults: disks.faultCount,
+      saveFailures: snapshots.saveFailures + pins.saveFailures,
+      unreadableFiles: layers.unreadableFiles + snapshots.unreadableFiles + pins.unreadableFiles,
     }),
     unsaved: () =>
       Object.fromEntries(
@@ -81,13 +87,18 @@ function callsFor(socket: Socket, parts: Parts, send: (message: Message) => void
     },
     attachImage: attachments.attachImage.bind(attachments),
     detach: attachments.detach.bind(attachments),
-    isOverQuota: attachments.isOverQuota.bind(attachments),
+    isOverQuota: disks.isWaiting.bind(disks),
+    diskFault: disks.faultOf.bind(disks),
+    expectFreeze: disks.expectFreeze.bind(disks),
+    flushDisk: disks.flush.bind(disks),
     awaitHolderRoom: attachments.awaitHolderRoom.bind(attachments),
     capture: attachments.capture.bind(attachments),
     awaitCapture: attachments.awaitCapture.bind(attachments),
     describe(snapshotId) {
       const entry = snapshots.find(snapshotId);
-      return entry && { level: entry.level, takenAt: entry.takenAt, knownTables: entry.knownTables };
+      if (!entry) return undefined;
+      const { level, takenAt, knownTables, saveFailure } = entry;
+      return { level, takenAt, knownTables, saveFailure };
     },
     async awaitLocal(snapshotId) {
       await snapshots.get(snapshotId).local.promise;
@@ -147,7 +158,12 @@ function serve(socket: Socket, parts: Parts): void {
     .on('line', (line) => void answer(line).catch(() => socket.destroy()));
 }
 
-export async function runStorageDaemon(paths: HostPaths, cacheBytes: number, log: Logger): Promise<void> {
+export async function runStorageDaemon(
+  paths: HostPaths,
+  cacheBytes: number,
+  log: Logger,
+  diskWaitMs = 120_000,
+): Promise<void> {
   for (const folder of [paths.layers, paths.snapshots, paths.pins, paths.run]) {
     mkdirSync(folder, { recursive: true, mode: 0o700 });
   }
@@ -161,11 +177,13 @@ export async function runStorageDaemon(paths: HostPaths, cacheBytes: number, log
   const pins = new Pins(paths.pins, snapshots, log);
   snapshots.sweep();
   layers.trim();
-  const attachments = new Attachments(paths, layers, snapshots, pins);
+  const disks = new DiskGuard(paths.vms, diskWaitMs, log);
+  const attachments = new Attachments(paths, layers, snapshots, pins, disks);
   const lease = new LeaseGuard(() => attachments.vmIds().map((vmId) => join(paths.vms, vmId)), log);
-  addon().mount(paths.mount, Math.min(16, 2 * availableParallelism()), layers.noteMiss.bind(layers));
+  const threads = Math.min(16, 2 * availableParallelism());
+  addon().mount(paths.mount, threads, layers.noteMiss.bind(layers), disks.noteHold.bind(disks));
 
-  const parts = { instance: randomId(), layers, snapshots, pins, attachments, lease };
+  const parts = { instance: randomId(), layers, snapshots, pins, attachments, lease, disks };
   const server = createServer((socket) => {
     serve(socket, parts);
   });

@@ -28,6 +28,7 @@ export interface Entry {
   readonly local: Deferred<void>;
   /** In memory until it is on disk. */
   unsaved?: Snapshot;
+  saveFailure?: string;
   knownTables: KnownTables;
   users: number;
   /** Whether it has a name or came from the store, which makes it worth keeping when idle. */
@@ -47,8 +48,8 @@ export class Snapshots {
     sizeCalculation: ({ memory, disk, deviceState }) =>
       1 + memory.extents.byteLength + disk.extents.byteLength + deviceState.length,
   });
-  /** While some file cannot be read, what it refers to is unknown, and no layer is deleted. */
-  #hasUnreadable = false;
+  unreadableFiles = 0;
+  saveFailures = 0;
   onDelete: (snapshotId: string) => void = () => undefined;
 
   constructor(
@@ -58,28 +59,54 @@ export class Snapshots {
   ) {}
 
   async load(): Promise<void> {
+    let mayNeedAnyLayer = false;
     for (const name of readdirSync(this.folder)) {
-      if (name.endsWith(temporarySuffix)) rmSync(join(this.folder, name));
+      if (name.endsWith(temporarySuffix)) rmSync(join(this.folder, name), { recursive: true });
       if (name.includes('.')) continue;
       try {
-        const entry = this.#register(decodeSnapshot(readFileSync(this.#path(name))), 'local');
-        entry.local.resolve();
-        await this.layers.ensurePacks(entry.layerIds.filter(isPack));
-        if (!existsSync(this.#path(name) + durableSuffix)) continue;
-        const marker = readFileSync(this.#path(name) + durableSuffix);
-        entry.knownTables = unwrap('durable', z.record(z.string(), z.string()), marker).header;
-        entry.level = 'durable';
-        entry.reusable = true;
+        await this.#load(name);
       } catch (err) {
-        this.#hasUnreadable = true;
-        this.log.error({ err, file: this.#path(name) }, 'cannot read a snapshot; no layer is deleted until it is gone');
+        mayNeedAnyLayer = true;
+        this.#report(err, this.#path(name), 'cannot read a snapshot; older layers are kept until a start without it');
       }
     }
+    // Layers that are made from now on come and go as usual.
+    if (mayNeedAnyLayer) for (const layerId of this.layers.onDisk()) this.useLayer(layerId);
+  }
+
+  /** One that is left out here is fetched from the store when it is wanted, if the store has it. */
+  async #load(name: string): Promise<void> {
+    const snapshot = decodeSnapshot(readFileSync(this.#path(name)));
+    const broken = layersOf(snapshot).find((layerId) => !this.layers.isUsable(layerId));
+    if (broken) {
+      for (const layerId of layersOf(snapshot)) this.useLayer(layerId);
+      return this.#report(
+        new Error(`Layer ${broken} is missing or damaged`),
+        this.#path(name),
+        'cannot use a snapshot',
+      );
+    }
+    await this.layers.ensurePacks(layersOf(snapshot).filter(isPack));
+    const entry = this.#register(snapshot, 'local');
+    entry.local.resolve();
+    const marker = this.#path(name) + durableSuffix;
+    if (!existsSync(marker)) return;
+    try {
+      entry.knownTables = unwrap('durable', z.record(z.string(), z.string()), readFileSync(marker)).header;
+      entry.level = 'durable';
+      entry.reusable = true;
+    } catch (err) {
+      this.#report(err, marker, 'cannot read that a snapshot is durable; it counts as local');
+    }
+  }
+
+  #report(err: unknown, file: string, message: string): void {
+    this.unreadableFiles++;
+    this.log.error({ err, file }, message);
   }
 
   /** Call once the stored pins are in place. */
   sweep(): void {
-    if (this.#hasUnreadable) return;
     for (const entry of [...this.#entries.values()]) if (entry.users === 0) this.#retire(entry);
     for (const layerId of this.layers.onDisk()) if (!this.#layerUsers.has(layerId)) this.layers.delete(layerId);
   }
@@ -113,7 +140,8 @@ export class Snapshots {
     const users = (this.#layerUsers.get(layerId) ?? 0) - 1;
     if (users > 0) return void this.#layerUsers.set(layerId, users);
     this.#layerUsers.delete(layerId);
-    if (this.#unsynced.delete(layerId) || !this.#hasUnreadable) this.layers.delete(layerId);
+    this.#unsynced.delete(layerId);
+    this.layers.delete(layerId);
   }
 
   find(snapshotId: string): Entry | undefined {
@@ -161,7 +189,7 @@ export class Snapshots {
   }
 
   #removeFiles({ snapshotId }: Entry): void {
-    for (const suffix of [durableSuffix, '']) rmSync(this.#path(snapshotId) + suffix, { force: true });
+    for (const suffix of [durableSuffix, '']) rmSync(this.#path(snapshotId) + suffix, { force: true, recursive: true });
   }
 
   /** Adds a held snapshot, with the caller as its first user, and saves it in the background. */
@@ -187,12 +215,14 @@ export class Snapshots {
           return;
         }
         entry.level = 'local';
-        entry.unsaved = undefined;
+        entry.unsaved = entry.saveFailure = undefined;
         this.#loaded.set(entry.snapshotId, snapshot);
         entry.local.resolve();
         return;
       } catch (err) {
         if (!isWanted()) return;
+        this.saveFailures++;
+        entry.saveFailure = messageOf(err);
         this.log.error({ err, snapshotId: entry.snapshotId }, 'cannot save a snapshot');
         if (errnoOf(err) === 'ESRCH' || hasType(err, 'SnapshotLost')) this.#delete(entry, messageOf(err));
         await sleep(backoffMs(attempt, 200, 5000));

@@ -10,6 +10,7 @@ import type { Miss } from '../daemon/protocol.js';
 import { blockPages, type Extent, extentsIn, pageBytes } from '../page-map.js';
 import { encodeSnapshot, isPack } from '../snapshot-file.js';
 import type { ObjectStore } from '../stores/object-store.js';
+import { countFailure } from './failures.js';
 import { readManifest } from './manifest.js';
 import type { Origins } from './origins.js';
 import { type ChunkPlace, indexBytes, openChunk, packKey, readIndex } from './pack.js';
@@ -79,6 +80,7 @@ export class Fetcher {
         });
       } catch (err) {
         if (!attempt.isOwn) continue;
+        countFailure('down', err);
         this.log.warn({ err, miss }, 'cannot fetch a page');
         if (hasType(err, 'Corrupt') && ++corrupt === triesOfCorruptChunk) await this.storage.call('fail', miss);
         else await sleep(backoffMs(failures++, 50, 2000));

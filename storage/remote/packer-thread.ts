@@ -35,16 +35,22 @@ if (!isMainThread && workerData === threadRole) {
 /** Does one job at a time. */
 export class PackerThread {
   readonly #worker = new Worker(new URL(import.meta.url), { workerData: threadRole });
+  readonly #death = new AbortController();
 
   constructor() {
-    this.#worker.unref();
+    this.#worker.on('error', (error) => this.#death.abort(error)).unref();
+    this.#worker.on('exit', () => this.#death.abort(new Error('The packer has exited')));
+  }
+
+  get isAlive(): boolean {
+    return !this.#death.signal.aborted;
   }
 
   /** The next pack is made only once `take` has accepted the last. */
   async pack(paths: readonly string[], take: (pack: Pack) => Promise<void>): Promise<PageMap[]> {
     for (let order: Order = paths; ; order = null) {
       this.#worker.postMessage(order);
-      const [step] = (await once(this.#worker, 'message')) as [Step];
+      const [step] = (await once(this.#worker, 'message', { signal: this.#death.signal })) as [Step];
       if ('problem' in step) throw new CoppiceError(step.problem.type, step.problem.message);
       if (step.done) return step.value;
       await take(step.value);

@@ -10,6 +10,7 @@ import type { HostPaths } from '../host-paths.js';
 import { compose, type PageMap } from '../page-map.js';
 import { decodeSnapshot, encodeOrigin, layersOf } from '../snapshot-file.js';
 import type { ObjectStore } from '../stores/object-store.js';
+import { countFailure } from './failures.js';
 import { encodeManifest, manifestKey, tableKey } from './manifest.js';
 import type { Origins } from './origins.js';
 import { packKey } from './pack.js';
@@ -40,7 +41,12 @@ export class Publisher {
     const { snapshotIds, tables, layerIds } = await this.storage.call('reliance');
     for (const tableId of tables) keys.add(tableKey(tableId));
     for (const layerId of layerIds) {
-      for (const packId of (await this.origins.find(layerId))?.sources ?? []) keys.add(packKey(packId));
+      // No upload can use an origin that is damaged, and each that tries says so. The host must go on reporting.
+      const origin = await this.origins.find(layerId).catch((error: unknown) => {
+        if (!hasType(error, 'Corrupt')) throw error;
+        return undefined;
+      });
+      for (const packId of origin?.sources ?? []) keys.add(packKey(packId));
     }
     return { snapshotIds: [...snapshotIds], keys: [...keys] };
   }
@@ -73,6 +79,7 @@ export class Publisher {
         return storeBytes.inc({ direction: 'up' }, data.length);
       } catch (error) {
         if (attempt === putAttempts || !hasType(error, 'Unavailable')) throw error;
+        countFailure('up', error);
         await sleep(backoffMs(attempt, 25, 1000));
       }
     }
@@ -108,7 +115,7 @@ export class Publisher {
     if (missing.length === 0) return origins;
 
     const uploads: Promise<void>[] = [];
-    this.#packer ??= new PackerThread();
+    if (!this.#packer?.isAlive) this.#packer = new PackerThread();
     const packed = await this.#packer.pack(
       missing.map((layerId) => join(this.paths.layers, layerId)),
       async ({ packId, data }) => {
