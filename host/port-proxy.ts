@@ -36,7 +36,7 @@ export async function proxyToPort(
   }
   // The agent has already shown which guest this is, and a guest's certificate is of its own making.
   const connection = ingress?.httpsPorts?.includes(port)
-    ? connectTls({ socket: stream, rejectUnauthorized: false })
+    ? connectTls({ socket: stream, rejectUnauthorized: false }).on('error', ignore)
     : stream;
   const outgoing = send({
     method: request.method,
@@ -44,13 +44,18 @@ export async function proxyToPort(
     headers,
     createConnection: () => connection,
   });
-  outgoing.on('error', () => {
+  const fail = (): void => {
     if (!response.writableEnded) refuse(`The server on port ${port} closed the connection or did not speak HTTP`);
-  });
+  };
+  outgoing.on('error', fail);
   outgoing.on('response', (answer) => {
     relayResponse(answer, response);
   });
-  if (!isUpgrade) return void request.pipe(outgoing);
+  if (!isUpgrade) {
+    // Node would drop an upgrade that was not asked for with no error, and leave the caller waiting.
+    outgoing.on('upgrade', fail);
+    return void request.pipe(outgoing);
+  }
   outgoing.end().on('upgrade', (answer, far, head) => {
     relayUpgrade(answer, far, head, request.socket);
   });

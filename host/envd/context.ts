@@ -2,7 +2,7 @@ import { posix } from 'node:path';
 import { Code, ConnectError, createContextKey, type HandlerContext } from '@connectrpc/connect';
 import { CoppiceError, errorTable, messageOf, problemOf } from '../../domain/errors.js';
 import { isGuestError } from '../guest/agent.js';
-import type { GuestUser } from '../guest/files.js';
+import { type GuestUser, maxPathLength } from '../guest/files.js';
 import type { LiveSandbox } from '../live-sandbox.js';
 
 export const sandboxKey = createContextKey<LiveSandbox | undefined>(undefined);
@@ -24,7 +24,9 @@ export function userNameOf(context: HandlerContext): string {
 export function resolvePath(sandbox: LiveSandbox, user: GuestUser, path: string): string {
   if (path.includes('\0')) throw new CoppiceError('BadRequest', 'A path may not hold a NUL byte');
   const given = path || sandbox.tenant.defaults.workdir;
-  return posix.resolve('/', user.home, given.replace(/^~(\/|$)/, './'));
+  const resolved = posix.resolve('/', user.home, given.replace(/^~(\/|$)/, './'));
+  if (resolved.length <= maxPathLength) return resolved;
+  throw new CoppiceError('BadRequest', `A path may have at most ${maxPathLength} bytes`);
 }
 
 export interface Failure {

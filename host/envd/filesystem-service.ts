@@ -4,7 +4,15 @@ import { Code, ConnectError, type HandlerContext, type ServiceImpl } from '@conn
 import { ignore } from '../../domain/async.js';
 import { randomId } from '../../domain/keys.js';
 import { isGuestError } from '../guest/agent.js';
-import { type FileEntry, type GuestFiles, type GuestUser, isDirectory, isLink, listingBudget } from '../guest/files.js';
+import {
+  type FileEntry,
+  type GuestFiles,
+  type GuestUser,
+  isDirectory,
+  isLink,
+  listingBudget,
+  listingTooLarge,
+} from '../guest/files.js';
 import { Watcher } from '../guest/watcher.js';
 import type { LiveSandbox } from '../live-sandbox.js';
 import { explained, resolvePath, sandboxOf, userNameOf } from './context.js';
@@ -75,6 +83,8 @@ async function listTree(files: GuestFiles, root: string, maxDepth: number): Prom
     });
     for (const child of children.sort((a, b) => (a.name < b.name ? -1 : 1))) {
       const path = posix.join(folder, child.name);
+      // Each entry repeats its folder's path, which the guest sent only once.
+      if ((budget.bytes -= folder.length) < 0) throw listingTooLarge();
       entries.push(toEntry(path, child));
       if (depth < maxDepth && isDirectory(child.mode)) await visit(path, depth + 1);
     }

@@ -12,10 +12,15 @@ const flags = { stdin: 1, terminal: 2, isolated: 4 };
 const stages = { running: 0, ended: 1, acknowledged: 2 };
 const failedSteps = { user: 2, directory: 3, program: 4 };
 
+const areTexts = (values: object): boolean => Object.values(values).every((value) => typeof value === 'string');
+
+/** Its lists are judged whole: zod would describe each of a million wrong items, which takes seconds and a gigabyte. */
 const labelSchema = z.object({
   cmd: z.string(),
-  args: z.array(z.string()),
-  envs: z.record(z.string(), z.string()),
+  args: z.custom<string[]>((value) => Array.isArray(value) && areTexts(value)),
+  envs: z.custom<Record<string, string>>(
+    (value) => value instanceof Object && !Array.isArray(value) && areTexts(value),
+  ),
   cwd: z.string().optional(),
   tag: z.string().optional(),
   terminal: z.boolean(),

@@ -10,6 +10,8 @@ const metadataPrefix = 'user.e2b.';
 const transferWindow = 4;
 export const maxListedEntries = 100_000;
 const maxListedBytes = 64 << 20;
+/** Linux's. */
+export const maxPathLength = 4096;
 
 export interface GuestUser {
   readonly uid: number;
@@ -31,7 +33,11 @@ export interface FileEntry {
 }
 
 export const isDirectory = (mode: number): boolean => (mode & constants.S_IFMT) === constants.S_IFDIR;
+export const isFile = (mode: number): boolean => (mode & constants.S_IFMT) === constants.S_IFREG;
 export const isLink = (mode: number): boolean => (mode & constants.S_IFMT) === constants.S_IFLNK;
+
+export const listingTooLarge = (): CoppiceError =>
+  new CoppiceError('Busy', `A listing may have at most ${maxListedEntries} entries and 64 MiB`);
 
 /** Shared by the folders of one listing. */
 export const listingBudget = (entries = maxListedEntries) => ({ entries, bytes: maxListedBytes });
@@ -80,9 +86,7 @@ export class GuestFiles {
       const listed = reply.rest();
       for (const fields = new FieldReader(listed); !fields.isEmpty; budget.entries--) entries.push(readEntry(fields));
       budget.bytes -= Math.max(listed.length, position ? maxDataBytes : 0);
-      if (budget.entries < 0 || budget.bytes < 0) {
-        throw new CoppiceError('Busy', `A listing may have at most ${maxListedEntries} entries and 64 MiB`);
-      }
+      if (budget.entries < 0 || budget.bytes < 0) throw listingTooLarge();
     } while (position !== 0n);
     return entries;
   }

@@ -23,6 +23,10 @@ def drive_sync() -> None:
     sandbox.files.write("watched/a", b"\x00\xff")
     assert [event.type.value for event in watcher.get_new_events()] == ["create", "chmod", "write"]
     watcher.stop()
+    watcher = sandbox.files.watch_dir("watched", recursive=True)
+    sandbox.files.write("watched/new/b", "text")
+    assert ("write", "new/b") in [(event.type.value, event.name) for event in watcher.get_new_events()]
+    watcher.stop()
     assert sandbox.files.read("watched/a", format="bytes") == b"\x00\xff"
 
     cat = sandbox.commands.run("cat", background=True, stdin=True)
