@@ -1,5 +1,7 @@
 import type { ClientRequest, IncomingMessage, ServerResponse } from 'node:http';
+import type { Socket } from 'node:net';
 import { setTimeout as sleep } from 'node:timers/promises';
+import { TLSSocket } from 'node:tls';
 import { denyAccess, isOpenToAll } from '../domain/access.js';
 import { hasType } from '../domain/errors.js';
 import type { Keys } from '../domain/keys.js';
@@ -110,16 +112,32 @@ export class Proxy {
       outgoing.once('response', onEarlyAnswer).once('close', settle.bind(undefined, false));
       outgoing.once('continue', () => {
         settle(true);
-        connect(outgoing.off('response', onEarlyAnswer), exchange);
+        const isRpc = port === envdPort && /^\/(process|filesystem)\./.test(request.url ?? '');
+        connect(outgoing.off('response', onEarlyAnswer), exchange, isRpc);
       });
     });
   }
 }
 
-function connect(outgoing: ClientRequest, { request, response, isUpgrade }: Exchange): void {
+/**
+ * Over HTTP/1.1, E2B's Python SDK 2.45 asks whether the sandbox has gone only if an RPC ends in a TCP reset. For a file
+ * transfer it asks only after a plain close.
+ */
+function reset({ socket }: ServerResponse): void {
+  // Node can reset only the TCP socket under a TLS one, and has no public name for it.
+  const tcp = socket instanceof TLSSocket ? (socket as { _parent?: Socket | null })._parent : socket;
+  if (tcp && !tcp.destroyed) tcp.resetAndDestroy();
+}
+
+function connect(outgoing: ClientRequest, { request, response, isUpgrade }: Exchange, isRpc: boolean): void {
   let isAnswered = false;
+  const cut = (): void => {
+    if (isRpc) reset(response);
+    response.destroy();
+  };
   outgoing.once('response', (answer) => {
     isAnswered = true;
+    answer.once('close', () => answer.complete || cut());
     // What is left of a body that the host has stopped reading.
     answer.once('end', () => outgoing.writableEnded || (request.unpipe().resume(), outgoing.destroy()));
     relayResponse(answer, response);
@@ -128,7 +146,7 @@ function connect(outgoing: ClientRequest, { request, response, isUpgrade }: Exch
     isAnswered = true;
     relayUpgrade(answer, far, head, request.socket);
   });
-  outgoing.once('close', () => isAnswered || response.destroy());
+  outgoing.once('close', () => isAnswered || cut());
   response.once('close', () => isAnswered || outgoing.destroy());
   if (response.destroyed) outgoing.destroy();
   else if (isUpgrade) outgoing.end();

@@ -1,12 +1,16 @@
 /** E2B's other clients, with nothing changed but the variables that `coppice env` prints. */
 import assert from 'node:assert/strict';
 import { execFileSync } from 'node:child_process';
+import { once } from 'node:events';
 import { writeFileSync } from 'node:fs';
+import { request } from 'node:https';
 import { join } from 'node:path';
 import { after, before, test } from 'node:test';
+import { hourMs, sh } from '../support/client.js';
 import { freePorts, Local } from '../support/local.js';
 import { Child, repository, runToEnd, scratchFolder } from '../support/processes.js';
-import { findPython, withoutPython } from '../support/tools.js';
+import { findPython, pythonSdks, withoutPython } from '../support/tools.js';
+import { until } from '../support/wait.js';
 
 let local, domain;
 const dataDir = scratchFolder();
@@ -40,6 +44,67 @@ test('the Python SDK, sync and async', { skip: !findPython() && withoutPython },
   );
   assert.equal(status, 0, stderr);
   t.diagnostic(stdout.trim());
+});
+
+for (const version of pythonSdks) {
+  const options = { skip: !findPython(version) && withoutPython };
+  test(`Python's SDK ${version} says that a sandbox was killed under its streams`, options, async () => {
+    const script = join(repository, 'test/long/python_killed.py');
+    const { status, stderr } = await runToEnd([findPython(version), script], local.variables);
+    assert.equal(status, 0, stderr);
+  });
+}
+
+for (const name of ['e2b', 'e2b-2.45']) {
+  test(`JavaScript's ${name} says that a sandbox was killed under its streams`, async () => {
+    const sandbox = await (await import(name)).Sandbox.create({ ...local.options, timeoutMs: hourMs });
+    const command = await sandbox.commands.run('sleep 1000', { background: true, timeoutMs: 0 });
+    const terminal = await sandbox.pty.create({ cols: 80, rows: 24, onData() {}, timeoutMs: 0 });
+    const endings = [command, terminal].map((handle) => handle.wait().catch((error) => error));
+    let onExit;
+    endings.push(new Promise((resolve) => (onExit = resolve)));
+    await sandbox.files.watchDir('.', () => {}, { onExit, timeoutMs: 0 });
+    await sandbox.kill();
+    for (const { message } of await Promise.all(endings)) assert.match(message, /The sandbox was killed/);
+  });
+}
+
+test('over TLS too, the stream of a killed sandbox ends in a TCP reset', async () => {
+  const { sandboxID, envdAccessToken } = await local.call('POST', '/v2/sandboxes', { templateID: 'base' });
+  const message = Buffer.from(JSON.stringify({ process: { cmd: 'sleep', args: ['1000'] } }));
+  const outgoing = request(`https://127.0.0.1:${domain.split(':')[1]}/process.Process/Start`, {
+    method: 'POST',
+    rejectUnauthorized: false,
+    headers: {
+      'e2b-sandbox-id': sandboxID,
+      'x-access-token': envdAccessToken,
+      'content-type': 'application/connect+json',
+    },
+  });
+  let failure;
+  outgoing
+    .on('error', (error) => (failure = error))
+    .end(Buffer.concat([Buffer.of(0, 0, 0, 0, message.length), message]));
+  const [answer] = await once(outgoing, 'response');
+  await once(
+    answer.on('error', () => {}),
+    'data',
+  );
+  await local.call('DELETE', `/sandboxes/${sandboxID}`);
+  await until('the stream is cut', () => answer.destroyed);
+  assert.deepEqual([failure?.syscall, failure?.code], ['read', 'ECONNRESET']);
+});
+
+test('a recursive watcher reports a write in a folder that was made just before', async () => {
+  const [sandbox, events] = [await local.create(), []];
+  const watch = await sandbox.files.watchDir('.', ({ type, name }) => events.push(`${type} ${name}`), {
+    recursive: true,
+  });
+  await sh(sandbox, `python3 -c "import os; os.makedirs('a/b/c/d'); open('a/b/c/d/file', 'w').write('x')"; touch last`);
+  await until('the last change is reported', () => events.includes('create last'));
+  assert.ok(events.includes('write a/b/c/d/file'), events.join());
+  await watch.stop();
+  await sandbox.kill();
 });
 
 test("E2B's CLI creates, lists, runs, reads logs and metrics, pauses, resumes and kills", async () => {
