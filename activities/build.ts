@@ -88,6 +88,7 @@ export function createBuildControlActivities({ fleet, templates, builds, buildLo
       },
     },
     'by table',
+    ['failBuild'],
   );
 }
 

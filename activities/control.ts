@@ -134,6 +134,7 @@ export function createControlActivities(catalog: Catalog, workflows: Workflows) 
         }),
     },
     'by table',
+    ['recordVerdict', 'announceHostLoss', 'recordEnd'],
   );
 }
 

@@ -18,6 +18,8 @@ export const activityWaitSeconds = histogram('activity_wait_seconds', "Time on T
 export const proxiedRequests = counter('proxied_requests_total', 'Requests passed on to sandboxes', 'kind');
 export const snapshotLookups = counter('snapshot_lookups_total', 'Whether a start found its snapshot here', 'result');
 export const storeBytes = counter('store_bytes_total', "Snapshots' data moved to and from the store", 'direction');
+export const retries = counter('retries_total', 'Failures of work that will be tried again', 'work', 'cause');
+export const unreadableRecords = counter('unreadable_records_total', 'Reads of a damaged or newer record', 'kind');
 
 const stageSeconds = histogram('stage_seconds', "Stages of a host's work that succeeded", 'stage');
 

@@ -1,3 +1,5 @@
+import { CoppiceError } from './errors.js';
+
 /** What a guest can bring on itself. These words travel in the reasons for losses and failed starts, which are text. */
 export const guestFaults = {
   /** The last words of a VMM that ended of its own accord. */
@@ -10,3 +12,14 @@ export const guestFaults = {
 /** As against a lost host, a killed VMM or a lost snapshot. A guest that prints these words blames only itself. */
 export const isGuestsDoing = (reason: string): boolean =>
   Object.values(guestFaults).some((words) => reason.includes(words));
+
+/** A host's refusal of an epoch that it has fenced. Only an epoch above `fence` can start there. */
+export class EpochIsOver extends CoppiceError {
+  constructor(
+    sandboxId: string,
+    epoch: number,
+    readonly fence: number,
+  ) {
+    super('VmLost', `Epoch ${epoch} of sandbox ${sandboxId} is over`);
+  }
+}

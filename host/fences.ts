@@ -1,6 +1,7 @@
 import { mkdirSync, readdirSync, readFileSync, rmSync, statSync } from 'node:fs';
 import { join } from 'node:path';
 import { CoppiceError } from '../domain/errors.js';
+import { EpochIsOver } from '../domain/sandbox-faults.js';
 import { temporarySuffix, writeAtomically } from '../storage/files.js';
 
 /** Far longer than any activity's deadline. */
@@ -43,6 +44,6 @@ export class Fences {
     if (epoch > fence) return;
     throw fence === Infinity
       ? new CoppiceError('SandboxNotFound', `Sandbox ${sandboxId} was killed`)
-      : new CoppiceError('VmLost', `Epoch ${epoch} of sandbox ${sandboxId} is over`);
+      : new EpochIsOver(sandboxId, epoch, fence);
   }
 }

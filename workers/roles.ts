@@ -19,6 +19,7 @@ export async function runRole(role: Role, config: Config): Promise<void> {
     process.exit(1);
   };
   process.on('uncaughtException', die);
+  if (role !== 'storage') (await import('./unreadable-records.js')).logUnreadableRecords(log);
   // Replaced by the role, once it serves.
   readyWhen('serving', () => false);
   if (config.monitorPort !== undefined && role !== 'storage') {

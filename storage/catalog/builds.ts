@@ -78,12 +78,16 @@ export class Builds {
   /** Returns the ids of the builds that are kept. */
   async expire(now: number): Promise<Set<string>> {
     await mapLimited(await this.deferred.ids(), 16, async (templateId) => {
-      const recipe = await this.deferred.get(templateId);
+      const recipe = await this.deferred.getIfReadable(templateId);
       if (recipe && now - recipe.usedAt > buildLimits.keepMs) await this.deferred.delete(templateId);
     });
-    const records = await this.list();
+    const { readable, unreadable } = await this.#records.survey();
+    const records = [...readable.values()];
     const isOld = ({ updatedAt }: BuildRecord): boolean => now - updatedAt > buildLimits.keepMs;
     await mapLimited(records.filter(isOld), 16, (record) => this.delete(record));
-    return new Set(records.filter((record) => !isOld(record)).map(({ buildId }) => buildId));
+    return new Set([
+      ...records.filter((record) => !isOld(record)).map(({ buildId }) => buildId),
+      ...[...unreadable.keys()].map((id) => id.slice(id.indexOf('/') + 1)),
+    ]);
   }
 }

@@ -48,4 +48,9 @@ export class Checkpoints {
   all(): Promise<Map<string, Checkpoint>> {
     return this.#records.all();
   }
+
+  /** Fails if any record cannot be read. */
+  async snapshotIds(): Promise<string[]> {
+    return [...(await this.#records.allOrFail()).values()].flatMap(({ snapshot }) => snapshot?.snapshotId ?? []);
+  }
 }

@@ -9,7 +9,7 @@ import {
   noVerdict,
 } from '../../domain/fleet.js';
 import type { ObjectStore } from '../stores/object-store.js';
-import { Records } from '../stores/records.js';
+import { Records, type UnreadableRecord } from '../stores/records.js';
 
 const relianceSchema = z.object({ snapshotIds: z.array(z.string()), keys: z.array(z.string()) });
 export type HostReliance = z.infer<typeof relianceSchema>;
@@ -37,18 +37,58 @@ export class Fleet {
 
   /** Generations only rise. */
   async decide(hostId: string, change: Partial<HostVerdict>): Promise<void> {
+    const revokedGeneration = Math.max(change.revokedGeneration ?? 0, change.lostGeneration ?? 0);
+    const report = revokedGeneration > 0 ? await this.reports.getIfReadable(hostId) : undefined;
+    // Whatever a damaged verdict said, it cannot have revoked more than the newest generation.
+    if (report && revokedGeneration >= report.generation)
+      await this.#verdicts.replaceDamaged(hostId, { ...noVerdict, revokedGeneration });
     await this.#verdicts.update(hostId, (current = noVerdict) => ({
-      revokedGeneration: Math.max(current.revokedGeneration, change.revokedGeneration ?? 0),
+      revokedGeneration: Math.max(current.revokedGeneration, revokedGeneration),
       lostGeneration: Math.max(current.lostGeneration, change.lostGeneration ?? 0),
       draining: change.draining ?? current.draining,
     }));
   }
 
-  async read(): Promise<Host[]> {
+  /** The last generation that the host can have had, even if one of its records is unreadable. 0 for a new host. */
+  async lastGeneration(hostId: string): Promise<number> {
+    const [report, verdict] = await Promise.all([
+      this.reports.getIfReadable(hostId),
+      this.#verdicts.getIfReadable(hostId),
+    ]);
+    if (report) return Math.max(report.generation, verdict?.revokedGeneration ?? 0);
+    // A host revokes all that came before a generation, and then takes the next.
+    const known = await this.#verdicts.get(hostId);
+    return known ? known.revokedGeneration + 1 : 0;
+  }
+
+  /** The verdict stays, so that a later host of that name goes on counting generations. */
+  async forget(hostId: string): Promise<void> {
+    await this.reliances.delete(hostId);
+    await this.reports.delete(hostId);
+  }
+
+  /** A host with an unreadable report is left out. One with an unreadable verdict counts as draining. */
+  async survey(): Promise<{ hosts: Host[]; unreadable: Map<string, UnreadableRecord> }> {
     const at = performance.now();
-    const [reports, verdicts] = await Promise.all([this.reports.all(), this.#verdicts.all()]);
-    const hosts = [...reports].map(([hostId, report]) => ({ ...report, ...(verdicts.get(hostId) ?? noVerdict) }));
+    const [reports, verdicts] = await Promise.all([this.reports.survey(), this.#verdicts.survey()]);
+    const hosts = [...reports.readable].map(([hostId, report]) => ({
+      ...report,
+      ...(verdicts.readable.get(hostId) ?? { ...noVerdict, draining: verdicts.unreadable.has(hostId) }),
+    }));
     if (at >= (this.#known?.at ?? 0)) this.#known = { hosts, at };
+    // That of a host which has been forgotten decides nothing.
+    const verdictsInUse = [...verdicts.unreadable].filter(([hostId]) => reports.readable.has(hostId));
+    return { hosts, unreadable: new Map([...verdictsInUse, ...reports.unreadable]) };
+  }
+
+  async read(): Promise<Host[]> {
+    return (await this.survey()).hosts;
+  }
+
+  /** For the collector, which must hear from every host. */
+  async readOrFail(): Promise<Host[]> {
+    const { hosts, unreadable } = await this.survey();
+    for (const error of unreadable.values()) throw error;
     return hosts;
   }
 

@@ -37,7 +37,7 @@ export class Lineage {
   async ofRoot(rootId: string): Promise<SandboxRecord[]> {
     const ids = await this.#byRoot.ids(`${rootId}/`);
     const records = await mapLimited(ids, 16, async (id) => {
-      const record = this.#cache.get(id) ?? (await this.#byRoot.get(id));
+      const record = this.#cache.get(id) ?? (await this.#byRoot.getIfReadable(id));
       if (record) this.#cache.set(id, record);
       return record ?? [];
     });

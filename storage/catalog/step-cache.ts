@@ -19,7 +19,7 @@ export class StepCache {
 
   /** Finding an entry counts as using it. */
   async find(key: string, now = Date.now()): Promise<CachedStep | undefined> {
-    const entry = await this.#records.get(key);
+    const entry = await this.#records.getIfReadable(key);
     if (!entry || now - entry.usedAt > buildLimits.keepMs) return undefined;
     if (now - entry.usedAt < touchEveryMs) return entry;
     return this.#records.update(key, (current) => current && { ...current, usedAt: now });
@@ -29,8 +29,9 @@ export class StepCache {
     return this.#records.put(key, { stage, buildId, usedAt: now });
   }
 
+  /** Fails if any record cannot be read. */
   async snapshotIds(): Promise<string[]> {
-    return [...(await this.#records.all()).values()].map(({ stage }) => stage.snapshot.snapshotId);
+    return [...(await this.#records.allOrFail()).values()].map(({ stage }) => stage.snapshot.snapshotId);
   }
 
   /** A day later than `find` stops seeing an entry, so that none is deleted just as a build takes it. */

@@ -135,4 +135,10 @@ export class Templates {
   async all(): Promise<Template[]> {
     return [...(await this.#records.all()).values()];
   }
+
+  /** Fails if any record cannot be read. */
+  async snapshotIds(): Promise<string[]> {
+    const builds = [...(await this.#records.allOrFail()).values()].flatMap((template) => template.builds);
+    return builds.map(({ snapshot }) => snapshot.snapshotId);
+  }
 }

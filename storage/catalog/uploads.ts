@@ -77,9 +77,12 @@ export class Uploads {
   /** Forgets old uploads, and returns the parts that belong to none. Those of the last day may still be arriving. */
   async expire(now: number): Promise<Listed[]> {
     const parts = await this.store.list(partsPrefix);
-    const records = [...(await this.#records.all())];
+    const { readable, unreadable } = await this.#records.survey();
+    const records = [...readable];
     const isOld = ([, { usedAt }]: [string, Upload]): boolean => now - usedAt > buildLimits.keepMs + dayMs;
     await mapLimited(records.filter(isOld), 16, ([id]) => this.#records.delete(id));
+    // Any of the parts may be that record's.
+    if (unreadable.size > 0) return [];
     const kept = new Set(records.filter((record) => !isOld(record)).map(([, { uploadId }]) => uploadId));
     return parts.filter(({ key }) => {
       const uploadId = key.split('/')[2] ?? '';

@@ -26,14 +26,14 @@ export interface Collected {
 
 async function mark({ store, fleet, checkpoints, templates, stepCache, rl }: Catalog): Promise<Set<string>> {
   // Hosts first: a host lets go of a snapshot only after a checkpoint or a name has taken it over.
-  const reliances = [...(await fleet.reliances.all()).values()];
+  const reliances = [...(await fleet.reliances.allOrFail()).values()];
   const marked = new Set(reliances.flatMap(({ keys }) => keys));
   const snapshotIds = new Set([
     ...reliances.flatMap((reliance) => reliance.snapshotIds),
-    ...[...(await checkpoints.all()).values()].flatMap(({ snapshot }) => (snapshot ? [snapshot.snapshotId] : [])),
+    ...(await checkpoints.snapshotIds()),
     ...(await stepCache.snapshotIds()),
-    ...[...(await rl.holds.all()).values()].flatMap((hold) => hold.snapshotIds),
-    ...(await templates.all()).flatMap(({ builds }) => builds.map(({ snapshot }) => snapshot.snapshotId)),
+    ...[...(await rl.holds.allOrFail()).values()].flatMap((hold) => hold.snapshotIds),
+    ...(await templates.snapshotIds()),
   ]);
   await mapLimited([...snapshotIds], 16, async (snapshotId) => {
     marked.add(manifestKey(snapshotId));
@@ -52,15 +52,19 @@ function isGone(host: Host): boolean {
 
 /** The second report from now was begun after now, so its reliance covers all that the host was doing. */
 async function awaitFreshReports({ fleet }: Catalog, signal?: AbortSignal): Promise<void> {
-  const before = new Map((await fleet.read()).map((host) => [host.hostId, host]));
+  const before = new Map((await fleet.readOrFail()).map((host) => [host.hostId, host]));
   const deadline = Date.now() + 4 * Math.max(0, ...[...before.values()].map((host) => host.leaseMs));
   const isBehind = (host: Host): boolean =>
     !isGone(host) && host.beat < (before.get(host.hostId)?.beat ?? -Infinity) + 2;
   for (;;) {
-    const behind = (await fleet.read()).find(isBehind);
+    const behind = (await fleet.readOrFail()).find(isBehind);
     if (!behind) return;
     if (Date.now() > deadline) {
-      throw new CoppiceError('Unavailable', `Nothing was deleted: host ${behind.hostId} does not say what it uses`);
+      const remedy = `If it is gone for good, run \`coppice hosts remove ${behind.hostId}\``;
+      throw new CoppiceError(
+        'WrongState',
+        `Nothing was deleted: host ${behind.hostId} does not say what it uses. ${remedy}`,
+      );
     }
     await sleep(250, undefined, { signal });
   }
@@ -93,10 +97,7 @@ const totalOf = (objects: readonly Listed[]): Collected => ({
 export async function collectGarbage(catalog: Catalog, options: CollectorOptions): Promise<Collected> {
   const { store, fleet, checkpoints, rl } = catalog;
   for (const host of await fleet.read()) {
-    if (isGone(host) && Date.now() - host.reportedAt > forgetLostHostAfterMs) {
-      await fleet.reliances.delete(host.hostId);
-      await fleet.reports.delete(host.hostId);
-    }
+    if (isGone(host) && Date.now() - host.reportedAt > forgetLostHostAfterMs) await fleet.forget(host.hostId);
   }
   await mapLimited([...(await checkpoints.all())], 8, async ([sandboxId, { parentId }]) => {
     if (!(await options.isSandboxOpen(sandboxId, parentId))) await checkpoints.delete(sandboxId);

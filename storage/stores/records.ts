@@ -1,11 +1,39 @@
+import { EventEmitter } from 'node:events';
 import { setTimeout as sleep } from 'node:timers/promises';
 import type { z } from 'zod';
 import { backoffMs, mapLimited } from '../../domain/async.js';
 import { CoppiceError } from '../../domain/errors.js';
+import { unreadableRecords } from '../../domain/metrics.js';
 import type { ObjectStore } from './object-store.js';
 
 const format = 1;
 const maxAttempts = 40;
+
+/** Says each key that a read finds damaged or newer, for the process's log. */
+export const recordEvents = new EventEmitter<{ unreadable: [key: string] }>();
+
+export class UnreadableRecord extends CoppiceError {
+  constructor(
+    readonly key: string,
+    readonly isNewer: boolean,
+  ) {
+    super(
+      'Corrupt',
+      `The record ${key} is ${isNewer ? 'from a newer release' : 'damaged, or is from a newer release'}`,
+    );
+  }
+}
+
+/** For `catch`: makes an unreadable record a value. */
+export function asUnreadable(error: unknown): UnreadableRecord {
+  if (error instanceof UnreadableRecord) return error;
+  throw error;
+}
+
+export interface Survey<Value> {
+  readonly readable: Map<string, Value>;
+  readonly unreadable: Map<string, UnreadableRecord>;
+}
 
 /** Small, versioned JSON objects of one kind, under one prefix. */
 export class Records<Value> {
@@ -16,13 +44,17 @@ export class Records<Value> {
   ) {}
 
   #decode(id: string, data: Buffer): Value {
+    let isNewer = false;
     try {
       const stored = JSON.parse(data.toString()) as { format: unknown; value: unknown };
+      isNewer = typeof stored.format === 'number' && stored.format > format;
       if (stored.format === format) return this.schema.parse(stored.value);
     } catch {
       // Reported below, with the key.
     }
-    throw new CoppiceError('Corrupt', `The record ${this.prefix}${id} is damaged, or is from a newer release`);
+    unreadableRecords.inc({ kind: this.prefix });
+    recordEvents.emit('unreadable', this.prefix + id);
+    throw new UnreadableRecord(this.prefix + id, isNewer);
   }
 
   #encode(value: Value): Buffer {
@@ -32,6 +64,12 @@ export class Records<Value> {
   async get(id: string): Promise<Value | undefined> {
     const stored = await this.store.get(this.prefix + id);
     return stored && this.#decode(id, stored.data);
+  }
+
+  /** Takes one that cannot be read as missing. */
+  async getIfReadable(id: string): Promise<Value | undefined> {
+    const value = await this.get(id).catch(asUnreadable);
+    return value instanceof UnreadableRecord ? undefined : value;
   }
 
   put(id: string, value: Value): Promise<void> {
@@ -54,6 +92,16 @@ export class Records<Value> {
     throw new CoppiceError('Busy', `Too many writers are changing ${this.prefix}${id}`);
   }
 
+  /** Writes over a damaged record, and leaves any other as it is. */
+  async replaceDamaged(id: string, value: Value): Promise<void> {
+    const stored = await this.store.get(this.prefix + id);
+    try {
+      if (stored) this.#decode(id, stored.data);
+    } catch (error) {
+      if (!asUnreadable(error).isNewer) await this.store.putIf(this.prefix + id, this.#encode(value), stored?.version);
+    }
+  }
+
   delete(id: string): Promise<void> {
     return this.store.delete(this.prefix + id);
   }
@@ -62,8 +110,25 @@ export class Records<Value> {
     return (await this.store.list(this.prefix + folder)).map(({ key }) => key.slice(this.prefix.length));
   }
 
+  async survey(folder = ''): Promise<Survey<Value>> {
+    const read = async (id: string) => [id, await this.get(id).catch(asUnreadable)] as const;
+    const survey: Survey<Value> = { readable: new Map(), unreadable: new Map() };
+    for (const [id, value] of await mapLimited(await this.ids(folder), 16, read)) {
+      if (value instanceof UnreadableRecord) survey.unreadable.set(id, value);
+      else if (value !== undefined) survey.readable.set(id, value);
+    }
+    return survey;
+  }
+
+  /** Leaves out those that cannot be read, so that one of them never hides the others. */
   async all(folder = ''): Promise<Map<string, Value>> {
-    const found = await mapLimited(await this.ids(folder), 16, async (id) => [id, await this.get(id)] as const);
-    return new Map(found.flatMap(([id, value]) => (value === undefined ? [] : [[id, value]])));
+    return (await this.survey(folder)).readable;
+  }
+
+  /** For whoever deletes what no record mentions. */
+  async allOrFail(): Promise<Map<string, Value>> {
+    const { readable, unreadable } = await this.survey();
+    for (const error of unreadable.values()) throw error;
+    return readable;
   }
 }
