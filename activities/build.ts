@@ -3,7 +3,7 @@ import type { BaseRecipe, BuildRecord, BuildRef, Finish, LogEntry, Stage, StageC
 import { CoppiceError } from '../domain/errors.js';
 import { type Host, stateOfHost } from '../domain/fleet.js';
 import type { Keys } from '../domain/keys.js';
-import { describePlatform, type Platform, samePlatform } from '../domain/machine.js';
+import { canRestore, describePlatform, type Platform } from '../domain/machine.js';
 import { openCause } from '../domain/sealed-cause.js';
 import { baseTemplateName } from '../domain/template.js';
 import type { Builder } from '../host/templates/builder.js';
@@ -45,15 +45,18 @@ export function createBuildControlActivities({ fleet, templates, builds, buildLo
       /** Changes nothing. With no platform asked for, that of `base` is preferred, as most hosts can run it. */
       async chooseBuildHost({ memoryMb, platform, hostId }: HostWish): Promise<string> {
         const usual = platform ?? (await templates.find(baseTemplateName))?.builds.at(-1)?.machine.platform;
-        const fits = (host: Host): boolean => usual !== undefined && samePlatform(host.platform, usual);
+        const fits = (host: Host): boolean => usual !== undefined && canRestore(host.platform, usual);
+        // What a host with a newer kernel builds, the others cannot run.
+        const buildsForAll = (host: Host): boolean => usual !== undefined && canRestore(usual, host.platform);
         const able = (await fleet.read()).filter((host) => !platform || fits(host));
         if (able.length > 0 && able.every(({ memory }) => memory.capacityMb < memoryMb)) {
           throw new CoppiceError('BadRequest', `No host has ${memoryMb} MiB of memory`);
         }
         const score = (host: Host): number =>
-          8 * Number(fits(host)) +
-          4 * Number(host.memory.roomMb >= memoryMb) +
-          2 * Number(host.hostId === hostId) +
+          16 * Number(fits(host)) +
+          8 * Number(host.memory.roomMb >= memoryMb) +
+          4 * Number(host.hostId === hostId) +
+          2 * Number(buildsForAll(host)) +
           host.memory.roomMb / (1 + host.memory.roomMb + host.memory.promisedMb);
         const [best] = able
           .filter((host) => stateOfHost(host, Date.now()) === 'ready' && host.memory.capacityMb >= memoryMb)

@@ -2,7 +2,7 @@ import { Context } from '@temporalio/activity';
 import { mapLimited } from '../domain/async.js';
 import { CoppiceError, messageOf } from '../domain/errors.js';
 import { type HostVerdict, stateOfHost } from '../domain/fleet.js';
-import { samePlatform, type SnapshotRef } from '../domain/machine.js';
+import { canRestore, type SnapshotRef } from '../domain/machine.js';
 import { type PlacementQuery, rankHosts } from '../domain/placement.js';
 import { hasEnded, type HostLease, type SandboxRecord } from '../domain/sandbox.js';
 import type { Build, TemplateTarget } from '../domain/template.js';
@@ -72,7 +72,7 @@ export function createControlActivities(catalog: Catalog, workflows: Workflows) 
         const report = await fleet.reports.get(hostId);
         const others = askForHeir ? (await fleet.read()).filter((host) => host.hostId !== hostId) : [];
         const hasHeir = others.some(
-          (host) => report && stateOfHost(host, Date.now()) === 'ready' && samePlatform(host.platform, report.platform),
+          (host) => report && stateOfHost(host, Date.now()) === 'ready' && canRestore(host.platform, report.platform),
         );
         return { generation: report?.generation, beat: report?.beat, hasHeir };
       },

@@ -173,7 +173,7 @@ export class Captures {
     const { sandboxes, vms, storage, journal, crashPoint, guestWaitMs } = this.parts;
     const taken = await storage.call('describe', call.operationId);
     if (taken) return taken.takenAt;
-    const { machine } = source.tenant;
+    const machine = vms.takenHere(source.tenant.machine);
     const handle = vms.handle(source.vmId, machine);
     let sandbox: LiveSandbox | undefined;
     try {

@@ -6,7 +6,7 @@ import { problemOf } from '../domain/errors.js';
 import { stateOfHost } from '../domain/fleet.js';
 import { sha256 } from '../domain/keys.js';
 import type { Logger } from '../domain/log.js';
-import { type Platform, samePlatform } from '../domain/machine.js';
+import { canRestore, type Platform, samePlatform } from '../domain/machine.js';
 import { baseTemplateName, defaultTag } from '../domain/template.js';
 import { controlQueue } from '../domain/temporal-names.js';
 import { baseDiskMb, guestFiles } from '../infra/setup/guest-files.js';
@@ -15,7 +15,7 @@ import { buildOfTag, targetOfName } from '../storage/catalog/templates.js';
 import { readRoot } from '../storage/remote/manifest.js';
 import type { buildBaseTemplate } from '../workflows/index.js';
 
-/** Builds `base` if it is missing or out of date. One that the user made, or that other hosts can run, is left alone. */
+/** Builds `base` if it is missing or out of date. One that the user made, or that a host would lose, is left alone. */
 export async function ensureBaseTemplate(
   config: Config,
   platform: Platform,
@@ -31,9 +31,11 @@ export async function ensureBaseTemplate(
   const build = template && buildOfTag(template, defaultTag);
   if (build && build.fingerprint === undefined) return;
   if (build?.fingerprint === fingerprint && (await readRoot(catalog.store, build.snapshot.snapshotId))) return;
-  if (build && !samePlatform(build.machine.platform, platform)) {
+  const built = build?.machine.platform;
+  // One that does not say what it was taken on is replaced, even though some host may then be unable to run it.
+  if (built && (built.hostKernel !== undefined || !samePlatform(built, platform))) {
     const live = (await catalog.fleet.read()).filter((host) => stateOfHost(host, Date.now()) === 'ready');
-    if (live.some((host) => samePlatform(host.platform, build.machine.platform))) return;
+    if (live.some((host) => canRestore(host.platform, built) && !canRestore(host.platform, platform))) return;
   }
   const { timeScale } = config;
   await client.workflow.execute<typeof buildBaseTemplate>('buildBaseTemplate', {

@@ -153,6 +153,7 @@ export class Bases {
         ? await this.#reboot(job, stage, shape, isSandbox)
         : await this.cache.get(job, '[base] Prepare', [stage.snapshot.snapshotId, scriptsVersion()], async () => ({
             ...stage,
+            machine: this.parts.vms.takenHere(stage.machine),
             snapshot: await this.vms.run({ restore: stage.snapshot }, stage.machine, job, preparing('sandbox')),
           }));
     const container = isContainer ? (stage.defaults.container ?? this.parts.keys.seal({})) : undefined;

@@ -111,7 +111,7 @@ export class BuildVms {
       const frozen = await vms.driver.freeze(vms.handle(vmId, machine));
       const taken = { snapshotId: randomId(), takenAt: Date.now() };
       const pins = { [namedPin(taken.snapshotId)]: { ...taken, publish: true } };
-      await storage.call('capture', { ...frozen, ...taken, vmId, machine, pins });
+      await storage.call('capture', { ...frozen, ...taken, vmId, machine: vms.takenHere(machine), pins });
       vms.dropDump(vmId);
       return { ...taken, hostId };
     } finally {

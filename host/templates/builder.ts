@@ -76,7 +76,7 @@ export class Builder {
           after = this.#withSettings(from, outcome.settings);
           return outcome.hasChangedGuest ? 'changed' : 'unchanged';
         });
-        return { ...after, snapshot };
+        return { ...after, snapshot, machine: this.parts.vms.takenHere(after.machine) };
       });
       // These are no part of the step, which a build with others may have made.
       return { ...stage, launch: from.launch, defaults: { ...stage.defaults, container: from.defaults.container } };
@@ -123,7 +123,8 @@ export class Builder {
           if (!isTask || hasLaunch) await launch(shell, context, commands, job);
           return 'changed';
         });
-        return { snapshot, machine, defaults, launch: hasLaunch ? keys.seal({ ...commands }) : undefined };
+        const sealed = hasLaunch ? keys.seal({ ...commands }) : undefined;
+        return { snapshot, machine: this.parts.vms.takenHere(machine), defaults, launch: sealed };
       });
       await durability.await({ snapshotId: stage.snapshot.snapshotId, level: 'durable' }, buildLimits.stepMs);
       return stage;
