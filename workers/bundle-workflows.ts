@@ -3,11 +3,14 @@ import { writeFileSync } from 'node:fs';
 import { fileURLToPath } from 'node:url';
 import { bundleWorkflowCode, DefaultLogger } from '@temporalio/worker';
 import { workflowBundlePath } from './control.js';
+import { dataConverter } from './data-converter.js';
 
 const inWorkflows = (name: string): string => fileURLToPath(new URL(`../workflows/${name}`, import.meta.url));
 const { code } = await bundleWorkflowCode({
   workflowsPath: inWorkflows('index.js'),
   preloadModules: [inWorkflows('short-stacks.js')],
+  workflowInterceptorModules: [inWorkflows('well-formed-commands.js')],
+  ...dataConverter,
   logger: new DefaultLogger('ERROR'),
 });
 writeFileSync(workflowBundlePath, code);

@@ -1,6 +1,7 @@
 import { readFileSync } from 'node:fs';
 import { Client, Connection, type TLSConfig } from '@temporalio/client';
 import { type Config, required } from '../domain/config.js';
+import { dataConverter } from './data-converter.js';
 
 export function temporalOptions(config: Config): { address: string; apiKey?: string; tls: TLSConfig | false } {
   const { temporalCaFile: ca, temporalCertFile: cert, temporalApiKey: apiKey } = config;
@@ -28,5 +29,5 @@ export function createTemporalClient(config: Config): Client {
       'grpc.keepalive_timeout_ms': 10_000,
     },
   });
-  return new Client({ connection, namespace: config.temporalNamespace });
+  return new Client({ connection, namespace: config.temporalNamespace, dataConverter });
 }

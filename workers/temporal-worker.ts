@@ -4,6 +4,7 @@ import type { Config } from '../domain/config.js';
 import { messageOf } from '../domain/errors.js';
 import type { Logger } from '../domain/log.js';
 import { readyWhen } from '../domain/readiness.js';
+import { dataConverter } from './data-converter.js';
 import { eventSinks, observeActivities, sandboxOfWorkflow } from './observers.js';
 import { temporalOptions } from './temporal-client.js';
 
@@ -38,6 +39,7 @@ export async function createWorker(config: Config, log: Logger, options: WorkerO
         connection,
         namespace: config.temporalNamespace,
         // The SDK would hold a beat back for 0.8 of its timeout. This sends each at once, for timeouts of 3 s or more.
+        dataConverter,
         maxHeartbeatThrottleInterval: '1 second',
         ...options,
         sinks,
