@@ -2,7 +2,7 @@ import { setTimeout as sleep } from 'node:timers/promises';
 import type { FastifyInstance } from 'fastify';
 import { z } from 'zod';
 import { mapLimited } from '../../domain/async.js';
-import { CoppiceError } from '../../domain/errors.js';
+import { CoppiceError, hasType, messageOf } from '../../domain/errors.js';
 import { randomId } from '../../domain/keys.js';
 import { isRolloutOver } from '../../domain/rl/messages.js';
 import { firstRolloutView, withEveryCounter } from '../../domain/rl/rollout-view.js';
@@ -92,13 +92,16 @@ export function rolloutRoutes(app: FastifyInstance, services: Services): void {
       throw new CoppiceError('BadRequest', `cursor: only ${groupsFinished} group(s) have finished`);
     const count = Math.min(groupsFinished - cursor, Math.ceil(resultsPerPage / view.groupSize));
     const groups = await mapLimited([...Array(count).keys()], 16, async (at) => {
-      const results = await rl.groups.get(`${rolloutId}/${cursor + at}`);
-      if (!results)
-        throw new CoppiceError('Corrupt', `Results ${cursor + at} of rollout ${rolloutId} are not in the store`);
-      return results;
+      const results = await rl.groups.get(`${rolloutId}/${cursor + at}`).catch((error: unknown) => {
+        if (!hasType(error, 'Corrupt')) throw error;
+        return messageOf(error);
+      });
+      return results ?? `Results ${cursor + at} of rollout ${rolloutId} are not in the store`;
     });
+    const errors = groups.filter((group) => typeof group === 'string');
     return {
-      results: groups.flat(),
+      results: groups.filter((group) => typeof group !== 'string').flat(),
+      ...(errors.length > 0 && { errors }),
       cursor: cursor + count,
       done: isRolloutOver(view.state) && cursor + count === groupsFinished,
     };

@@ -105,6 +105,8 @@ export const rolloutViewSchema = z.object({
   groupSize: z.int(),
   concurrency: z.int(),
   progress: progressSchema,
+  /** Why it failed. */
+  error: z.string().optional(),
   createdAt: z.iso.datetime(),
   endedAt: z.iso.datetime().nullable(),
 });
@@ -134,6 +136,8 @@ export type Result = z.infer<typeof resultSchema>;
 export const resultsPageSchema = z.object({
   /** By group, in the order in which they finished. Only a cancellation leaves a group short. */
   results: z.array(resultSchema),
+  /** One for each group of this page whose results cannot be read. */
+  errors: z.array(z.string()).optional(),
   /** The `cursor` to ask with next. */
   cursor: z.int(),
   /** No more will come. */
