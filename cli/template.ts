@@ -47,7 +47,7 @@ async function buildDockerfile(
   const { file = join(folder, 'Dockerfile'), from, builder } = options;
   if (!existsSync(file)) throw new Error(`There is no ${file}; name another with --file`);
   const buildArguments = buildArgumentsOf(options.buildArg ?? []);
-  const plan = await planDockerfile(folder, { guest: 'sandbox', file, from, buildArguments, builder });
+  const plan = await planDockerfile(folder, { guest: 'sandbox', file: options.file, from, buildArguments, builder });
   for (const notice of plan.notices ?? []) console.error(notice);
   console.log(await build(api, name, plan, { ...options, onLine: console.error }));
 }
