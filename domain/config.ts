@@ -103,6 +103,7 @@ const configSchema = z.object({
   checkpointSeconds: whole(0, 86400).default(0),
   queueSeconds: decimal(0, 50).default(10),
   leaseSeconds: decimal(2, 600).default(8),
+  diskWaitSeconds: decimal(0, 86400).default(120),
   drainSeconds: whole(0, 86400).default(0),
   gcGraceSeconds: decimal(0, 86400).default(600),
   timeScale: decimal(1, 100).default(1),

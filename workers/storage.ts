@@ -4,6 +4,7 @@ import { runStorageDaemon } from '../storage/daemon/server.js';
 import { hostPaths } from '../storage/host-paths.js';
 
 export async function run(config: Config, log: Logger): Promise<void> {
-  await runStorageDaemon(hostPaths(config.dataDir, required(config, 'hostId')), config.cacheMb * 2 ** 20, log);
+  const paths = hostPaths(config.dataDir, required(config, 'hostId'));
+  await runStorageDaemon(paths, config.cacheMb * 2 ** 20, log, config.diskWaitSeconds * 1000);
   log.info('serving');
 }
