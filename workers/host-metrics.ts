@@ -26,6 +26,18 @@ function reading(name: string, help: string, read: () => number | Promise<number
   });
 }
 
+function total(name: string, help: string, read: () => Promise<number | undefined>): void {
+  new Counter({
+    name: `coppice_${name}`,
+    help,
+    async collect() {
+      const count = await read();
+      this.reset();
+      this.inc(count ?? 0);
+    },
+  });
+}
+
 /** The worker speaks for the storage daemon too, which stays small by serving no HTTP. */
 export function observeHost({ storage, sandboxes, admission, lease }: Observed): void {
   readyWhen('lease', () => lease.holds);
@@ -52,6 +64,10 @@ export function observeHost({ storage, sandboxes, admission, lease }: Observed):
   );
   reading('not_durable_snapshots', 'Snapshots only here', async () => (await daemon()).snapshotsNotDurable ?? NaN);
   reading('not_durable_bytes', "Snapshots' data only here", async () => (await daemon()).bytesNotDurable ?? NaN);
+  reading('vms_waiting_for_disk', 'VMs whose writes are held', async () => (await daemon()).vmsWaitingForDisk ?? NaN);
+  reading('unreadable_files', "In the host's data folder", async () => (await daemon()).unreadableFiles ?? NaN);
+  total('disk_faults_total', 'VMs that were ended over their disks', async () => (await daemon()).diskFaults);
+  total('save_failures_total', 'Failed attempts to save to the disk', async () => (await daemon()).saveFailures);
   new Counter({
     name: 'coppice_cache_reads_total',
     help: "VMs' reads that were answered from this host at once, and those that waited for the store",
