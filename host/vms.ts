@@ -84,7 +84,8 @@ export class Vms {
   /** For a VMM that has exited. Empty if an earlier worker started it and it said nothing. */
   async lastWords(vmId: string): Promise<string> {
     await sleep(exitNoticeMs);
-    return lastWordsOf(this.#folder(vmId));
+    const diskFault = await this.storage.call('diskFault', vmId).catch(() => undefined);
+    return diskFault ?? lastWordsOf(this.#folder(vmId));
   }
 
   pids(): number[] {
