@@ -6,5 +6,7 @@ export type { Logger };
 export function createLogger(role: string, level: string, host?: string): Logger {
   const destination = pino.destination({ fd: 2, sync: true, maxLength: 1 << 20 });
   destination.on('error', () => undefined);
+  // Once its buffer is full it drops each line without trying to write, so the log would never start again.
+  destination.on('drop', () => destination.write(''));
   return pino({ level, base: { role, host }, timestamp: pino.stdTimeFunctions.isoTime }, destination);
 }
