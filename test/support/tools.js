@@ -17,28 +17,28 @@ export function findSeaweed() {
 
 export const withoutSeaweed = 'SKIPPED: no S3 server. Install micromamba, or put SeaweedFS (`weed`) on PATH.';
 
-const pythonSdk = '2.68.0';
-const pythonPrefix = () => join(readConfig(process.env).cacheDir, `python-e2b-${pythonSdk}`);
+export const pythonSdks = ['2.68.0', '2.45.0'];
+const pythonPrefix = (pythonSdk) => join(readConfig(process.env).cacheDir, `python-e2b-${pythonSdk}`);
 
-export function findPython() {
-  return existsSync(join(pythonPrefix(), 'bin/python')) && join(pythonPrefix(), 'bin/python');
+export function findPython(pythonSdk = pythonSdks[0]) {
+  return existsSync(join(pythonPrefix(pythonSdk), 'bin/python')) && join(pythonPrefix(pythonSdk), 'bin/python');
 }
 
 export const withoutPython = "SKIPPED: E2B's Python SDK needs Python 3.11 or later.";
 
-async function installPythonSdk() {
-  if (findPython()) return;
+async function installPythonSdk(pythonSdk) {
+  if (findPython(pythonSdk)) return;
   const succeeds = (code) => spawnSync('python3', ['-c', code]).status === 0;
   await ensurePackages([{ name: 'python3-venv', what: "Python's venv", isMet: () => succeeds('import ensurepip') }]);
   if (!succeeds('import sys; assert sys.version_info >= (3, 11)')) return console.error(`\n!!! ${withoutPython}\n`);
-  await makeFolder(pythonPrefix(), `Installing the Python e2b ${pythonSdk}`, async (folder) => {
+  await makeFolder(pythonPrefix(pythonSdk), `Installing the Python e2b ${pythonSdk}`, async (folder) => {
     await run(['python3', '-m', 'venv', folder]);
     await run([join(folder, 'bin/python'), '-m', 'pip', 'install', '--quiet', `e2b==${pythonSdk}`]);
   });
 }
 
 export async function installClients() {
-  await installPythonSdk();
+  for (const pythonSdk of pythonSdks) await installPythonSdk(pythonSdk);
   await installRegistry();
   // Elsewhere that package may be only a pointer to a store of apps, and the console's test is then skipped.
   await ensurePackages([program('chromium')]).catch((error) => console.error(`\n!!! ${error.message}\n`));
