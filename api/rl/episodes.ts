@@ -1,7 +1,8 @@
+import { finished } from 'node:stream/promises';
 import { setTimeout as sleep } from 'node:timers/promises';
 import type { FastifyInstance, FastifyReply, FastifyRequest } from 'fastify';
 import { z } from 'zod';
-import { mapLimited } from '../../domain/async.js';
+import { ignore, mapLimited } from '../../domain/async.js';
 import { CoppiceError, hasType, problemOf } from '../../domain/errors.js';
 import { randomId } from '../../domain/keys.js';
 import { actionOf, resultOf } from '../../domain/rl/actions.js';
@@ -10,8 +11,10 @@ import * as schemas from '../../domain/rl/episode.js';
 import { rlLimits } from '../../domain/rl/limits.js';
 import type { EpisodeRecord, EpisodeUpdates } from '../../domain/rl/messages.js';
 import { finalAgentError, withFinalGrade } from '../../domain/rl/outcomes.js';
+import type { Idempotency } from '../../domain/sandbox.js';
 import { episodeWorkflowId } from '../../domain/temporal-names.js';
 import { pathOf } from '../../storage/rl/rl-catalog.js';
+import { needsOf } from '../../storage/rl/task-builds.js';
 import { idempotencyOf, parse } from '../requests.js';
 import type { Services } from '../services.js';
 import { throwFailureOf } from '../temporal/calls.js';
@@ -23,6 +26,13 @@ const waitMs = 24 * 3600_000;
 const pollMs = 250;
 
 export const promptsSchema = z.object({ prompts: z.enum(['whole', 'compact']).default('whole') });
+
+type Reset = z.output<typeof schemas.resetSchema>;
+
+/** It failed before it had a sandbox, so whoever asked for it was refused. */
+function neverStarted({ status, memo }: { status: string; memo: { view?: schemas.EpisodeView } }): boolean {
+  return status === 'failed' && (!memo.view || (memo.view.generation === 0 && memo.view.sandboxId === null));
+}
 
 export class Episodes {
   constructor(private readonly services: Services) {}
@@ -68,6 +78,32 @@ export class Episodes {
     throw new CoppiceError('WrongState', `Episode ${episodeId} has ended${reason ? `: ${reason}` : ''}`);
   }
 
+  /** Its workflow checks this too, but only after it has stored the task. */
+  async #requireTemplates({ task }: Reset): Promise<void> {
+    const { rl, templates } = this.services.catalog;
+    for (const { template } of typeof task === 'string' ? needsOf(await rl.tasks.get(task)) : [task])
+      await templates.resolve(template);
+  }
+
+  /** A call that is refused does not use its key up. */
+  async open(episodeId: string, reset: Reset, idempotency: Idempotency | undefined): Promise<void> {
+    const workflowId = episodeWorkflowId(episodeId);
+    const earlier = idempotency && (await describe(this.services, workflowId));
+    const replacesFailed = earlier !== undefined && neverStarted(earlier);
+    if (!earlier || replacesFailed) await this.#requireTemplates(reset);
+    // Nothing reads a task's metadata, and it has no limit of its own.
+    const input = {
+      ...reset,
+      task: typeof reset.task === 'string' ? reset.task : { ...reset.task, metadata: undefined },
+    };
+    await start(this.services, { type: 'episode', workflowId, input, summary: 'Episode', idempotency, replacesFailed });
+  }
+
+  async close(episodeId: string): Promise<void> {
+    const options = { waitMs: 55_000 * this.services.config.timeScale };
+    await update(this.services, episodeWorkflowId(episodeId), 'close', {}, options);
+  }
+
   async started(episodeId: string) {
     try {
       return await this.send(episodeId, 'started', undefined);
@@ -87,7 +123,13 @@ export class Episodes {
     }
     const source = await this.services.catalog.rl.sourceOf(actionOf(decision, index));
     const action = 'actionId' in source ? { ...source, command: decision.command } : decision;
-    return this.send(episodeId, 'step', { index, generation, timeoutSeconds, ...action });
+    try {
+      return await this.send(episodeId, 'step', { index, generation, timeoutSeconds, ...action });
+    } catch (error) {
+      if ('actionId' in source && hasType(error, 'BadRequest', 'WrongPosition', 'WrongState'))
+        await this.services.catalog.rl.scratch.delete(source.actionId).catch(ignore);
+      throw error;
+    }
   }
 }
 
@@ -119,24 +161,40 @@ export function episodeRoutes(app: FastifyInstance, services: Services): void {
     });
   }
 
+  /** With no key, a caller who has left or was refused can never learn the episode's id. */
+  async function closeUnlessAnswered(episodeId: string, reply: FastifyReply): Promise<void> {
+    const hasLeft = await finished(reply.raw).then(
+      () => false,
+      () => true,
+    );
+    if (hasLeft || reply.statusCode >= 500) await episodes.close(episodeId);
+  }
+
   app.post('/coppice/v1/episodes', async (request, reply) => {
     const reset = parse(schemas.resetSchema, request.body);
     const idempotency = idempotencyOf(services, request, reset);
     const episodeId = idempotency?.key ?? randomId();
-    await start(services, {
-      type: 'episode',
-      workflowId: episodeWorkflowId(episodeId),
-      input: reset,
-      summary: 'Episode',
-      idempotency,
-    });
-    return reply.code(201).send(await episodes.started(episodeId));
+    try {
+      await episodes.open(episodeId, reset, idempotency);
+    } finally {
+      if (!idempotency) closeUnlessAnswered(episodeId, reply).catch(ignore);
+    }
+    try {
+      const view = await episodes.started(episodeId);
+      reply.code(201);
+      return view;
+    } catch (error) {
+      // The key is free once the workflow has closed, and a repeat may come at once.
+      if (idempotency && !hasType(error, 'OutcomeUnknown'))
+        await throwFailureOf(services.temporal, episodeWorkflowId(episodeId), promptMs).catch(ignore);
+      throw error;
+    }
   });
 
   route('GET', '', async (id) => (await episodes.read(id)).view);
 
   route('DELETE', '', async (id) => {
-    await update(services, episodeWorkflowId(id), 'close', {}, { waitMs: 55_000 * services.config.timeScale });
+    await episodes.close(id);
     return (await episodes.read(id)).view;
   });
 

@@ -1,7 +1,7 @@
 import { setTimeout as sleep } from 'node:timers/promises';
 import type { FastifyInstance } from 'fastify';
 import { z } from 'zod';
-import { mapLimited } from '../../domain/async.js';
+import { ignore, mapLimited } from '../../domain/async.js';
 import { CoppiceError, hasType, messageOf } from '../../domain/errors.js';
 import { randomId } from '../../domain/keys.js';
 import { isRolloutOver } from '../../domain/rl/messages.js';
@@ -56,8 +56,9 @@ export function rolloutRoutes(app: FastifyInstance, services: Services): void {
       memo: { view },
       idempotency,
     });
-    await rl.rollouts.update(rolloutId, (current) => current ?? view);
-    return reply.code(201).send(await read(rolloutId));
+    // It runs now, so no failure may be answered as a refusal. Its workflow records it too, a little later.
+    await rl.rollouts.update(rolloutId, (current) => current ?? view).catch(ignore);
+    return reply.code(201).send(await read(rolloutId).catch(() => view));
   });
 
   app.get('/coppice/v1/rollouts', async (request, reply) => {

@@ -40,19 +40,21 @@ interface Start {
   readonly summary: string;
   readonly memo?: object;
   readonly idempotency: Idempotency | undefined;
+  /** A workflow that had this id, and failed, does not count. */
+  readonly replacesFailed?: boolean;
 }
 
 /** A repeat with the same key starts nothing. */
 export async function start(
   services: Services,
-  { type, workflowId, input, summary, memo, idempotency }: Start,
+  { type, workflowId, input, summary, memo, idempotency, replacesFailed }: Start,
 ): Promise<void> {
   const { temporal, config } = services;
   const fingerprint = idempotency?.fingerprint ?? null;
   const options = {
     ...{ workflowId, taskQueue: controlQueue, staticSummary: summary, memo: { ...memo, fingerprint } },
     workflowTaskTimeout: workflowTaskMs(config.timeScale),
-    workflowIdReusePolicy: 'REJECT_DUPLICATE',
+    workflowIdReusePolicy: replacesFailed ? 'ALLOW_DUPLICATE_FAILED_ONLY' : 'REJECT_DUPLICATE',
   } as const;
   try {
     await callTemporal(temporal, promptMs * config.timeScale, 'write', () =>

@@ -6,6 +6,7 @@ import { defaultTag, type TemplateTarget } from '../../domain/template.js';
 import { buildOfTag, splitReference, targetOfName } from '../../storage/catalog/templates.js';
 import { idempotencyOf, pageOf, pagingSchema, parse, sandboxIdOf, waitOf } from '../requests.js';
 import type { Services } from '../services.js';
+import { requireRoomForTags } from '../templates/views.js';
 import { isoTime } from '../views.js';
 import { withMemory } from './lifecycle.js';
 
@@ -26,6 +27,7 @@ export function snapshotRoutes(app: FastifyInstance, services: Services): void {
     const body = parse(snapshotSchema, request.body);
     const target = body.name ? targetOfName(body.name) : { templateId: randomId(), tags: [defaultTag] };
     const existing = body.name ? await catalog.templates.find(target.templateId) : undefined;
+    requireRoomForTags(existing, target.tags);
     const { result } = await workflows.update(sandboxIdOf(request), 'snapshot', {
       operationId: randomId(),
       buildId: randomUUID(),

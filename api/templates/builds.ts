@@ -5,7 +5,7 @@ import type { FastifyInstance, FastifyRequest } from 'fastify';
 import { z } from 'zod';
 import { ignore, mapLimited } from '../../domain/async.js';
 import { type BuildInput, buildLimits, type BuildRecord, buildWorkflowId } from '../../domain/build.js';
-import { CoppiceError } from '../../domain/errors.js';
+import { CoppiceError, messageOf } from '../../domain/errors.js';
 import { ImageMap } from '../../domain/image-name.js';
 import { limits } from '../../domain/limits.js';
 import { sizeSchema } from '../../domain/machine.js';
@@ -16,7 +16,7 @@ import { paramOf, parse } from '../requests.js';
 import type { Services } from '../services.js';
 import { callTemporal } from '../temporal/calls.js';
 import { hashSchema, inputOf, recipeSchema } from './recipe.js';
-import { iso, logEntryView, requireTemplate } from './views.js';
+import { iso, logEntryView, requireRoomForTags, requireTemplate } from './views.js';
 
 const temporalWaitMs = 20_000;
 
@@ -119,10 +119,12 @@ export function buildRoutes(app: FastifyInstance, services: Services): void {
     const { templateId, name = '' } = target;
     const isTagImplied = splitReference(reference).tag === undefined && body.tags.length > 0;
     const tags = [...new Set([...(isTagImplied ? [] : target.tags), ...body.tags.map(checkedTag)])];
-    const { isPublic = false } = await catalog.templates.reserve(target);
+    requireRoomForTags(await catalog.templates.find(templateId), tags);
     const [buildId, now] = [randomUUID(), Date.now()];
     const asked = { templateId, name, tags, buildId, cpuCount, memoryMb, minFreeDiskMb };
     await catalog.builds.add({ ...asked, status: 'waiting', createdAt: now, updatedAt: now });
+    // The name last, since nothing shows a build that has no template.
+    const { isPublic = false } = await catalog.templates.reserve(target);
     return reply
       .code(202)
       .send({ templateID: templateId, buildID: buildId, public: isPublic, names: [name], aliases: [name], tags });
@@ -138,7 +140,10 @@ export function buildRoutes(app: FastifyInstance, services: Services): void {
     } else if (record.status === 'waiting') {
       // The workflow first: a build that reads `building` always has one.
       await startWorkflow(services, await inputOf(services, imageMap, record, request.body));
-      await catalog.builds.advance(record, { status: 'building', recipeDigest });
+      await catalog.builds.advance(record, { status: 'building', recipeDigest }).catch((error: unknown) => {
+        const fault = `The build has started, but could not be recorded; send this again. ${messageOf(error)}`;
+        throw new CoppiceError('OutcomeUnknown', fault);
+      });
     } else if ((record.recipeDigest ?? recipeDigest) !== recipeDigest) {
       throw new CoppiceError('WrongState', `Build ${record.buildId} was already started, with other steps`);
     }

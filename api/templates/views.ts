@@ -2,6 +2,7 @@
 import type { BuildRecord, LogEntry } from '../../domain/build.js';
 import { envdVersion } from '../../domain/envd.js';
 import { CoppiceError } from '../../domain/errors.js';
+import { limits } from '../../domain/limits.js';
 import { defaultTag, type Template } from '../../domain/template.js';
 import type { Catalog } from '../../storage/catalog/catalog.js';
 import { buildOfTag, splitReference } from '../../storage/catalog/templates.js';
@@ -13,6 +14,12 @@ export async function requireTemplate({ templates }: Catalog, reference: string)
   const template = await templates.find(splitReference(reference).name);
   if (template) return template;
   throw new CoppiceError('TemplateNotFound', `Template '${reference}' not found`);
+}
+
+/** The catalog refuses this too, but only once the snapshot has been taken or the build has run. */
+export function requireRoomForTags(template: Template | undefined, tags: readonly string[]): void {
+  if (new Set([...(template?.tags.map(({ tag }) => tag) ?? []), ...tags]).size > limits.tagsPerTemplate)
+    throw new CoppiceError('BadRequest', `A template may have at most ${limits.tagsPerTemplate} tags`);
 }
 
 export const namesOf = ({ name }: Pick<Template, 'name'>): string[] => (name === undefined ? [] : [name]);
