@@ -1,15 +1,16 @@
 import { Context } from '@temporalio/activity';
 import { mapLimited } from '../domain/async.js';
+import { type Config, leaseMsOf } from '../domain/config.js';
 import { CoppiceError, messageOf } from '../domain/errors.js';
-import { type HostVerdict, stateOfHost } from '../domain/fleet.js';
-import { canRestore, type SnapshotRef } from '../domain/machine.js';
-import { type PlacementQuery, rankHosts } from '../domain/placement.js';
+import type { SnapshotRef } from '../domain/machine.js';
+import { type PlacementQuery, rankHosts, RecentPicks } from '../domain/placement.js';
 import { hasEnded, type HostLease, type SandboxRecord } from '../domain/sandbox.js';
 import type { Build, TemplateTarget } from '../domain/template.js';
 import type { Catalog } from '../storage/catalog/catalog.js';
 import { collectGarbage } from '../storage/remote/collector.js';
 import { readRoot } from '../storage/remote/manifest.js';
 import { asActivities } from './failures.js';
+import { fleetActivities } from './fleet.js';
 
 /** The other workflows, as seen through a Temporal client. */
 export interface Workflows {
@@ -29,8 +30,9 @@ const hostsTriedPerRound = 4;
 const maxStuckShown = 100;
 
 /** What runs on the control queue. All of it touches only the store and Temporal, and may be repeated. */
-export function createControlActivities(catalog: Catalog, workflows: Workflows) {
+export function createControlActivities(catalog: Catalog, workflows: Workflows, settings: Config) {
   const { fleet, checkpoints, templates, lineage, store } = catalog;
+  const picks = new RecentPicks();
 
   /** An unknown one may be a fork whose workflow is about to start, or belong to another namespace. */
   async function stateOf(sandboxId: string): Promise<'open' | 'closed' | 'unknown'> {
@@ -55,30 +57,18 @@ export function createControlActivities(catalog: Catalog, workflows: Workflows) 
 
   return asActivities(
     {
+      ...fleetActivities(fleet, workflows, leaseMsOf(settings)),
+
       /** Changes nothing. Fails with NoCapacity if no host could ever run the machine. */
       async chooseHosts(query: PlacementQuery, fresh: boolean): Promise<HostLease[]> {
-        const hosts = rankHosts(await fleet.recent(fresh ? 100 : undefined), query, Date.now(), Math.random);
+        const loaded = (await fleet.recent(fresh ? 100 : undefined)).map((host) => ({
+          ...host,
+          sandboxes: host.sandboxes + (host.builds ?? 0) + picks.notYetReportedBy(host),
+        }));
+        const hosts = rankHosts(loaded, query, Date.now(), Math.random);
+        if (hosts[0]) picks.add(hosts[0].hostId, Date.now());
         return hosts.slice(0, hostsTriedPerRound).map(({ hostId, generation }) => ({ hostId, generation }));
       },
-
-      /** Changes nothing. True only once the host's VMs are known to have stopped. */
-      async isHostLost(hostId: string, generation?: number): Promise<boolean> {
-        const [report, { lostGeneration }] = await Promise.all([fleet.reports.get(hostId), fleet.verdict(hostId)]);
-        return !report || lostGeneration >= (generation ?? report.generation);
-      },
-
-      /** Changes nothing. `hasHeir` says whether a live host could take this one's sandboxes. */
-      async probeHost(hostId: string, askForHeir: boolean) {
-        const report = await fleet.reports.get(hostId);
-        const others = askForHeir ? (await fleet.read()).filter((host) => host.hostId !== hostId) : [];
-        const hasHeir = others.some(
-          (host) => report && stateOfHost(host, Date.now()) === 'ready' && canRestore(host.platform, report.platform),
-        );
-        return { generation: report?.generation, beat: report?.beat, hasHeir };
-      },
-
-      /** Effect: the verdict is in the store. */
-      recordVerdict: (hostId: string, change: Partial<HostVerdict>) => fleet.decide(hostId, change),
 
       /** Effect: each sandbox that was running under that lease has been told. Returns how many. */
       async announceHostLoss(lease: HostLease): Promise<number> {
@@ -125,9 +115,9 @@ export function createControlActivities(catalog: Catalog, workflows: Workflows) 
       },
 
       /** Effect: what nothing refers to is deleted. On failure: some of it is, and nothing else. */
-      collectGarbage: (graceMs: number) =>
+      collectGarbage: (graceMs: number, grace?: 'as set') =>
         collectGarbage(catalog, {
-          graceMs,
+          graceMs: grace === 'as set' ? settings.gcGraceSeconds * 1000 : graceMs,
           isSandboxOpen,
           isWorkflowOpen: (workflowId) => workflows.isOpen(workflowId),
           signal: Context.current().cancellationSignal,

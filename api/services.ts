@@ -2,6 +2,7 @@ import type { Client } from '@temporalio/client';
 import { type Config, required } from '../domain/config.js';
 import { Keys } from '../domain/keys.js';
 import type { Catalog } from '../storage/catalog/catalog.js';
+import { CreateQueue } from './create-queue.js';
 import { HostClient } from './host-client.js';
 import { Proxy } from './proxy.js';
 import { Router } from './router.js';
@@ -15,7 +16,8 @@ export function createServices(config: Config, temporal: Client, catalog: Catalo
   const index = new SandboxIndex(workflows);
   const hosts = new HostClient(catalog.fleet, keys, config.timeScale);
   const proxy = new Proxy(new Router(workflows, index, hosts, catalog.fleet, keys), hosts, keys, config.timeScale);
-  return { config, temporal, catalog, keys, workflows, index, hosts, proxy } as const;
+  const creates = new CreateQueue(catalog.fleet, config.queueSeconds * 1000, config.timeScale);
+  return { config, temporal, catalog, keys, workflows, index, hosts, proxy, creates } as const;
 }
 
 export type Services = ReturnType<typeof createServices>;

@@ -1,7 +1,8 @@
 import type { Command } from 'commander';
 import type { DrainProgress } from '../activities/control.js';
+import type { Removed } from '../activities/fleet.js';
 import { describePlatform } from '../domain/machine.js';
-import type { HostView } from '../domain/views.js';
+import type { HostView, UnreadableHostView } from '../domain/views.js';
 import type { Collected } from '../storage/remote/collector.js';
 import { examples, print, printTable, withProgress } from './output.js';
 import { apiOf, withServerFlags } from './settings.js';
@@ -15,6 +16,11 @@ async function listHosts(_options: unknown, command: Command): Promise<void> {
   print(command, hosts, () =>
     printTable([['HOST', 'STATE', 'SANDBOXES', 'MEMORY MiB', 'CACHE MiB', 'NOT DURABLE', 'PLATFORM'], ...rows]),
   );
+  for (const { hostId, message } of await apiOf(command).call<UnreadableHostView[]>(
+    'GET',
+    '/coppice/v1/hosts/unreadable',
+  ))
+    console.error(`${hostId} takes no sandboxes. ${message}.`);
 }
 
 const drainPath = (hostId: string): string => `/coppice/v1/hosts/${encodeURIComponent(hostId)}/drain`;
@@ -27,6 +33,16 @@ async function drainHost(hostId: string, _options: unknown, command: Command): P
   );
   if (stuck.length > 0)
     throw new Error(`These remain:\n${stuck.map((s) => `  ${s.sandboxId}: ${s.cause}`).join('\n')}`);
+}
+
+async function removeHost(hostId: string, _options: unknown, command: Command): Promise<void> {
+  const removing = apiOf(command).runJob<Removed>(`/coppice/v1/hosts/${encodeURIComponent(hostId)}/removal`);
+  const removed = await withProgress(`Removing ${hostId}; this waits out its lease`, removing);
+  print(command, removed, () => {
+    console.log(`Removed ${hostId}.`);
+    if (removed.sandboxes) console.log(`Its ${removed.sandboxes} running sandbox(es) go back to durable checkpoints.`);
+    if (removed.snapshotsNotDurable) console.log(`It had not uploaded ${removed.snapshotsNotDurable} snapshot(s).`);
+  });
 }
 
 async function collect(_options: unknown, command: Command): Promise<void> {
@@ -42,7 +58,7 @@ async function collect(_options: unknown, command: Command): Promise<void> {
 
 export function addFleetCommands(program: Command): void {
   const hosts = withServerFlags(program.command('hosts'))
-    .description('show the fleet, or drain a host')
+    .description('show the fleet, or drain or remove a host')
     .addHelpText('after', examples('hosts --json', 'hosts drain gpu-7'))
     .action(listHosts);
   hosts
@@ -53,6 +69,10 @@ export function addFleetCommands(program: Command): void {
     .command('undrain <host>')
     .description('place sandboxes on a host again')
     .action((hostId: string, _options, command: Command) => apiOf(command).call('DELETE', drainPath(hostId)));
+  hosts
+    .command('remove <host>')
+    .description('retire a dead host, so that its sandboxes and collection no longer wait for it')
+    .action(removeHost);
 
   withServerFlags(program.command('gc'))
     .description('delete what nothing refers to from the object store; this also runs hourly')

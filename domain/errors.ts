@@ -77,3 +77,6 @@ export const sandboxNotFound = (sandboxId: string, detail = ''): CoppiceError =>
 
 export const unsupported = (feature: string): CoppiceError =>
   new CoppiceError('Unsupported', `Coppice does not support ${feature}`);
+
+export const hostIsAlive = (hostId: string): CoppiceError =>
+  new CoppiceError('WrongState', `Host ${hostId} is alive. Drain it and stop it before you remove it`);

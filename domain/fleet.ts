@@ -13,6 +13,8 @@ export const hostReportSchema = z.object({
   platform: platformSchema,
   memory: z.object({ capacityMb: z.number(), usedMb: z.number(), promisedMb: z.number(), roomMb: z.number() }),
   sandboxes: z.int(),
+  /** Steps of builds under way, pulls included. */
+  builds: z.int().optional(),
   cpus: z.int().optional(),
   cache: z.object({ usedMb: z.number(), limitMb: z.number(), snapshotIds: z.array(idSchema) }),
   snapshotsNotDurable: z.int(),

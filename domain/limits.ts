@@ -18,6 +18,7 @@ export const limits = {
   signedUrlsWaiting: 256,
   pageSize: 100,
   queuedCallsPerSandbox: 256,
+  queuedCreates: 4096,
   idempotencyKeysPerSandbox: 64,
   recoveriesShown: 16,
   minCheckpointSeconds: 1,

@@ -1,4 +1,4 @@
-import type { Problem } from './errors.js';
+import { CoppiceError, type Problem } from './errors.js';
 import type { Durability, Machine, SnapshotRef } from './machine.js';
 import type { Egress } from './network.js';
 import type { CommandDefaults, TemplateTarget } from './template.js';
@@ -6,6 +6,9 @@ import type { CommandDefaults, TemplateTarget } from './template.js';
 export type SandboxState = 'starting' | 'running' | 'paused' | 'moving' | 'recovering' | 'killed' | 'failed';
 
 export const hasEnded = (state: SandboxState): boolean => state === 'killed' || state === 'failed';
+
+export const alreadyRunning = (sandboxId: string): CoppiceError =>
+  new CoppiceError('WrongState', `Sandbox ${sandboxId} is already running`);
 
 export interface HostLease {
   readonly hostId: string;
@@ -116,6 +119,10 @@ export interface SandboxInput {
   readonly egress?: Egress;
   /** Its origin is a snapshot of a sandbox, whose processes must not run before it does. */
   readonly isFromSnapshot?: boolean;
+  /** In place of `pacing.queueMs` for its first start, since its caller has already waited. */
+  readonly firstQueueMs?: number;
+  /** Its caller waits no longer, and nobody else knows of it. If it is not running by then, it ends. */
+  readonly startWithinMs?: number;
   /** Given by a parent to its fork, and by a run to the one that continues it. */
   readonly status?: SandboxStatus;
   readonly carried?: { readonly epoch: number; readonly sequence: number; readonly remembered: readonly Remembered[] };
@@ -146,6 +153,8 @@ export interface ConnectRequest {
   /** A paused sandbox boots from its disk, whatever its pause kept. */
   readonly reboot?: boolean;
   readonly isFromKeeper?: boolean;
+  /** Refuses the call, and changes nothing, if the sandbox is in the other state. */
+  readonly onlyIf?: 'paused' | 'running';
 }
 
 export interface ForkRequest extends Operation {

@@ -55,6 +55,9 @@ export const hostViewSchema = hostReportSchema.omit({ beat: true, leaseMs: true 
 });
 export type HostView = z.infer<typeof hostViewSchema>;
 
+export const unreadableHostViewSchema = z.object({ hostId: z.string(), message: z.string() });
+export type UnreadableHostView = z.infer<typeof unreadableHostViewSchema>;
+
 export const jobViewSchema = z.object({
   state: z.enum(['running', 'done', 'failed']),
   workflowId: z.string(),

@@ -1,20 +1,26 @@
-import { existsSync, readFileSync } from 'node:fs';
+import { existsSync, readFileSync, rmSync } from 'node:fs';
 import { setTimeout as sleep } from 'node:timers/promises';
-import { deferred, SharedWork } from '../domain/async.js';
+import { backoffMs, deferred, SharedWork } from '../domain/async.js';
 import { problemOf } from '../domain/errors.js';
 import { type HostReport, stateOfHost } from '../domain/fleet.js';
 import { sha256 } from '../domain/keys.js';
 import type { Logger } from '../domain/log.js';
+import { retries } from '../domain/metrics.js';
 import type { Fleet, HostReliance } from '../storage/catalog/fleet.js';
 import type { StorageClient } from '../storage/daemon/client.js';
 import { monotonicMs } from '../storage/daemon/protocol.js';
 import { writeAtomically } from '../storage/files.js';
 
 const renewalsPerLease = 5;
+/** The least that any setting gives, and so the least that any watch waits. */
+const shortestLeaseMs = 2000;
+/** So that one which was damaged or deleted comes back. */
+const rewriteRelianceAfterMs = 60_000;
 
 /** Temporal's side of a lease: the workflow that watches this host. */
 export interface HostWatch {
-  ask(generation: number): Promise<'granted' | 'revoked' | 'unwatched'>;
+  /** A grant says how long a takeover would wait, unless the watch is of an earlier release. */
+  ask(generation: number): Promise<{ leaseMs?: number } | 'revoked' | 'unwatched'>;
   begin(generation: number): Promise<void>;
 }
 
@@ -37,13 +43,15 @@ export interface LeaseParts {
 
 /**
  * The right to run VMs. A takeover revokes it in Temporal and in the store and then waits out one lease, so hearing
- * "not revoked" from either is enough to go on for one more.
+ * "not revoked" from either is enough to go on for one more. That lease is the watch's, whatever this
+ * process is set to, so the host grants itself more only after the watch has said that it would wait as long.
  */
 export class Lease {
   #generation = 0;
   #beat = Date.now();
   #untilMs = 0;
-  #storedReliance = '';
+  #watchedMs = shortestLeaseMs;
+  #storedReliance = { digest: '', at: 0 };
   #storeGrantedAt = -Infinity;
   readonly #granted = deferred();
   readonly #reporting = new SharedWork<void>();
@@ -58,11 +66,30 @@ export class Lease {
     return monotonicMs() < this.#untilMs;
   }
 
+  get #grantMs(): number {
+    return Math.min(this.parts.leaseMs, this.#watchedMs);
+  }
+
+  /** Lets a worker that restarts while Temporal is down have its whole lease. */
+  get #watchedFile(): string {
+    return `${this.parts.generationFile}-lease`;
+  }
+
+  #noteWatched(leaseMs: number): void {
+    if (leaseMs === this.#watchedMs) return;
+    this.#watchedMs = leaseMs;
+    rmSync(this.#watchedFile, { force: true });
+    writeAtomically(this.#watchedFile, String(leaseMs));
+  }
+
   /** Resolves at the first grant. Nothing is reported until `announce`. */
   async acquire(): Promise<void> {
     const { generationFile } = this.parts;
     this.#generation = existsSync(generationFile) ? Number(readFileSync(generationFile, 'utf8')) : 0;
-    while (!this.#generation) await this.#join().catch(this.#complain('cannot join the cluster yet'));
+    for (let failures = 0; !this.#generation; failures++)
+      await this.#join().catch(this.#complain('cannot join the cluster yet', backoffMs(failures, 250, 5000)));
+    if (existsSync(this.#watchedFile))
+      this.#watchedMs = Number(readFileSync(this.#watchedFile, 'utf8')) || shortestLeaseMs;
     void this.#repeat('cannot renew the lease through the store', this.#askStore.bind(this));
     void this.#repeat('cannot renew the lease through Temporal', this.#askTemporal.bind(this));
     await this.#granted.promise;
@@ -72,17 +99,26 @@ export class Lease {
     void this.#repeat('cannot report to the store', this.report.bind(this));
   }
 
-  #complain(what: string): (error: unknown) => Promise<void> {
+  #complain(what: string, restMs: number): (error: unknown) => Promise<void> {
     return (error) => {
-      this.parts.log.warn({ cause: problemOf(error).message }, what);
-      return sleep(500);
+      const { type, message } = problemOf(error);
+      this.parts.log.warn({ cause: message }, what);
+      retries.inc({ work: 'lease', cause: type });
+      return sleep(restMs);
     };
   }
 
   async #repeat(failure: string, work: () => Promise<void>): Promise<never> {
-    for (;;) {
-      const next = sleep(this.parts.leaseMs / renewalsPerLease);
-      await work().then(() => next, this.#complain(failure));
+    for (let failures = 0; ;) {
+      const gapMs = this.#grantMs / renewalsPerLease;
+      const next = sleep(gapMs);
+      try {
+        await work();
+        failures = 0;
+        await next;
+      } catch (error) {
+        await this.#complain(failure, backoffMs(failures++, 250, gapMs))(error);
+      }
     }
   }
 
@@ -92,17 +128,18 @@ export class Lease {
     if (last && last.url !== url && ['ready', 'draining'].includes(stateOfHost(last, Date.now()))) {
       throw new Error(`a live host at ${last.url} already has the id ${hostId}; set COPPICE_HOST_ID`);
     }
-    const previous = Math.max(last?.generation ?? 0, (await fleet.verdict(hostId)).revokedGeneration);
+    const previous = await fleet.lastGeneration(hostId);
     // The number is taken before it is used, so that no later start can take it again.
     await fleet.decide(hostId, { revokedGeneration: previous });
     await this.#putReport(previous + 1);
+    rmSync(this.#watchedFile, { force: true });
     writeAtomically(generationFile, String(previous + 1));
     this.#generation = previous + 1;
   }
 
   async #grant(askedAt: number): Promise<void> {
-    await this.parts.storage.call('renewLease', askedAt + this.parts.leaseMs);
-    this.#untilMs = Math.max(this.#untilMs, askedAt + this.parts.leaseMs);
+    this.#untilMs = Math.max(this.#untilMs, askedAt + this.#grantMs);
+    await this.parts.storage.call('renewLease', this.#untilMs);
     if (this.holds) this.#granted.resolve();
   }
 
@@ -118,9 +155,15 @@ export class Lease {
     const askedAt = monotonicMs();
     const answer = await this.parts.watch.ask(this.#generation);
     if (answer === 'revoked') this.parts.onRevoked();
-    if (answer === 'granted') await this.#grant(askedAt);
+    else if (answer !== 'unwatched') {
+      this.#noteWatched(answer.leaseMs ?? this.#watchedMs);
+      await this.#grant(askedAt);
+    }
     // Temporal may have forgotten a revocation, so only the store's word allows a new watch.
-    else if (askedAt - this.#storeGrantedAt < this.parts.leaseMs) await this.parts.watch.begin(this.#generation);
+    else if (askedAt - this.#storeGrantedAt < this.parts.leaseMs) {
+      this.#noteWatched(this.#grantMs);
+      await this.parts.watch.begin(this.#generation);
+    }
   }
 
   report(): Promise<void> {
@@ -128,10 +171,10 @@ export class Lease {
       const reliance = await this.parts.reliance();
       const digest = sha256(JSON.stringify(reliance));
       // Before the report, which the collector takes as proof that the reliance is current.
-      if (digest !== this.#storedReliance) {
-        this.#storedReliance = '';
+      if (digest !== this.#storedReliance.digest || monotonicMs() - this.#storedReliance.at > rewriteRelianceAfterMs) {
+        this.#storedReliance = { digest: '', at: 0 };
         await this.parts.fleet.reliances.put(this.parts.hostId, reliance);
-        this.#storedReliance = digest;
+        this.#storedReliance = { digest, at: monotonicMs() };
       }
       await this.#putReport(this.#generation);
     });

@@ -7,6 +7,7 @@ import { stateOfHost } from '../domain/fleet.js';
 import { sha256 } from '../domain/keys.js';
 import type { Logger } from '../domain/log.js';
 import { canRestore, type Platform, samePlatform } from '../domain/machine.js';
+import { retries } from '../domain/metrics.js';
 import { baseTemplateName, defaultTag } from '../domain/template.js';
 import { controlQueue } from '../domain/temporal-names.js';
 import { baseDiskMb, guestFiles } from '../infra/setup/guest-files.js';
@@ -61,6 +62,7 @@ export function keepTrying(ensure: () => Promise<void>, log: Logger): () => Base
       } catch (error) {
         const { type, message } = problemOf(error);
         log.warn({ cause: message }, 'cannot build the base template');
+        retries.inc({ work: 'baseTemplate', cause: type });
         if (type === 'VmFailed' || type === 'NoDiskSpace') state = { isReady: false, failure: message };
         await sleep(backoffMs(attempt, 500, 60_000));
       }

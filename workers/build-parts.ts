@@ -30,7 +30,7 @@ export interface BuildHostParts extends BootParts {
   readonly log: Logger;
 }
 
-export function buildHostActivities(parts: BuildHostParts) {
+export function buildHostActivities(parts: BuildHostParts, load: { builds: number }) {
   const { config } = parts;
   const guestVersion = `${guestFiles(config).version} ${config.kernel ? sha256(readFileSync(config.kernel)) : ''}`;
   const imageMap = new ImageMap(config.imageMap);
@@ -41,5 +41,5 @@ export function buildHostActivities(parts: BuildHostParts) {
     memoryMb: Math.min(config.buildMemoryMb, 2 * Math.floor(parts.admission.report().capacityMb / 4)),
   };
   const buildKitFiles = { ...buildKitImage(config), modules: guestFiles(config).modules };
-  return createBuildHostActivities(new Builder({ ...parts, guestVersion, imageMap, buildSize, buildKitFiles }));
+  return createBuildHostActivities(new Builder({ ...parts, guestVersion, imageMap, buildSize, buildKitFiles }), load);
 }

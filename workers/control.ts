@@ -5,10 +5,12 @@ import { createBuildControlActivities } from '../activities/build.js';
 import { createControlActivities } from '../activities/control.js';
 import { createRlControlActivities } from '../activities/rl/control.js';
 import { SandboxWorkflows } from '../api/temporal/sandbox-workflows.js';
+import { backoffMs } from '../domain/async.js';
 import { type Config, required } from '../domain/config.js';
 import { messageOf, problemOf } from '../domain/errors.js';
 import { Keys } from '../domain/keys.js';
 import type { Logger } from '../domain/log.js';
+import { retries } from '../domain/metrics.js';
 import { controlQueue, searchAttributes } from '../domain/temporal-names.js';
 import { Catalog } from '../storage/catalog/catalog.js';
 import { openStore } from '../storage/stores/open-store.js';
@@ -56,13 +58,14 @@ async function scheduleCollection(client: Client, config: Config, log: Logger): 
     taskQueue: controlQueue,
     workflowIdConflictPolicy: 'USE_EXISTING',
   } as const;
-  for (;;) {
+  for (let attempt = 0; ; attempt++) {
     try {
       await client.workflow.start('collectGarbageHourly', { ...options, args: [config.gcGraceSeconds * 1000] });
       return;
     } catch (error) {
       log.warn({ cause: problemOf(error).message }, 'cannot schedule garbage collection yet');
-      await sleep(5000);
+      retries.inc({ work: 'scheduleCollection', cause: problemOf(error).type });
+      await sleep(backoffMs(attempt, 1000, 300_000));
     }
   }
 }
@@ -76,7 +79,7 @@ export async function run(config: Config, log: Logger): Promise<void> {
     taskQueue: controlQueue,
     workflowBundle: { codePath: workflowBundlePath },
     activities: {
-      ...createControlActivities(catalog, workflows),
+      ...createControlActivities(catalog, workflows, config),
       ...createRlControlActivities(catalog, workflows, keys, config),
       ...createBuildControlActivities(catalog, keys),
     },

@@ -12,7 +12,8 @@ export function hostWatchOn(client: Client, hostId: string, leaseMs: number): Ho
         const { memo, status } = await promptly(() =>
           client.workflow.getHandle(hostWorkflowId(hostId, generation)).describe(),
         );
-        return memo?.revoked ? 'revoked' : status.name === 'RUNNING' ? 'granted' : 'unwatched';
+        if (memo?.revoked) return 'revoked';
+        return status.name === 'RUNNING' ? { leaseMs: memo?.leaseMs as number | undefined } : 'unwatched';
       } catch (error) {
         if (error instanceof WorkflowNotFoundError) return 'unwatched';
         throw error;
@@ -24,6 +25,7 @@ export function hostWatchOn(client: Client, hostId: string, leaseMs: number): Ho
           workflowId: hostWorkflowId(hostId, generation),
           taskQueue: controlQueue,
           args: [{ hostId, generation, leaseMs }],
+          memo: { leaseMs },
           staticSummary: `Lease of host ${hostId}`,
           workflowIdConflictPolicy: 'USE_EXISTING',
         }),

@@ -103,6 +103,7 @@ export async function run(config: Config, log: Logger): Promise<void> {
   );
   sandboxes.on('pinned', durability.pinned.bind(durability));
 
+  const buildLoad = { builds: 0 };
   const lease: Lease = new Lease({
     ...{ hostId, leaseMs, storage, log },
     url: config.hostUrl ?? `http://${config.listen}:${port}`,
@@ -114,7 +115,7 @@ export async function run(config: Config, log: Logger): Promise<void> {
       const { cache, snapshotsNotDurable } = await storage.call('status');
       const cached = { usedMb: cache.usedMb, limitMb: config.cacheMb, snapshotIds: cache.snapshotIds.slice(-256) };
       const load = { memory: admission.report(), sandboxes: sandboxes.all().length, cpus: availableParallelism() };
-      return { platform: driver.platform, ...load, cache: cached, snapshotsNotDurable };
+      return { platform: driver.platform, ...load, ...buildLoad, cache: cached, snapshotsNotDurable };
     },
     onRevoked() {
       log.error('the lease was revoked: the sandboxes now belong to other hosts');
@@ -180,18 +181,21 @@ export async function run(config: Config, log: Logger): Promise<void> {
     activities: {
       ...createHostActivities({ sandboxes, captures, durability, keys, bootBase, saveWaitMs }),
       ...createRlHostActivities(new TaskRunner(sandboxes, catalog.rl, keys)),
-      ...buildHostActivities({
-        ...shared,
-        paths,
-        config,
-        catalog,
-        fetcher,
-        durability,
-        admission,
-        sandboxes,
-        captures,
-        keys,
-      }),
+      ...buildHostActivities(
+        {
+          ...shared,
+          paths,
+          config,
+          catalog,
+          fetcher,
+          durability,
+          admission,
+          sandboxes,
+          captures,
+          keys,
+        },
+        buildLoad,
+      ),
     },
     maxConcurrentActivityTaskExecutions: 2000,
   });

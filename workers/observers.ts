@@ -2,7 +2,7 @@
 import type { ActivityInterceptorsFactory, InjectedSinks } from '@temporalio/worker';
 import { problemOf } from '../domain/errors.js';
 import type { Logger } from '../domain/log.js';
-import { activitySeconds, activityWaitSeconds, counter } from '../domain/metrics.js';
+import { activitySeconds, activityWaitSeconds, counter, retries } from '../domain/metrics.js';
 import { sandboxWorkflowId } from '../domain/temporal-names.js';
 import type { EventSinks } from '../workflows/events.js';
 
@@ -41,6 +41,7 @@ export function eventSinks(log: Logger): InjectedSinks<EventSinks> {
   for (const outcome of ['rolled_back', 'lost']) recoveries.inc({ outcome }, 0);
   return {
     events: {
+      retry: { fn: (_workflow, work, cause) => retries.inc({ work, cause }) },
       recovery: {
         fn({ workflowId }, outcome, reason) {
           recoveries.inc({ outcome });

@@ -1,4 +1,4 @@
-export { drainHost, watchHost } from './fleet.js';
+export { drainHost, removeHost, watchHost } from './fleet.js';
 export { buildTask } from './rl/build-task-workflow.js';
 export { episode, prepareTask } from './rl/episode-workflow.js';
 export { rollout } from './rl/rollout-workflow.js';

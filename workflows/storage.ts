@@ -3,6 +3,7 @@ import { hasType, problemOf } from '../domain/errors.js';
 import type { Size } from '../domain/machine.js';
 import type { TemplateTarget } from '../domain/template.js';
 import { eventually, withinMs } from './control.js';
+import { events } from './events.js';
 import { toFailure } from './failures.js';
 import { Hosts } from './hosts.js';
 
@@ -35,16 +36,21 @@ export async function buildBaseTemplate({ hostId, target, fingerprint, size, tim
 }
 
 const markAndSweepMs = 6 * 3600_000;
+const longestGraceMs = 24 * 3600_000;
 
 export function collectGarbage(graceMs: number): Promise<{ objects: number; bytes: number }> {
   return withinMs(graceMs + markAndSweepMs).collectGarbage(graceMs);
 }
 
+/** The grace is the worker's own setting. `graceMs` is only for a worker of an earlier release, which has none. */
 export async function collectGarbageHourly(graceMs: number): Promise<never> {
   await sleep('1 hour');
-  await collectGarbage(graceMs).catch((error: unknown) => {
-    if (isCancellation(error)) throw error;
-    log.warn('garbage collection failed', { ...problemOf(error) });
-  });
+  await withinMs(longestGraceMs + markAndSweepMs)
+    .collectGarbage(graceMs, 'as set')
+    .catch((error: unknown) => {
+      if (isCancellation(error)) throw error;
+      log.warn('garbage collection failed', { ...problemOf(error) });
+      events.retry('hourlyCollection', problemOf(error).type);
+    });
   return continueAsNew<typeof collectGarbageHourly>(graceMs);
 }

@@ -88,7 +88,8 @@ class Build {
     const { source, memoryMb } = this.input.base;
     const from = source.kind === 'template' ? source.stage : undefined;
     for (let attempt = 1; ; attempt++) {
-      const wish = { memoryMb, platform: from?.machine.platform, hostId: this.#hostId ?? from?.snapshot.hostId };
+      const last = this.#hostId === undefined ? from?.snapshot : { hostId: this.#hostId, snapshotId: undefined };
+      const wish = { memoryMb, platform: from?.machine.platform, hostId: last?.hostId, snapshotId: last?.snapshotId };
       const hostId = (this.#hostId = await placing.chooseBuildHost(wish));
       try {
         return await this.#attemptEitherWay(hostId);

@@ -116,6 +116,13 @@ export const ownOperations: Readonly<Record<string, Row>> = {
     { body: rollbackSchema, ...sandbox },
   ],
   'GET /hosts': ['The fleet', 200, { answer: z.array(views.hostViewSchema) }],
+  'GET /hosts/unreadable': [
+    'Hosts with a damaged or newer record',
+    200,
+    { answer: z.array(views.unreadableHostViewSchema) },
+  ],
+  'POST /hosts/{id}/removal': ['Start to remove a dead host', 202, job],
+  'GET /hosts/{id}/removal': ['How the last removal stands', 200, job],
   'POST /hosts/{id}/drain': ['Start a drain', 202, job],
   'GET /hosts/{id}/drain': ['How the last drain stands', 200, job],
   'DELETE /hosts/{id}/drain': ['Let a host take sandboxes again', 204],

@@ -7,6 +7,7 @@ import type { SandboxSpec } from '../../domain/sandbox.js';
 import type { Build } from '../../domain/template.js';
 import { idempotencyOf, parse, retentionSchema, stringMap, timeoutSchema } from '../requests.js';
 import type { Services } from '../services.js';
+import { startSandbox } from '../start-sandbox.js';
 import { connectionView } from '../views.js';
 import { readNetwork } from './network.js';
 
@@ -67,7 +68,7 @@ function checkpointSecondsOf(metadata: Readonly<Record<string, string>>, fallbac
 }
 
 export function createRoutes(app: FastifyInstance, services: Services): void {
-  const { config, catalog, keys, workflows } = services;
+  const { config, catalog, keys } = services;
 
   const create = (defaultTimeout: number) => async (request: FastifyRequest, reply: FastifyReply) => {
     const body = parse(createSchema, request.body);
@@ -104,7 +105,7 @@ export function createRoutes(app: FastifyInstance, services: Services): void {
       createdAt: Date.now(),
       fingerprint: idempotency?.fingerprint,
     };
-    const record = await workflows.create({
+    const record = await startSandbox(services, reply, {
       spec,
       defaults: { ...build.defaults, environment: keys.seal(environment) },
       pacing: { timeScale: config.timeScale, queueMs: config.queueSeconds * 1000 },

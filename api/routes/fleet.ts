@@ -2,8 +2,9 @@ import { WorkflowFailedError, WorkflowNotFoundError } from '@temporalio/client';
 import type { FastifyInstance, FastifyRequest } from 'fastify';
 import { CoppiceError, problemOf } from '../../domain/errors.js';
 import { type Host, stateOfHost } from '../../domain/fleet.js';
+import { hostIdSchema } from '../../domain/machine.js';
 import { controlQueue } from '../../domain/temporal-names.js';
-import type { HostView } from '../../domain/views.js';
+import type { HostView, UnreadableHostView } from '../../domain/views.js';
 import { paramOf } from '../requests.js';
 import type { Services } from '../services.js';
 import { callTemporal } from '../temporal/calls.js';
@@ -19,17 +20,21 @@ const hostView = (host: Host): HostView => ({
   url: host.url,
   platform: host.platform,
   sandboxes: host.sandboxes,
+  builds: host.builds,
   cpus: host.cpus,
   memory: host.memory,
   cache: { usedMb: host.cache.usedMb, limitMb: host.cache.limitMb },
   snapshotsNotDurable: host.snapshotsNotDurable,
 });
 
+const notInFleet = (hostId: string) => new CoppiceError('NotFound', `Host ${hostId} is not in the fleet`);
+
 export function fleetRoutes(app: FastifyInstance, { catalog: { fleet }, temporal, config }: Services): void {
   async function hostIdOf(request: FastifyRequest): Promise<string> {
     const hostId = paramOf(request, 'id');
-    if ((await fleet.read()).some((host) => host.hostId === hostId)) return hostId;
-    throw new CoppiceError('NotFound', `Host ${hostId} is not in the fleet`);
+    const { hosts, unreadable } = await fleet.survey();
+    if (hosts.some((host) => host.hostId === hostId) || unreadable.has(hostId)) return hostId;
+    throw notInFleet(hostId);
   }
 
   /** Long work is a workflow with a fixed id: POST starts or joins it, and GET says how the last one stands. */
@@ -70,6 +75,17 @@ export function fleetRoutes(app: FastifyInstance, { catalog: { fleet }, temporal
   }
 
   app.get('/coppice/v1/hosts', async () => (await fleet.read()).map(hostView));
+
+  app.get('/coppice/v1/hosts/unreadable', async (): Promise<UnreadableHostView[]> =>
+    [...(await fleet.survey()).unreadable].map(([hostId, { message }]) => ({ hostId, message })),
+  );
+
+  job('/coppice/v1/hosts/:id/removal', 'removeHost', async (request) => {
+    // Once it is over, the host is no longer in the fleet.
+    const hostId = request.method === 'POST' ? await hostIdOf(request) : paramOf(request, 'id');
+    if (!hostIdSchema.safeParse(hostId).success) throw notInFleet(hostId);
+    return [`remove-${hostId}`, hostId];
+  });
 
   job('/coppice/v1/hosts/:id/drain', 'drainHost', async (request) => {
     const hostId = await hostIdOf(request);

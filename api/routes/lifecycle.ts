@@ -1,9 +1,9 @@
 import type { FastifyInstance, FastifyReply, FastifyRequest } from 'fastify';
 import { z } from 'zod';
-import { CoppiceError, problemOf, sandboxNotFound } from '../../domain/errors.js';
+import { problemOf, sandboxNotFound } from '../../domain/errors.js';
 import { randomId } from '../../domain/keys.js';
 import { limits } from '../../domain/limits.js';
-import { recordOfChild } from '../../domain/sandbox.js';
+import { alreadyRunning, recordOfChild } from '../../domain/sandbox.js';
 import { idempotencyOf, liveRecord, parse, retentionSchema, sandboxIdOf, timeoutSchema, waitOf } from '../requests.js';
 import type { Services } from '../services.js';
 import { connectionView, detailView, errorView } from '../views.js';
@@ -49,9 +49,10 @@ export function lifecycleRoutes(app: FastifyInstance, services: Services): void 
       const { record, result } = await workflows.update(sandboxId, 'connect', {
         timeoutMs: 1000 * body.timeout,
         reboot: !body.memory,
+        onlyIf: mustBePaused ? 'paused' : undefined,
       });
-      if (mustBePaused && !result.resumed)
-        throw new CoppiceError('WrongState', `Sandbox ${sandboxId} is already running`);
+      // A control worker of an earlier release ignores `onlyIf`.
+      if (mustBePaused && !result.resumed) throw alreadyRunning(sandboxId);
       return reply.code(result.resumed ? 201 : 200).send(connectionView(services, record));
     };
   };
@@ -81,7 +82,7 @@ export function lifecycleRoutes(app: FastifyInstance, services: Services): void 
     const sandboxId = sandboxIdOf(request);
     if ((await liveRecord(services, sandboxId)).status.state === 'paused')
       throw sandboxNotFound(sandboxId, 'it is paused');
-    await workflows.update(sandboxId, 'connect', { timeoutMs: 1000 * duration });
+    await workflows.update(sandboxId, 'connect', { timeoutMs: 1000 * duration, onlyIf: 'running' });
     return reply.code(204).send();
   });
 

@@ -18,7 +18,7 @@ import type { sandbox } from '../../workflows/index.js';
 import { callTemporal, metClosedWorkflow, throwFailureOf } from './calls.js';
 
 /** Just under the 60 s after which E2B's clients give up. */
-const writeWaitMs = 55_000;
+export const writeWaitMs = 55_000;
 const readWaitMs = 10_000;
 /** A host can have any number of paused sandboxes, and reading a thousand takes a second. */
 const pausedReadWaitMs = 600_000;
@@ -55,11 +55,11 @@ export class SandboxWorkflows extends EventEmitter<{ record: [SandboxRecord] }> 
   }
 
   /** For an id that was made before, returns that sandbox's record. */
-  async create(input: SandboxInput): Promise<SandboxRecord> {
+  async create(input: SandboxInput, waitMs = writeWaitMs * this.timeScale): Promise<SandboxRecord> {
     const { spec } = input;
     const updateId = randomId();
     try {
-      const { record } = await callTemporal(this.client, writeWaitMs * this.timeScale, 'write', () =>
+      const { record } = await callTemporal(this.client, waitMs, 'write', () =>
         this.client.workflow.executeUpdateWithStart<typeof sandbox, AnswerOf<'started'>, []>('started', {
           updateId,
           startWorkflowOperation: new WithStartWorkflowOperation<typeof sandbox>('sandbox', {

@@ -19,8 +19,9 @@ export class LeaseGuard {
     return monotonicMs() < this.#untilMs;
   }
 
+  /** May shorten the lease: a worker with a new generation owes nothing to what the last one granted. */
   renew(untilMs: number): void {
-    this.#untilMs = Math.max(this.#untilMs, untilMs);
+    this.#untilMs = untilMs;
     if (this.#frozen && this.holds) {
       this.log.info('the lease is renewed; thawing the VMs');
       this.#frozen = false;

@@ -4,6 +4,7 @@ import { EventEmitter } from 'node:events';
 import { rmSync } from 'node:fs';
 import { test } from 'node:test';
 import { createControlActivities } from '../../dist/activities/control.js';
+import { readConfig } from '../../dist/domain/config.js';
 import { Reconciler } from '../../dist/host/reconciler.js';
 import { Catalog } from '../../dist/storage/catalog/catalog.js';
 import { sandboxPin } from '../../dist/storage/daemon/protocol.js';
@@ -43,14 +44,19 @@ test('a drain counts only the sandboxes that it moved', async () => {
       if (sandboxId === 'stuck') throw new Error('no room');
     },
   };
-  assert.deepEqual(await inActivity(() => createControlActivities({}, workflows).moveSandboxesOff('a')), {
-    moved: 1,
-    stuck: [{ sandboxId: 'stuck', cause: 'no room' }],
-    mayHaveForked: true,
-  });
+  assert.deepEqual(
+    await inActivity(() => createControlActivities({}, workflows, readConfig({})).moveSandboxesOff('a')),
+    {
+      moved: 1,
+      stuck: [{ sandboxId: 'stuck', cause: 'no room' }],
+      mayHaveForked: true,
+    },
+  );
   assert.deepEqual(asked.sort(), ['here', 'paused', 'stuck']);
   delete current.here;
-  const { moved, mayHaveForked } = await inActivity(() => createControlActivities({}, workflows).moveSandboxesOff('a'));
+  const { moved, mayHaveForked } = await inActivity(() =>
+    createControlActivities({}, workflows, readConfig({})).moveSandboxesOff('a'),
+  );
   assert.deepEqual([moved, mayHaveForked], [0, true]);
 });
 
@@ -61,7 +67,7 @@ test("the collector drops a child's checkpoint only if its parent closed without
   for (const [sandboxId, parentId] of Object.entries(children))
     await catalog.checkpoints.commit(sandboxId, 1, { snapshotId: 'birth', hostId: 'a', takenAt: 1 }, parentId);
   await catalog.lineage.add({ spec: { sandboxId: 'elsewhere', rootId: 'elsewhere' }, status: { state: 'killed' } });
-  await inActivity(() => createControlActivities(catalog, { describe }).collectGarbage(0));
+  await inActivity(() => createControlActivities(catalog, { describe }, readConfig({})).collectGarbage(0));
   assert.deepEqual([...(await catalog.checkpoints.all()).keys()].sort(), ['foreign', 'late', 'unborn']);
 });
 

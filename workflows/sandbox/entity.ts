@@ -1,15 +1,17 @@
-import { CancellationScope, condition, log, workflowInfo } from '@temporalio/workflow';
+import { CancellationScope, condition, log, patched, workflowInfo } from '@temporalio/workflow';
 import { Mutex } from 'async-mutex';
 import { CoppiceError, hasType, type Problem, problemOf, sandboxNotFound } from '../../domain/errors.js';
 import type { Durability, SnapshotRef } from '../../domain/machine.js';
 import { expiryOf, hasEnded, type SandboxInput } from '../../domain/sandbox.js';
+import { events } from '../events.js';
 import { Hosts } from '../hosts.js';
 import { Ledger } from './ledger.js';
 import { newOperationId, Operations } from './operations.js';
 import { Placer } from './placer.js';
 import { Recovery, Unrecoverable } from './recovery.js';
 
-const choreRetryMs = 3000;
+/** A chore that fails waits a quarter of the time that it has been failing, within these. */
+const choreRetryMs = { min: 3000, max: 300_000 };
 /** Temporal allows 2,000 updates and 51,200 events in a run; far fewer keep replays quick. */
 const maxEventsPerRun = 2500;
 
@@ -25,6 +27,7 @@ export class SandboxEntity {
   #ending: Promise<void> | undefined;
   #isSuspect = false;
   #choresWaitUntil = 0;
+  #choresFailSince: number | undefined;
   startProblem: Problem | undefined;
   /** Set only by `live`. A refused update wakes no condition, so refusing any sooner could wedge the workflow. */
   isWindingDown = false;
@@ -96,8 +99,13 @@ export class SandboxEntity {
   }
 
   async #start(): Promise<void> {
+    const { startWithinMs = Infinity } = this.ledger.input;
+    const isAbandoned = (): boolean =>
+      Date.now() - workflowInfo().startTime.getTime() > startWithinMs && patched('abandoned-start');
     try {
+      if (isAbandoned()) throw new CoppiceError('Unavailable', 'The sandbox could not be started in time');
       await this.operations.start();
+      if (isAbandoned()) void this.end('killed', 'its caller had given up');
     } catch (error) {
       if (!CancellationScope.current().consideredCancelled) {
         this.startProblem = problemOf(error);
@@ -173,6 +181,7 @@ export class SandboxEntity {
         await this.operations.pause({ operationId: newOperationId(), diskOnly: spec.pausesDiskOnly });
       else if (Date.now() >= this.#nextCheckpointAt()) await this.operations.checkpoint(newOperationId());
     });
+    this.#choresFailSince = undefined;
   }
 
   /** Returns when the sandbox has ended, or this run has grown too long. */
@@ -190,7 +199,15 @@ export class SandboxEntity {
 
   #retryChoresLater(error: unknown): void {
     if (CancellationScope.current().consideredCancelled) throw error;
-    if (!this.#ending) log.warn('a chore failed and will be tried again', { ...problemOf(error) });
-    this.#choresWaitUntil = Date.now() + choreRetryMs;
+    if (!this.#ending) {
+      log.warn('a chore failed and will be tried again', { ...problemOf(error) });
+      events.retry('sandboxChore', problemOf(error).type);
+    }
+    const { endAt } = this.ledger.status;
+    const failingMs = Date.now() - (this.#choresFailSince ??= Date.now());
+    // The sandbox's timeout is a chore too, and must not be late.
+    const restMs = Math.min(failingMs / 4, choreRetryMs.max, endAt > Date.now() ? endAt - Date.now() : Infinity);
+    this.#choresWaitUntil =
+      Date.now() + (restMs > choreRetryMs.min && patched('chores-back-off') ? restMs : choreRetryMs.min);
   }
 }

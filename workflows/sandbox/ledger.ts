@@ -67,6 +67,10 @@ export class Ledger {
     return ++this.#epoch;
   }
 
+  skipEpochsUpTo(epoch: number): void {
+    this.#epoch = Math.max(this.#epoch, epoch);
+  }
+
   nextSequence(): number {
     return ++this.#sequence;
   }

@@ -9,13 +9,14 @@ import {
   uuid4,
 } from '@temporalio/workflow';
 import { ignore } from '../../domain/async.js';
-import { CoppiceError, hasType, problemOf } from '../../domain/errors.js';
+import { CoppiceError, hasType, problemOf, sandboxNotFound } from '../../domain/errors.js';
 import type { CaptureCall, CaptureOutcome } from '../../domain/host-calls.js';
 import { limits } from '../../domain/limits.js';
 import type { SnapshotRef } from '../../domain/machine.js';
 import type { Egress } from '../../domain/network.js';
 import { resumedSignal } from '../../domain/sandbox-messages.js';
 import {
+  alreadyRunning,
   childId,
   type ConnectRequest,
   type PauseRequest,
@@ -58,7 +59,12 @@ export class Operations {
 
   async start(): Promise<void> {
     const { spec, input } = this.ledger;
-    const placement = await this.placer.place({ snapshot: spec.origin, isCheckpoint: spec.parentId !== undefined });
+    const queueMs = input.firstQueueMs !== undefined && patched('first-queue') ? input.firstQueueMs : undefined;
+    const placement = await this.placer.place({
+      snapshot: spec.origin,
+      isCheckpoint: spec.parentId !== undefined,
+      queueMs,
+    });
     this.ledger.change({ state: 'running', placement, startedAt: Date.now(), endAt: Date.now() + input.timeoutMs });
   }
 
@@ -103,9 +109,11 @@ export class Operations {
     return (await this.#capture(operationId, 'Checkpoint', { named: keep })).snapshot;
   }
 
-  async connect({ timeoutMs: wishMs, reboot, isFromKeeper }: ConnectRequest): Promise<{ resumed: boolean }> {
+  async connect({ timeoutMs: wishMs, reboot, isFromKeeper, onlyIf }: ConnectRequest): Promise<{ resumed: boolean }> {
     const { state, endAt, pause } = this.ledger.status;
-    const { keeperId } = this.ledger.spec;
+    const { keeperId, sandboxId } = this.ledger.spec;
+    if (onlyIf && (onlyIf === 'paused') !== (state === 'paused') && patched('connect-only-if'))
+      throw onlyIf === 'paused' ? alreadyRunning(sandboxId) : sandboxNotFound(sandboxId, 'it is paused');
     const isVisit = keeperId !== undefined && state === 'paused' && !isFromKeeper;
     const timeoutMs = isVisit ? Math.max(wishMs, this.ledger.input.timeoutMs) : wishMs;
     if (state === 'paused' && reboot && !pause?.diskOnly) {

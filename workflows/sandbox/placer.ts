@@ -1,4 +1,4 @@
-import { patched, sleep } from '@temporalio/workflow';
+import { ActivityFailure, ApplicationFailure, patched, sleep } from '@temporalio/workflow';
 import { backoffMs } from '../../domain/async.js';
 import { CoppiceError, hasType, problemOf } from '../../domain/errors.js';
 import type { SnapshotRef } from '../../domain/machine.js';
@@ -13,6 +13,8 @@ export interface Wish {
   /** Tries only this host, whatever the fleet says of it. */
   readonly only?: HostLease;
   readonly avoid?: string;
+  /** How long to wait for room, if not as long as usual. */
+  readonly queueMs?: number;
 }
 
 /** Finds a host for a sandbox and starts it there. At most one attempt can ever have a VM. */
@@ -28,13 +30,13 @@ export class Placer {
   async place(wish: Wish): Promise<Placement> {
     const { spec, input } = this.ledger;
     const query = { machine: spec.machine, snapshot: wish.snapshot, stayHome: wish.isCheckpoint };
-    const deadline = Date.now() + input.pacing.queueMs;
+    const deadline = Date.now() + (wish.queueMs ?? input.pacing.queueMs);
     for (let round = 0; ; round++) {
       const refusals: string[] = [];
       const leases = wish.only ? [wish.only] : await quickly.chooseHosts(query, round > 0);
       for (const lease of leases.filter(({ hostId }) => hostId !== wish.avoid)) {
         try {
-          return await this.#startOn(lease, wish);
+          return await this.#startPastFence(lease, wish);
         } catch (error) {
           if (!hasType(error, 'HostFull', 'HostSilent', 'HostLost', 'VmLost', 'NoDiskSpace', 'Unavailable'))
             throw error;
@@ -54,6 +56,19 @@ export class Placer {
   /** Unlike `place`, never moves on to another host: the old VM may still be running on this one. */
   replace(snapshot: SnapshotRef): Promise<Placement> {
     return this.#startOn(this.ledger.placement, { snapshot, isCheckpoint: true });
+  }
+
+  /** An earlier run of this id, which found no room, has left fences that this run knows nothing of. */
+  async #startPastFence(lease: HostLease, wish: Wish): Promise<Placement> {
+    try {
+      return await this.#startOn(lease, wish);
+    } catch (error) {
+      const failure = error instanceof ActivityFailure ? error.cause : undefined;
+      const fence: unknown = failure instanceof ApplicationFailure ? failure.details?.[0] : undefined;
+      if (typeof fence !== 'number' || !patched('skip-fenced-epochs')) throw error;
+      this.ledger.skipEpochsUpTo(fence);
+      return this.#startOn(lease, wish);
+    }
   }
 
   async #startOn({ hostId, generation }: HostLease, { snapshot, isCheckpoint }: Wish): Promise<Placement> {

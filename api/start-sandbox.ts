@@ -1,0 +1,68 @@
+import type { FastifyReply } from 'fastify';
+import { ignore } from '../domain/async.js';
+import { CoppiceError, hasType } from '../domain/errors.js';
+import { retries } from '../domain/metrics.js';
+import type { SandboxInput, SandboxRecord } from '../domain/sandbox.js';
+import type { Services } from './services.js';
+import { writeWaitMs } from './temporal/sandbox-workflows.js';
+
+/** What a create still gets, however long it has waited for its turn. */
+const leastMs = { forRoom: 1000, forAnswer: 5000 };
+/** Each waits 10 s for Temporal. */
+const cancelAttempts = 360;
+
+function whenCallerLeaves({ raw: response }: FastifyReply): AbortSignal {
+  const left = new AbortController();
+  const leave = (): void => left.abort(new CoppiceError('WrongState', 'The caller has left'));
+  if (response.destroyed) leave();
+  else response.once('close', () => response.writableEnded || leave());
+  return left.signal;
+}
+
+async function abandon({ workflows }: Services, sandboxId: string): Promise<void> {
+  for (let attempt = 0; attempt < cancelAttempts; attempt++) {
+    try {
+      return await workflows.cancel(sandboxId);
+    } catch (error) {
+      if (!hasType(error, 'Unavailable')) return;
+      retries.inc({ work: 'abandonCreate', cause: 'Unavailable' });
+    }
+  }
+}
+
+/** Without an Idempotency-Key, only the answer tells anyone of the sandbox, so one that goes unanswered is killed. */
+export async function startSandbox(
+  services: Services,
+  reply: FastifyReply,
+  input: SandboxInput,
+): Promise<SandboxRecord> {
+  const { creates, workflows } = services;
+  const { sandboxId, machine, fingerprint } = input.spec;
+  const { queueMs, timeScale } = input.pacing;
+  const isKeyed = fingerprint !== undefined;
+  const callerLeft = whenCallerLeaves(reply);
+
+  // A repeat needs no room.
+  const earlier = isKeyed && creates.isBusy(machine) ? await workflows.describe(sandboxId).catch(ignore) : undefined;
+  if (earlier?.workflow === 'open' || earlier?.record?.status.placement) return workflows.create(input);
+
+  return creates.run(machine, callerLeft, async (waitedMs) => {
+    const waitMs = Math.max(writeWaitMs * timeScale - waitedMs, leastMs.forAnswer);
+    const firstQueueMs =
+      waitedMs > leastMs.forRoom ? Math.max(queueMs - waitedMs, Math.min(queueMs, leastMs.forRoom)) : undefined;
+    if (isKeyed) return workflows.create({ ...input, firstQueueMs }, waitMs);
+
+    const giveUp = (): void => void abandon(services, sandboxId);
+    callerLeft.addEventListener('abort', giveUp);
+    try {
+      return await workflows.create({ ...input, firstQueueMs, startWithinMs: waitMs }, waitMs);
+    } catch (error) {
+      // After any other failure the workflow has ended by itself.
+      if (hasType(error, 'OutcomeUnknown', 'Unavailable', 'Internal', 'Busy')) giveUp();
+      throw error;
+    } finally {
+      // The first cancellation may have come before the workflow did.
+      if (callerLeft.aborted) giveUp();
+    }
+  });
+}
