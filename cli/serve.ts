@@ -1,4 +1,5 @@
 /** The commands that run Coppice: all of it, or one role. */
+import { fstatSync } from 'node:fs';
 import { hostname } from 'node:os';
 import { join } from 'node:path';
 import { type Config, required } from '../domain/config.js';
@@ -17,6 +18,11 @@ const portOffsets = { temporal: 1, temporalUi: 2, firstHost: 3 };
 
 export const describeChoice = ({ driver, usesKvm, reason }: Choice): string =>
   `${driver}${usesKvm ? ' with KVM' : ', emulating the processor'}, because ${reason}`;
+
+/** A file or systemd's journal, which would keep the API key. */
+const isOutputLogged = (): boolean =>
+  fstatSync(1).isFile() || (process.env.JOURNAL_STREAM?.endsWith(`:${fstatSync(1).ino}`) ?? false);
+const keyHint = '`coppice env` prints the variables for the E2B SDKs, with the API key.';
 
 export async function up(given: Config): Promise<void> {
   const ownsTemporal = given.temporalAddress === undefined;
@@ -74,7 +80,7 @@ export async function up(given: Config): Promise<void> {
       const ui = ownsTemporal ? `http://127.0.0.1:${uiPort}` : `that of ${config.temporalAddress}`;
       console.log(`\nCoppice is ready.\n  VMs          ${describeChoice(choice)}\n  Temporal UI  ${ui}`);
       console.log(`  Console      ${apiUrlOf(config)}/console`);
-      console.log(`  Logs         ${join(dataDir, 'logs')}\n\n${sdkExports(config)}\n`);
+      console.log(`  Logs         ${join(dataDir, 'logs')}\n\n${isOutputLogged() ? keyHint : sdkExports(config)}\n`);
       console.log('Ctrl-C pauses running sandboxes to disk and stops.');
     },
   }).run();

@@ -14,6 +14,7 @@ import {
 import { join } from 'node:path';
 import { setTimeout as sleep } from 'node:timers/promises';
 import { backoffMs, ignore } from '../domain/async.js';
+import { withoutSecrets } from '../domain/secrets.js';
 
 const pollMs = 100;
 const maxLogBytes = 64 << 20;
@@ -23,6 +24,7 @@ const stopWaitMs = 10_000;
 export interface Service {
   readonly name: string;
   readonly command: readonly [string, ...string[]];
+  /** A service with none is not one of Coppice's own, and inherits no secret. */
   readonly variables?: Readonly<Record<string, string>>;
   /** If an earlier supervisor left it running, it is kept. Anything else is replaced. */
   readonly adopt?: boolean;
@@ -111,7 +113,7 @@ export class Supervisor {
     const { name, command, variables } = supervised.service;
     const log = openSync(this.logFile(name), 'a', 0o600);
     try {
-      const env = { ...process.env, ...variables };
+      const env = variables ? { ...process.env, ...variables } : withoutSecrets(process.env);
       const child = spawn(command[0], command.slice(1), { cwd: '/', env, detached: true, stdio: ['ignore', log, log] });
       child.on('error', ignore).unref();
       supervised.identity = child.pid === undefined ? undefined : identityOf(child.pid);

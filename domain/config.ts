@@ -4,6 +4,7 @@ import { z } from 'zod';
 import { CoppiceError } from './errors.js';
 import { durabilitySchema, hostIdSchema } from './machine.js';
 import { allowanceSchema } from './network.js';
+import { learnSecrets } from './secrets.js';
 
 const numberLike = (pattern: RegExp, what: string, min: number, max: number) => {
   const fault = `must be ${what} from ${min} to ${max}`;
@@ -19,6 +20,9 @@ const whole = (min: number, max: number) => numberLike(/^\d+$/, 'a whole number'
 const decimal = (min: number, max: number) => numberLike(/^\d*\.?\d+$/, 'a number', min, max);
 const yesOrNo = z.stringbool('must be true or false').describe('boolean');
 const webUrl = z.url({ protocol: /^https?$/, error: 'must be a URL that starts with http:// or https://' });
+/** These are shown in logs, in answers and in `ps`, and no login in them would be used. */
+const withoutLogin = <Schema extends z.ZodType<string>>(schema: Schema, login = /@/): Schema =>
+  schema.refine((text) => !login.test(text), 'must not hold a user name or a password');
 const listOf = (entry: z.ZodType, what: string) =>
   z
     .string()
@@ -53,7 +57,7 @@ const configSchema = z.object({
     .optional(),
   secret: z.string().min(32, 'must have 32 characters or more').optional(),
 
-  temporalAddress: z.string().optional(),
+  temporalAddress: withoutLogin(z.string()).optional(),
   temporalNamespace: z.string().default('default'),
   temporalTls: yesOrNo.optional(),
   temporalCaFile: path.optional(),
@@ -63,15 +67,17 @@ const configSchema = z.object({
   temporalApiKey: z.string().optional(),
   temporalUiUrl: webUrl.optional(),
 
-  store: z.string().describe('path').optional(),
-  s3Endpoint: webUrl.optional(),
+  store: withoutLogin(z.string(), /:\/\/[^/]*(:.*)?@/)
+    .describe('path')
+    .optional(),
+  s3Endpoint: withoutLogin(webUrl).optional(),
   s3CreateBucket: yesOrNo.optional(),
-  s3Region: z.string().default('us-east-1'),
+  s3Region: z.string().optional(),
 
   hosts: whole(1, 16).default(1),
   hostId: hostIdSchema.optional(),
   hostPort: whole(1, 65535).optional(),
-  hostUrl: webUrl.optional(),
+  hostUrl: withoutLogin(webUrl).optional(),
   vmm: z.enum(['auto', 'firecracker', 'qemu']).default('auto'),
   firecracker: path.optional(),
   kernel: path.optional(),
@@ -125,14 +131,17 @@ export function kindOf(key: keyof Config): 'number' | 'boolean' | 'list' | 'path
   return (z.globalRegistry.get(inner)?.description ?? 'text') as ReturnType<typeof kindOf>;
 }
 
-/** `nameOf` says where a bad value came from. */
+/** `nameOf` says where a bad value came from. From here on, logs hide the secrets among the settings. */
 export function readConfig(variables: Variables, nameOf = variableFor): Config {
   const given = (name: string): string | undefined => (variables[name] === '' ? undefined : variables[name]);
   const raw = Object.fromEntries(configKeys.map((key) => [key, given(variableFor(key))]));
   raw.dataDir ??= join(given('XDG_DATA_HOME') ?? join(homedir(), '.local/share'), 'coppice');
   raw.cacheDir ??= join(given('XDG_CACHE_HOME') ?? join(homedir(), '.cache'), 'coppice');
   const parsed = configSchema.safeParse(raw);
-  if (parsed.success) return parsed.data;
+  if (parsed.success) {
+    learnSecrets(variables);
+    return parsed.data;
+  }
   const faults = parsed.error.issues.map((issue) => `${nameOf(String(issue.path[0]))}: ${issue.message}`);
   throw new CoppiceError('BadRequest', `Bad setting. ${faults.join('; ')}`);
 }

@@ -1,4 +1,5 @@
 import { type Logger, pino } from 'pino';
+import { hideSecrets } from './secrets.js';
 
 export type { Logger };
 
@@ -8,5 +9,6 @@ export function createLogger(role: string, level: string, host?: string): Logger
   destination.on('error', () => undefined);
   // Once its buffer is full it drops each line without trying to write, so the log would never start again.
   destination.on('drop', () => destination.write(''));
-  return pino({ level, base: { role, host }, timestamp: pino.stdTimeFunctions.isoTime }, destination);
+  const hooks = { streamWrite: hideSecrets };
+  return pino({ level, hooks, base: { role, host }, timestamp: pino.stdTimeFunctions.isoTime }, destination);
 }

@@ -3,6 +3,7 @@ import { type StatsFs, statfsSync } from 'node:fs';
 import { statfs } from 'node:fs/promises';
 import { ignore } from '../../domain/async.js';
 import { CoppiceError } from '../../domain/errors.js';
+import { hideSecrets } from '../../domain/secrets.js';
 import { printable } from './log.js';
 
 const reservedDiskBytes = 1 << 30;
@@ -65,7 +66,7 @@ export function runProgram(
       if (signal.aborted) return reject(signal.reason as Error);
       const lastLine = stderr.toString().trim().split('\n').at(-1) ?? '';
       const cause = /msg="(.*)"/.exec(lastLine)?.[1]?.replaceAll('\\"', '"') ?? lastLine.replace(/^⨯ /, '');
-      reject(new CoppiceError('BadRequest', `${failure}: ${printable(cause || error.message)}`));
+      reject(new CoppiceError('BadRequest', `${failure}: ${printable(hideSecrets(cause || error.message))}`));
     });
   });
 }

@@ -5,6 +5,8 @@ import { createServer, type Server } from 'node:net';
 import { dirname } from 'node:path';
 import { setTimeout as sleep } from 'node:timers/promises';
 import { errnoOf, messageOf } from '../../domain/errors.js';
+import { hideSecrets, withoutSecrets } from '../../domain/secrets.js';
+import { networkVariables, throughSudo } from './sudo.js';
 
 export const isRoot = (): boolean => process.getuid?.() === 0;
 
@@ -15,18 +17,21 @@ export interface RunOptions {
 }
 
 /** Returns the program's output. If it fails, the error has the end of what it said. */
-export async function run(command: readonly string[], { asRoot, cwd, input }: RunOptions = {}): Promise<Buffer> {
-  const proxies = '--preserve-env=http_proxy,https_proxy,no_proxy';
-  const [program = '', ...args] = asRoot && !isRoot() ? ['sudo', proxies, ...command] : command;
+export function run(command: readonly string[], options: RunOptions = {}): Promise<Buffer> {
+  const start = (commandLine: readonly string[]) => runNamed(command[0] ?? '', commandLine, options);
+  return options.asRoot && !isRoot() ? throughSudo(command, networkVariables(), start) : start(command);
+}
+
+async function runNamed(name: string, [program = '', ...args]: readonly string[], { cwd, input }: RunOptions) {
   const PATH = `${process.env.PATH ?? ''}:/usr/sbin:/sbin`;
-  const child = spawn(program, args, { cwd, env: { ...process.env, PATH } });
+  const child = spawn(program, args, { cwd, env: { ...withoutSecrets(process.env), PATH } });
   const [output, errors] = [child.stdout, child.stderr].map((stream) => stream.toArray() as Promise<Buffer[]>);
   child.stdin.on('error', () => undefined).end(input);
   const [status] = (await once(child, 'close')) as [number | null];
   const [said, complained] = [Buffer.concat((await output) ?? []), Buffer.concat((await errors) ?? [])];
   if (status === 0) return said;
   const tail = (complained.length > 0 ? complained : said).toString().trim().split('\n').slice(-15).join('\n');
-  throw new Error(`${command[0] ?? ''} ${status === null ? 'was interrupted' : `exited with ${status}`}\n${tail}`);
+  throw new Error(`${name} ${status === null ? 'was interrupted' : `exited with ${status}`}\n${hideSecrets(tail)}`);
 }
 
 /** Shows progress on stderr, which leaves stdout for what a script may read. */
