@@ -17,6 +17,14 @@ export function findSeaweed() {
 
 export const withoutSeaweed = 'SKIPPED: no S3 server. Install micromamba, or put SeaweedFS (`weed`) on PATH.';
 
+const minioPrefix = () => join(readConfig(process.env).cacheDir, 'minio');
+
+export function findMinio() {
+  return existsSync(join(minioPrefix(), 'installed')) ? join(minioPrefix(), 'bin/minio') : findOnPath('minio');
+}
+
+export const withoutMinio = 'SKIPPED: no MinIO. Install micromamba, or put `minio` on PATH.';
+
 export const pythonSdks = ['2.68.0', '2.45.0'];
 const pythonPrefix = (pythonSdk) => join(readConfig(process.env).cacheDir, `python-e2b-${pythonSdk}`);
 
@@ -47,5 +55,7 @@ export async function installClients() {
 export async function installTools() {
   await ensurePackages([program('ip', 'iproute2'), program('nsenter', 'util-linux'), program('openssl')]);
   if (!findSeaweed() && findOnPath('micromamba')) await installFromCondaForge(seaweedPrefix(), 'seaweedfs');
+  if (!findMinio() && findOnPath('micromamba')) await installFromCondaForge(minioPrefix(), 'minio-server');
+  if (!findMinio()) console.error(`\n!!! ${withoutMinio}\n`);
   if (!findSeaweed()) console.error(`\n!!! ${withoutSeaweed} The S3 and cluster tests will not run.\n`);
 }

@@ -9,20 +9,23 @@ import { readConfig } from '../../dist/domain/config.js';
 import { Checkpoints } from '../../dist/storage/catalog/checkpoints.js';
 import { openStore } from '../../dist/storage/stores/open-store.js';
 import { Records } from '../../dist/storage/stores/records.js';
+import { startMinio } from '../support/minio.js';
 import { scratchFolder } from '../support/processes.js';
 import { S3 } from '../support/s3.js';
-import { findSeaweed, withoutSeaweed } from '../support/tools.js';
+import { findMinio, findSeaweed, withoutMinio, withoutSeaweed } from '../support/tools.js';
 
 const kinds = {
   async folder() {
     const folder = scratchFolder();
     return { variables: { COPPICE_STORE: folder }, stop: () => rmSync(folder, { recursive: true }) };
   },
-  S3: () => S3.start(),
+  SeaweedFS: () => S3.start(),
+  MinIO: startMinio,
 };
+const skips = { SeaweedFS: !findSeaweed() && withoutSeaweed, MinIO: !findMinio() && withoutMinio };
 
 for (const [kind, start] of Object.entries(kinds)) {
-  describe(kind, { skip: kind === 'S3' && !findSeaweed() && withoutSeaweed }, () => {
+  describe(kind, { skip: skips[kind] }, () => {
     let backend;
     let store;
     before(async () => {
@@ -66,6 +69,25 @@ for (const [kind, start] of Object.entries(kinds)) {
         assert.equal((await store.get('raced')).data.toString(), `${round} ${wins.indexOf(true)}`);
       }
     });
+
+    test('a write over a version that was deleted does not bring the object back', async () => {
+      await store.put('deleted', Buffer.from('old'));
+      const { version } = await store.get('deleted');
+      await store.delete('deleted');
+      assert.equal(await store.putIf('deleted', Buffer.from('new'), version), false);
+      assert.equal(await store.get('deleted'), undefined);
+    });
+
+    if (kind !== 'folder') {
+      test('wrong credentials and a missing bucket are refusals', async (t) => {
+        const open = (variables) => openStore(readConfig({ ...backend.variables, ...variables }));
+        const elsewhere = await open({ COPPICE_STORE: 's3://missing', COPPICE_S3_CREATE_BUCKET: 'false' });
+        await assert.rejects(elsewhere.get('a'), { type: 'StoreRefused', message: /NoSuchBucket/ });
+        t.after(() => Object.assign(process.env, backend.variables));
+        process.env.AWS_SECRET_ACCESS_KEY = 'not-the-secret';
+        await assert.rejects((await open()).get('a'), { type: 'StoreRefused', message: /SignatureDoesNotMatch/ });
+      });
+    }
 
     test('concurrent updates of a record are all kept, and a damaged one is named', async () => {
       const records = new Records(store, 'counters/', z.number());
