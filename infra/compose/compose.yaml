@@ -13,7 +13,7 @@ x-settings: &settings
 x-coppice: &coppice
   image: coppice
   restart: unless-stopped
-  depends_on: [temporal, s3]
+  depends_on: [temporal, temporal-namespace, s3]
   healthcheck:
     test: [CMD, curl, --fail, --silent, 'http://127.0.0.1:9400/readyz']
     interval: 10s
@@ -28,6 +28,19 @@ x-host: &host
   stop_grace_period: 10m
   tmpfs: [/run]
 
+x-database: &database
+  DB: postgres12
+  DB_PORT: '5432'
+  POSTGRES_SEEDS: postgres
+  POSTGRES_USER: temporal
+  POSTGRES_PWD: ${POSTGRES_PASSWORD:?set it in .env}
+
+x-temporal-setup: &temporal-setup
+  image: temporalio/admin-tools:1.30.1
+  restart: on-failure
+  entrypoint: [sh, /etc/coppice/temporal-setup.sh]
+  volumes: ['../kubernetes/temporal-setup.sh:/etc/coppice/temporal-setup.sh:ro']
+
 services:
   postgres:
     image: postgres:16
@@ -35,23 +48,39 @@ services:
     environment:
       POSTGRES_USER: temporal
       POSTGRES_PASSWORD: ${POSTGRES_PASSWORD:?set it in .env}
+    healthcheck:
+      # Over TCP, since the server that makes a new database listens only on a socket.
+      test: [CMD, pg_isready, --host, 127.0.0.1, --username, temporal]
+      interval: 2s
+      retries: 60
     volumes: ['postgres:/var/lib/postgresql/data']
 
+  temporal-schema:
+    <<: *temporal-setup
+    command: [schema]
+    depends_on:
+      postgres: { condition: service_healthy }
+    environment: *database
+
   temporal:
-    image: temporalio/auto-setup:1.29.1
+    image: temporalio/server:1.30.1
     restart: unless-stopped
-    depends_on: [postgres]
+    depends_on:
+      temporal-schema: { condition: service_completed_successfully }
     environment:
-      DB: postgres12
-      DB_PORT: '5432'
-      POSTGRES_SEEDS: postgres
-      POSTGRES_USER: temporal
-      POSTGRES_PWD: ${POSTGRES_PASSWORD:?set it in .env}
-      DEFAULT_NAMESPACE_RETENTION: 72h
-      # The image's own demonstration attributes would take some of the few that PostgreSQL allows.
-      SKIP_ADD_CUSTOM_SEARCH_ATTRIBUTES: 'true'
+      <<: *database
+      # A database keeps the number that it was first started with.
+      NUM_HISTORY_SHARDS: '512'
       DYNAMIC_CONFIG_FILE_PATH: /etc/coppice/temporal-settings.yaml
     volumes: ['../kubernetes/temporal-settings.yaml:/etc/coppice/temporal-settings.yaml:ro']
+
+  temporal-namespace:
+    <<: *temporal-setup
+    command: [namespace]
+    depends_on: [temporal]
+    environment:
+      TEMPORAL_ADDRESS: temporal:7233
+      DEFAULT_NAMESPACE_RETENTION: 72h
 
   temporal-ui:
     image: temporalio/ui:2.49.1

@@ -12,6 +12,10 @@ spec:
       annotations: { prometheus.io/scrape: 'true', prometheus.io/port: '9400' }
     spec:
       nodeSelector: { coppice-host: 'true' }
+      tolerations:
+        - { key: coppice-host, operator: Exists, effect: NoSchedule }
+      # An eviction would end every VM on the node. The kubelet evicts no pod of this class.
+      priorityClassName: system-node-critical
       # The drain below, and then time to pause and upload whatever found no other host.
       terminationGracePeriodSeconds: 900
       # Kubernetes would set variables such as COPPICE_PORT for services, which Coppice would take as settings.
@@ -35,6 +39,11 @@ spec:
               valueFrom: { fieldRef: { fieldPath: spec.nodeName } }
             - { name: COPPICE_HOST_URL, value: 'http://$(POD_IP):8403' }
             - { name: COPPICE_DRAIN_SECONDS, value: '600' }
+            # Or a node without KVM would emulate, slowly and with no security boundary.
+            - { name: COPPICE_VMM, value: firecracker }
+          # For the host's own processes, since on cgroup v2 VMs are outside the pod. A limit would not bound them.
+          resources:
+            requests: { cpu: '1', memory: 2Gi }
           # For KVM, FUSE, namespaces, cgroups and nftables.
           securityContext: { privileged: true }
           volumeMounts:
@@ -42,3 +51,13 @@ spec:
       volumes:
         - name: data
           hostPath: { path: /var/lib/coppice, type: DirectoryOrCreate }
+---
+# Some clusters admit pods of that class only in a namespace that has a quota for them.
+apiVersion: v1
+kind: ResourceQuota
+metadata: { name: hosts }
+spec:
+  hard: { pods: '5000' }
+  scopeSelector:
+    matchExpressions:
+      - { scopeName: PriorityClass, operator: In, values: [system-node-critical] }

@@ -15,4 +15,4 @@ configMapGenerator:
       - COPPICE_LISTEN=0.0.0.0
       - COPPICE_MONITOR_PORT=9400
   - name: temporal-settings
-    files: [temporal-settings.yaml]
+    files: [temporal-settings.yaml, temporal-setup.sh]

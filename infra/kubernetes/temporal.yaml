@@ -11,17 +11,54 @@ spec:
       labels: { app: temporal }
     spec:
       enableServiceLinks: false
-      containers:
-        - name: temporal
-          image: temporalio/auto-setup:1.29.1
+      # Here, and not in a Job of its own, so that no release of the server starts before its schema is there.
+      initContainers:
+        - name: schema
+          image: temporalio/admin-tools:1.30.1
+          command: [sh, /etc/coppice/temporal-setup.sh, schema]
           envFrom:
             - secretRef: { name: postgres }
           env:
             - { name: DB, value: postgres12 }
             - { name: DB_PORT, value: '5432' }
-            - { name: DEFAULT_NAMESPACE_RETENTION, value: 72h }
-            - { name: SKIP_ADD_CUSTOM_SEARCH_ATTRIBUTES, value: 'true' }
+          volumeMounts:
+            - { name: settings, mountPath: /etc/coppice }
+      containers:
+        - name: temporal
+          image: temporalio/server:1.30.1
+          envFrom:
+            - secretRef: { name: postgres }
+          env:
+            - { name: DB, value: postgres12 }
+            - { name: DB_PORT, value: '5432' }
+            # A database keeps the number that it was first started with.
+            - { name: NUM_HISTORY_SHARDS, value: '512' }
             - { name: DYNAMIC_CONFIG_FILE_PATH, value: /etc/coppice/temporal-settings.yaml }
+          resources:
+            requests: { cpu: '1', memory: 2Gi }
+          volumeMounts:
+            - { name: settings, mountPath: /etc/coppice }
+      volumes:
+        - name: settings
+          configMap: { name: temporal-settings }
+---
+apiVersion: batch/v1
+kind: Job
+metadata: { name: temporal-namespace }
+spec:
+  # A Job cannot be changed, so it must be gone by the next apply.
+  ttlSecondsAfterFinished: 60
+  template:
+    spec:
+      restartPolicy: OnFailure
+      enableServiceLinks: false
+      containers:
+        - name: namespace
+          image: temporalio/admin-tools:1.30.1
+          command: [sh, /etc/coppice/temporal-setup.sh, namespace]
+          env:
+            - { name: TEMPORAL_ADDRESS, value: 'temporal:7233' }
+            - { name: DEFAULT_NAMESPACE_RETENTION, value: 72h }
           volumeMounts:
             - { name: settings, mountPath: /etc/coppice }
       volumes:

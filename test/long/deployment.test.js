@@ -11,6 +11,7 @@ import { addToCounter, Client, startCounter } from '../support/client.js';
 import { requireIsolation } from '../support/isolate.js';
 import { findKubectl } from '../support/long-tools.js';
 import { Child, coppiceCommand, killEverythingIn, repository, runToEnd, scratchFolder } from '../support/processes.js';
+import { connectToNewTemporal } from '../support/temporal.js';
 import { findSeaweed, withoutSeaweed } from '../support/tools.js';
 import { until } from '../support/wait.js';
 
@@ -81,6 +82,7 @@ async function deploy(t, services) {
     const plugIn = `until ip link set eth0 up 2> /dev/null; do sleep 0.1; done; ip link set lo up; ip address add ${addressOf(name)}/24 dev eth0; exec "$@"`;
     const child = new Child(['unshare', '--net', 'sh', '-c', `echo apart; ${plugIn}`, 'sh', ...command.map(own)], {
       PATH,
+      AWS_EC2_METADATA_DISABLED: 'true',
       ...Object.fromEntries(given),
     });
     running[name] = await child.awaitOutput(/apart/);
@@ -138,6 +140,26 @@ async function servers() {
   return { temporal: unitOf('temporal'), s3: { command: ['weed', ...s3.command], variables: s3.environment } };
 }
 
+test("the namespace's job makes it once, and may be repeated", async (t) => {
+  const connection = await connectToNewTemporal(t);
+  const folder = scratchFolder();
+  t.after(() => rmSync(folder, { recursive: true }));
+  // The development server has `default` from its start, so the job is given another to make.
+  const job = readFileSync(infra('kubernetes/temporal-setup.sh'), 'utf8');
+  writeFileSync(join(folder, 'job.sh'), job.replaceAll('--namespace default', '--namespace made'));
+  const variables = {
+    ...(await composeServices())['temporal-namespace'].environment,
+    TEMPORAL_ADDRESS: connection.options.address,
+    PATH: `${dirname(findTemporal(config))}:${process.env.PATH}`,
+  };
+  for (const run of ['first', 'second']) {
+    const { status, stderr } = await runToEnd(['sh', join(folder, 'job.sh'), 'namespace'], variables);
+    assert.equal(status, 0, `${run}: ${stderr}`);
+  }
+  const { config: made } = await connection.workflowService.describeNamespace({ namespace: 'made' });
+  assert.equal(Number(made.workflowExecutionRetentionTtl.seconds), 72 * 3600);
+});
+
 test('Compose', { skip }, async (t) => {
   const services = await composeServices();
   const roles = names
@@ -171,7 +193,8 @@ test('Kubernetes', { skip: skip || (!findKubectl() && 'SKIPPED: there is no kube
         ? fields[valueFrom.fieldRef.fieldPath]
         : value.replace(/\$\((\w+)\)/g, (_, other) => variables[other]);
     }
-    return [name, { command: ['coppice', ...args], variables }];
+    // The pods insist on KVM, which this machine may lack.
+    return [name, { command: ['coppice', ...args], variables: { ...variables, COPPICE_VMM: config.vmm } }];
   };
   await exercise(
     await deploy(t, { ...(await servers()), ...Object.fromEntries(names.slice(2).map(podOf)) }),

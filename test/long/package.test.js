@@ -1,5 +1,5 @@
 import assert from 'node:assert/strict';
-import { rmSync, writeFileSync } from 'node:fs';
+import { readFileSync, rmSync, writeFileSync } from 'node:fs';
 import { dirname, join } from 'node:path';
 import { test } from 'node:test';
 import { freePorts } from '../support/local.js';
@@ -26,6 +26,11 @@ for (const [source, node] of [
       const [project, dataDir] = [installedFrom(source), scratchFolder()];
       const variables = { PATH: `${dirname(node)}:${process.env.PATH}`, COPPICE_DATA_DIR: dataDir };
       const coppice = join(project, 'node_modules/.bin/coppice');
+      const awsCore = 'node_modules/@aws-sdk/core/package.json';
+      assert.deepEqual(
+        readFileSync(join(project, 'node_modules/coppice', awsCore)),
+        readFileSync(join(repository, awsCore)),
+      );
       const server = new Child([coppice, 'up', '--port', await freePorts(8)], variables, { cwd: '/' });
       t.after(async () => {
         await server.kill();
