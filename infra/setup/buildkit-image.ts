@@ -2,7 +2,7 @@ import { readFileSync } from 'node:fs';
 import { join } from 'node:path';
 import type { Config } from '../../domain/config.js';
 import { sha256 } from '../../domain/keys.js';
-import { packageRoot } from './guest-files.js';
+import { packageRoot, withDebianKeys } from './guest-files.js';
 import { makeFolder, run, takeLock } from './steps.js';
 
 const recipe = join(packageRoot, 'infra/setup/buildkit-image.sh');
@@ -19,7 +19,7 @@ export function buildKitImage({ cacheDir }: Pick<Config, 'cacheDir'>) {
       const lock = await takeLock('buildkit');
       try {
         await makeFolder(folder, "Making BuildKit's image from Debian 13 (about a minute)", async (cwd) => {
-          await run(['sh', recipe], { asRoot: true, cwd });
+          await run([...withDebianKeys, 'sh', recipe], { asRoot: true, cwd });
         });
       } finally {
         lock.close();

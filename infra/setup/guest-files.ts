@@ -6,6 +6,8 @@ import { sha256 } from '../../domain/keys.js';
 
 export const packageRoot = fileURLToPath(new URL('../../..', import.meta.url));
 export const baseImageRecipe = join(packageRoot, 'infra/setup/base-image.sh');
+/** Apart from the recipes, since whom the build trusts changes nothing in an image. */
+export const withDebianKeys = ['sh', join(packageRoot, 'infra/setup/with-debian-keys.sh')];
 export const baseDiskMb = 8192;
 
 export const guestModules = [

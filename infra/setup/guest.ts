@@ -11,7 +11,7 @@ import {
 import { basename, dirname, join } from 'node:path';
 import type { Config } from '../../domain/config.js';
 import { nativeBuildDirectory } from '../../native/addon.js';
-import { baseDiskMb, baseImageRecipe, guestFiles, guestModules } from './guest-files.js';
+import { baseDiskMb, baseImageRecipe, guestFiles, guestModules, withDebianKeys } from './guest-files.js';
 import { makeFolder, run } from './steps.js';
 
 const decompressors: Readonly<Record<string, string>> = { fd377a58: 'xz', '02214c18': 'lz4', '28b52ffd': 'zstd' };
@@ -34,7 +34,7 @@ const filesUnder = (folder: string): string[] =>
   readdirSync(folder, { recursive: true, encoding: 'utf8' }).map((name) => join(folder, name));
 
 async function buildImage(folder: string): Promise<void> {
-  await run(['sh', baseImageRecipe, String(baseDiskMb), String(process.getuid?.() ?? 0)], {
+  await run([...withDebianKeys, 'sh', baseImageRecipe, String(baseDiskMb), String(process.getuid?.() ?? 0)], {
     asRoot: true,
     cwd: folder,
   });
