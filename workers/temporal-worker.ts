@@ -1,4 +1,3 @@
-import { setTimeout as sleep } from 'node:timers/promises';
 import { DefaultLogger, NativeConnection, Runtime, Worker, type WorkerOptions } from '@temporalio/worker';
 import type { Config } from '../domain/config.js';
 import { messageOf } from '../domain/errors.js';
@@ -6,11 +5,12 @@ import type { Logger } from '../domain/log.js';
 import { readyWhen } from '../domain/readiness.js';
 import { dataConverter } from './data-converter.js';
 import { eventSinks, observeActivities, sandboxOfWorkflow } from './observers.js';
+import { Patience } from './temporal-patience.js';
 import { temporalOptions } from './temporal-client.js';
 
 const expectedLine = /^(Activity failed|Workflow failed|No workflows registered)/;
 
-/** Waits for Temporal for as long as it takes. */
+/** Waits out an outage of Temporal, however long, and throws what waiting cannot cure. */
 export async function createWorker(config: Config, log: Logger, options: WorkerOptions): Promise<Worker> {
   Runtime.install({
     // A signal ends the process at once: every role is built to be killed.
@@ -31,10 +31,12 @@ export async function createWorker(config: Config, log: Logger, options: WorkerO
   });
   const sinks = { ...(options.workflowBundle && eventSinks(log)), ...options.sinks };
   const activity = [observeActivities(log), ...(options.interceptors?.activity ?? [])];
-  for (let attempt = 0; ; attempt++) {
+  const server = temporalOptions(config);
+  const patience = new Patience(config, log);
+  for (;;) {
     let connection: NativeConnection | undefined;
     try {
-      connection = await NativeConnection.connect(temporalOptions(config));
+      connection = await NativeConnection.connect(server);
       const worker = await Worker.create({
         connection,
         namespace: config.temporalNamespace,
@@ -50,9 +52,8 @@ export async function createWorker(config: Config, log: Logger, options: WorkerO
       readyWhen('temporal', () => workflowService.getSystemInfo({}).then(Boolean));
       return worker;
     } catch (error) {
-      if (attempt % 20 === 4) log.warn({ cause: messageOf(error) }, 'waiting for Temporal');
       await connection?.close();
-      await sleep(250);
+      await patience.waitOrThrow(error);
     }
   }
 }
