@@ -22,8 +22,6 @@ import { lastWordsOf } from './vmm/process.js';
 import { WorkingSets } from './working-sets.js';
 
 export const recordName = 'vm.json';
-/** Its sockets close a moment before its exit status is known. */
-const exitNoticeMs = 100;
 const lastThreadsMs = 5000;
 
 /** What a host knows of a sandbox that runs on it. */
@@ -81,11 +79,9 @@ export class Vms {
     return this.pidOf(vmId) !== undefined;
   }
 
-  /** For a VMM that has exited. Empty if an earlier worker started it and it said nothing. */
   async lastWords(vmId: string): Promise<string> {
-    await sleep(exitNoticeMs);
-    const diskFault = await this.storage.call('diskFault', vmId).catch(() => undefined);
-    return diskFault ?? lastWordsOf(this.#folder(vmId));
+    const words = await lastWordsOf(this.#folder(vmId));
+    return (await this.storage.call('diskFault', vmId).catch(() => undefined)) ?? words;
   }
 
   pids(): number[] {

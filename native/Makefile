@@ -19,7 +19,7 @@ $(OUT)/coppice.node: $(OBJECTS)
 $(OUT)/agent: $(wildcard agent/*.c agent/*.h) Makefile
 	$(CC) $(CFLAGS) $(SANITIZE) $(STATIC) $(filter %.c,$^) -o $@.partial && mv $@.partial $@
 
-$(OUT)/jail: jail/jail.c jail/tap.c jail/jail.h Makefile
+$(OUT)/jail: jail/jail.c jail/tap.c jail/witness.c jail/jail.h Makefile
 	$(CC) $(CFLAGS) $(SANITIZE) $(STATIC) $(filter %.c,$^) -o $@.partial && mv $@.partial $@
 
 $(OUT)/read_only_memory.so: jail/read_only_memory.c Makefile

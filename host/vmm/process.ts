@@ -1,69 +1,68 @@
 import { type ChildProcess, spawn } from 'node:child_process';
-import { closeSync, constants, existsSync, openSync, readFileSync, writeFileSync, writeSync } from 'node:fs';
-import { Socket } from 'node:net';
+import { closeSync, existsSync, openSync, readFileSync } from 'node:fs';
+import type { Socket } from 'node:net';
+import { constants } from 'node:os';
 import { join } from 'node:path';
 import { setTimeout as sleep } from 'node:timers/promises';
 import { ignore } from '../../domain/async.js';
 import { CoppiceError } from '../../domain/errors.js';
+import { guestFaults } from '../../domain/sandbox-faults.js';
+import { pidOfVm } from '../../storage/vm-process.js';
 import { connectInJail, jailOf } from './jail.js';
 
-const logName = 'log';
 const lastWordsBytes = 1500;
-/** A guest can make its VMM talk without end. Past this, nobody listens. */
-const maxHeardBytes = 16 << 20;
+/** Its sockets close a moment before it has exited. */
+const exitNoticeMs = 100;
+const maxEndingWaitMs = 2000;
 /** What QEMU says at every start. */
 const harmlessLines = /^.*vmdescription.*\n/gm;
 
-function writeLog(folder: string, text: string): void {
-  try {
-    // Without O_CREAT, since the folder may be being removed.
-    const log = openSync(join(folder, logName), constants.O_WRONLY | constants.O_TRUNC);
-    writeSync(log, text);
-    closeSync(log);
-  } catch {
-    return;
-  }
-}
-
-/** Starts a VMM that outlives this process. The end of what it says is kept in its folder. */
+/**
+ * Runs a command of the jail's. Nothing ties the VMM to this process: the child is its witness (native/jail/witness.c),
+ * which keeps its last words in its folder and exits after it.
+ */
 export function startVmm(folder: string, command: readonly string[], variables: NodeJS.ProcessEnv = {}): ChildProcess {
-  writeFileSync(join(folder, logName), '', { mode: 0o600 });
   const [program = '', ...args] = command;
-  const child = spawn(program, args, {
-    cwd: folder,
-    detached: true,
-    env: variables,
-    stdio: ['ignore', 'pipe', 'pipe'],
-  });
-  let [tail, heardBytes] = ['', 0];
-  let saving: NodeJS.Timeout | undefined;
-  const save = (): void => {
-    saving = undefined;
-    writeLog(folder, tail);
-  };
-  for (const stream of [child.stdout, child.stderr].filter((pipe) => pipe instanceof Socket)) {
-    stream.on('error', ignore).unref();
-    stream.on('data', (data: Buffer) => {
-      tail = (tail + data.toString('utf8', Math.max(0, data.length - 2 * lastWordsBytes))).slice(-2 * lastWordsBytes);
-      saving ??= setTimeout(save, 10).unref();
-      if ((heardBytes += data.length) > maxHeardBytes) stream.destroy();
-    });
+  const tails: number[] = [];
+  try {
+    for (const name of ['log', 'errors']) tails.push(openSync(join(folder, name), 'w', 0o600));
+    const child = spawn(program, args, { cwd: folder, detached: true, env: variables, stdio: ['ignore', ...tails] });
+    child.on('error', ignore).unref();
+    return child;
+  } finally {
+    for (const file of tails) closeSync(file);
   }
-  // QEMU exits with 0 when it is asked to. Only on this stream can the guest not say so in its place.
-  const asked = { toEnd: false };
-  child.stderr.on('data', (data: Buffer) => (asked.toEnd ||= data.includes('terminating on signal')));
-  child.on('error', ignore).unref();
-  child.once('close', (status, signal) => {
-    if (signal || asked.toEnd) tail += `The VMM was ended by ${signal ?? 'a signal'}.`;
-    else tail += status ? `The VMM exited with ${status}.` : 'The guest shut down, rebooted or panicked.';
-    save();
-  });
-  return child;
 }
 
-export function lastWordsOf(folder: string): string {
-  const path = join(folder, logName);
-  return existsSync(path) ? readFileSync(path, 'utf8').replace(harmlessLines, '').slice(-lastWordsBytes).trim() : '';
+function readNote(folder: string, name: string): string | undefined {
+  try {
+    return readFileSync(join(folder, name), 'utf8');
+  } catch {
+    return undefined;
+  }
+}
+
+function describeEnding(ending: string, errors: string): string {
+  const [kind, number] = ending.split(' ');
+  if (kind === 'signal') {
+    const name = Object.entries(constants.signals).find(([, value]) => value === Number(number))?.[0];
+    return `The VMM was ended by ${name ?? ending}.`;
+  }
+  if (kind !== 'status') return '';
+  // QEMU exits with 0 when it is asked to. Only on this stream can the guest not say so in its place.
+  if (errors.includes('terminating on signal')) return 'The VMM was ended by a signal.';
+  return number === '0' ? `${guestFaults.stopped}.` : `The VMM exited with ${number}.`;
+}
+
+/** The end of what a VMM has said and, if it has exited, how. Any process may ask. */
+export async function lastWordsOf(folder: string): Promise<string> {
+  await sleep(exitNoticeMs);
+  const isWitnessBehind = (): boolean => readNote(folder, 'ending') === '' && pidOfVm(folder) === undefined;
+  const deadline = performance.now() + maxEndingWaitMs;
+  while (isWitnessBehind() && performance.now() < deadline) await sleep(10);
+  const [ending = '', log = '', errors = ''] = ['ending', 'log', 'errors'].map((name) => readNote(folder, name));
+  const words = log + errors.replace(harmlessLines, '') + describeEnding(ending, errors);
+  return words.slice(-lastWordsBytes).trim();
 }
 
 export async function awaitSocket(child: ChildProcess, folder: string, name: string, waitMs: number): Promise<Socket> {

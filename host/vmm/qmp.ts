@@ -1,3 +1,4 @@
+import { randomUUID } from 'node:crypto';
 import type { Socket } from 'node:net';
 import { createInterface } from 'node:readline';
 import { ignore, within } from '../../domain/async.js';
@@ -6,6 +7,7 @@ import { CoppiceError } from '../../domain/errors.js';
 const maxHeardBytes = 16 << 20;
 
 interface QmpMessage {
+  readonly id?: unknown;
   readonly return?: unknown;
   readonly error?: { readonly desc: string };
 }
@@ -23,13 +25,16 @@ export async function withQmp<Value>(
   socket.on('close', reader.close.bind(reader));
   const lines = reader[Symbol.asyncIterator]();
   const qmp: Qmp = async (command, parameters) => {
-    socket.write(`${JSON.stringify({ execute: command, arguments: parameters })}\n`);
+    // QEMU answers whoever is connected when a command ends, also one that a dead worker gave or that timed out.
+    const id = randomUUID();
+    socket.write(`${JSON.stringify({ execute: command, arguments: parameters, id })}\n`);
     for (;;) {
       const line = await within(waitMs, `QEMU's ${command}`, lines.next());
       if (line.done) throw new CoppiceError('VmFailed', `QEMU exited during ${command}`);
       const message = JSON.parse(line.value) as QmpMessage;
+      if (message.id !== id) continue;
       if (message.error) throw new CoppiceError('VmFailed', `QEMU refused ${command}: ${message.error.desc}`);
-      if ('return' in message) return message.return;
+      return message.return;
     }
   };
   try {

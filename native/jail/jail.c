@@ -1,5 +1,6 @@
 /*
- * Confines itself, then becomes a VMM. It runs as root in the VM's folder, and does each step in the order given:
+ * Confines itself, then becomes a VMM. It runs as root in the VM's folder, leaves a witness as its parent, and does
+ * each step in the order given:
  *
  *   cgroup FILE                          joins a cgroup
  *   network NAMESPACE IP MAC OWN_MAC     joins a network, and writes the name of its tap to the file `tap`
@@ -10,7 +11,7 @@
  *   enter                                leaves the machine's files and root's rights behind; the tap is descriptor 3
  *   run PROGRAM ARGUMENTS...             with the user's id in place of each `{uid}`
  *
- * One process and no shell, because every fork waits for it.
+ * One program and no shell, because every fork waits for it.
  */
 #include "jail.h"
 
@@ -42,12 +43,18 @@ void die(const char *action, const char *subject) {
   _exit(EXIT_FAILURE);
 }
 
+uid_t own_user(void) { return FIRST_UID + (uid_t)getpid(); }
+
+void drop_rights(uid_t to) {
+  if (setgroups(0, NULL) < 0 || setgid(to) < 0 || setuid(to) < 0) die("drop the rights of", "root");
+}
+
 static void write_file(const char *path, const char *text) {
   int file = open(path, O_WRONLY | O_CREAT | O_CLOEXEC, 0600);
   if (file < 0 || write(file, text, strlen(text)) < 0 || close(file) < 0) die("write", path);
 }
 
-/* First of all, so that no VMM is ever unknown. Pids are reused, and the start time tells this process from others. */
+/* Before any step, so that no VMM is ever unknown. Pids are reused, and the start time tells this process from others. */
 static void record_process(void) {
   char line[1024] = "", record[64];
   FILE *status = fopen("/proc/self/stat", "re");
@@ -108,7 +115,7 @@ static void enter(void) {
   if (chdir(root) < 0 || syscall(SYS_pivot_root, ".", ".") < 0 || umount2(".", MNT_DETACH) < 0 || chdir("/") < 0) {
     die("enter", root);
   }
-  if (setgroups(0, NULL) < 0 || setgid(user) < 0 || setuid(user) < 0) die("drop the rights of", "root");
+  drop_rights(user);
   if (dup2(tap, TAP_DESCRIPTOR) < 0) die("pass on", "the tap");
   if (tap == TAP_DESCRIPTOR) tap = -1;
 }
@@ -129,8 +136,11 @@ _Noreturn static void run(char **command) {
 }
 
 int main(int count, char **words) {
-  user = FIRST_UID + (uid_t)getpid();
+  /* A port or a lock that the worker had left open would be denied to the next worker. Linux before 5.9 lacks this. */
+  syscall(SYS_close_range, STDERR_FILENO + 1, ~0u, 0);
   umask(022);
+  leave_witness();
+  user = own_user();
   record_process();
   char **next = words + 1, **const end = words + count;
 #define STEP(name, arguments) (end - next > (arguments) && strcmp(*next, name) == 0 && (next += 1 + (arguments)))

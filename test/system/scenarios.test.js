@@ -8,6 +8,7 @@ import { after, afterEach, before, test } from 'node:test';
 import { Template } from 'e2b';
 import { addToCounter, sh, startCounter } from '../support/client.js';
 import { outsideAddress } from '../support/emulated-host.js';
+import { killHostWorker } from '../support/host-worker.js';
 import { requireIsolation } from '../support/isolate.js';
 import { coppiceCommand, repository, runToEnd, scratchFolder } from '../support/processes.js';
 import { allResults, rlClient } from '../support/rl.js';
@@ -73,6 +74,28 @@ test('draining moves a sandbox to the other host through the store, with its pro
 
   await cluster.call('POST', `/coppice/v1/sandboxes/${sandbox.sandboxId}/rollback`, { snapshotID: snapshotId });
   assert.deepEqual([await addToCounter(sandbox, pid, 0), await sandbox.files.exists('unsynced')], [5, false]);
+});
+
+test('a VM whose host worker is killed runs on, and is then forked, paused and resumed', async () => {
+  const sandbox = await cluster.create();
+  const pid = await startCounter(sandbox);
+  await addToCounter(sandbox, pid, 5);
+  const { hostId } = await cluster.record(sandbox);
+  // Before each capture, because a capture gives the sandbox a VMM that the living worker started.
+  const killWorker = async () => {
+    await killHostWorker(cluster, hostId);
+    await until('the sandbox answers again', async () => (await sh(sandbox, 'echo back')) === 'back');
+  };
+
+  await killWorker();
+  const [child] = await cluster.fork(sandbox);
+  assert.deepEqual([await addToCounter(sandbox, pid, 1), await addToCounter(child, pid, 2)], [6, 7]);
+  await killWorker();
+  await sandbox.pause();
+  assert.equal((await cluster.record(sandbox)).state, 'paused');
+  await sandbox.connect();
+  assert.deepEqual([await addToCounter(sandbox, pid, 0), await addToCounter(child, pid, 0)], [6, 7]);
+  for (const each of [sandbox, child]) assert.equal((await cluster.record(each)).recoveryCount, 0);
 });
 
 test('a guest reaches what is allowed and nothing else, keeps a connection across a fork, and loses it to a new rule', async () => {
