@@ -1,8 +1,9 @@
 import { existsSync, readFileSync, statfsSync } from 'node:fs';
+import { release } from 'node:os';
 import { dirname, join } from 'node:path';
 import type { Config } from '../domain/config.js';
 import { messageOf } from '../domain/errors.js';
-import { chooseDriver, findFirecracker, findOnPath } from '../host/vmm/choose.js';
+import { chooseDriver, findFirecracker, findOnPath, kvmObstacle } from '../host/vmm/choose.js';
 import { guestFiles } from '../infra/setup/guest-files.js';
 import { findTemporal } from '../infra/setup/programs.js';
 import { requirementsFor } from '../infra/setup/setup.js';
@@ -29,6 +30,28 @@ function freeSpace(folder: string): Finding {
   ];
 }
 
+/** Since Linux 6.0 a process that changes its cgroup waits for every processor, unless a mount says otherwise. */
+export function cgroupMoves(mountTable: string, kernelRelease: string, usesKvm: boolean): Finding {
+  if (parseInt(kernelRelease) < 6) return ['ok', 'quick before Linux 6.0'];
+  const mounts = [...mountTable.matchAll(/^\S+ (\S+) (cgroup2?) (\S+)/gm)].map(
+    ([, point = '', type, options = '']) => ({
+      point,
+      type,
+      options: options.split(','),
+    }),
+  );
+  if (mounts.some(({ options }) => options.includes('favordynmods'))) return ['ok', 'favordynmods is on'];
+  const slow = 'they can slow each start of a VM';
+  if (mounts.some(({ type, options }) => type === 'cgroup' && options.includes('memory'))) {
+    // The jail moves one thread, which is quick in v1. But KVM may move a thread of its own for each VM.
+    return usesKvm ? ['note', `${slow}; boot with \`cgroup_favordynmods=true\``] : ['ok', 'quick in v1'];
+  }
+  const unified = mounts.find(({ type }) => type === 'cgroup2');
+  return unified
+    ? ['note', `${slow}; at each boot, run \`mount -o remount,favordynmods ${unified.point}\``]
+    : ['note', 'no cgroups are mounted'];
+}
+
 /** Changes nothing. Returns whether Coppice can run here. */
 export function doctor(config: Config): boolean {
   const checks: Record<string, () => Finding> = {
@@ -51,6 +74,8 @@ export function doctor(config: Config): boolean {
         ? ['ok', existsSync(unified) ? 'v2' : 'v1']
         : ['FAIL', `no controller for ${missing.join(', ')}`];
     },
+    'Cgroup moves': () =>
+      cgroupMoves(readFileSync('/proc/self/mounts', 'utf8'), release(), kvmObstacle() === undefined),
     VMs() {
       const choice = chooseDriver(config.vmm);
       return [choice.usesKvm ? 'ok' : 'note', describeChoice(choice)];
