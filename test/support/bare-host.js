@@ -80,7 +80,8 @@ export class BareHost {
     const frozen = await this.vms.driver.freeze(handle);
     await whileFrozen(frozen);
     const pin = { snapshotId: randomId(), takenAt: Date.now(), publish: false };
-    await this.storage.call('capture', { ...frozen, ...pin, vmId, machine, pins: { [`test-${pin.snapshotId}`]: pin } });
+    const pins = { [`test-${pin.snapshotId}`]: pin };
+    await this.storage.call('capture', { ...frozen, ...pin, vmId, machine: this.vms.takenHere(machine), pins });
     return { snapshotId: pin.snapshotId, machine };
   }
 

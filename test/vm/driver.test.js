@@ -284,6 +284,33 @@ test('a new session finds the commands of the last one', async () => {
   await host.remove(adopted);
 });
 
+test('the last words of a VMM whose guest filled its console and panicked are short, and blame the guest', async () => {
+  const vm = await host.restore(template);
+  await run(vm, 'head -c 8K /dev/zero | tr "\\0" x > /dev/ttyS0');
+  await start(vm, 'sleep 0.2; echo c > /proc/sysrq-trigger', () => {});
+  await until('the VMM has exited', () => !host.vms.isAlive(vm.vmId));
+  assert.match(await host.vms.lastWords(vm.vmId), /^[^]{0,1500}The guest shut down, rebooted or panicked\.$/);
+  await host.remove(vm);
+});
+
+test('a host restores what an older kernel took, and refuses what a newer one or another stepping did', async (t) => {
+  const { driver } = host.vms;
+  const real = driver.platform;
+  t.after(() => (driver.platform = real));
+  const become = (change) => (driver.platform = { ...real, stepping: '7', ...change });
+  const source = await host.restore(template);
+  become({ hostKernel: '6.8' });
+  const snapshot = await host.capture(source);
+  for (const change of [{ hostKernel: '6.1' }, { hostKernel: '6.8', stepping: '4' }]) {
+    become(change);
+    await assert.rejects(host.restore(snapshot), { type: 'HostFull', message: /taken on .*stepping 7, Linux 6\.8/ });
+  }
+  become({ hostKernel: '6.12' });
+  const vm = await host.restore(snapshot);
+  assert.equal(await run(vm, 'echo upgraded'), 'upgraded');
+  await host.remove(vm);
+});
+
 test('a restore that fails leaves nothing behind', async () => {
   const before = await host.storage.call('status');
   const { restore } = host.vms.driver;
