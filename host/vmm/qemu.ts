@@ -72,6 +72,8 @@ export class QemuDriver implements VmmDriver {
   #options({ size }: VmHandle, sharesMemory: boolean): string[] {
     const options: [string, string][] = [
       ['-M', 'microvm,memory-backend=ram,rtc=on'],
+      // Upstream's default is SeaBIOS, whose ACPI tables an initramfs of the wrong size overwrites.
+      ['-bios', 'qboot.rom'],
       ['-accel', this.#isEmulated ? `tcg,thread=single,tb-size=${codeCacheMb(size.memoryMb)}` : 'kvm'],
       ['-cpu', this.#isEmulated ? emulatedCpu : 'host'],
       ['-smp', String(size.cpuCount)],

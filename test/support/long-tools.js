@@ -7,6 +7,7 @@ import { buildKitImage } from '../../dist/infra/setup/buildkit-image.js';
 import { installFromCondaForge } from '../../dist/infra/setup/programs.js';
 import { run, step } from '../../dist/infra/setup/steps.js';
 import { ensurePackages, program } from '../../dist/infra/setup/system-packages.js';
+import { installNewerQemu } from './newer-qemu.js';
 import { repository } from './processes.js';
 import { installClients } from './tools.js';
 
@@ -20,6 +21,7 @@ export const withoutHarbor = 'SKIPPED: Harbor needs Python 3.12, which comes fro
 
 export async function installLongTools() {
   await installClients();
+  await installNewerQemu();
   await buildKitImage(readConfig(process.env)).ensure();
   await ensurePackages([program('docker-compose'), program('systemd-analyze', 'systemd'), program('git')]);
   if (!findOnPath('micromamba')) return console.error(`\n!!! ${withoutHarbor} So do kubectl and Node 24.\n`);
