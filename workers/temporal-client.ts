@@ -23,6 +23,8 @@ export function createTemporalClient(config: Config): Client {
     // Callers retry within their own deadlines.
     interceptors: [],
     channelArgs: {
+      // The workers' native connection takes no proxy from the environment, so neither may this one.
+      'grpc.enable_http_proxy': 0,
       'grpc.initial_reconnect_backoff_ms': 100,
       'grpc.max_reconnect_backoff_ms': 500,
       'grpc.keepalive_time_ms': 10_000,
