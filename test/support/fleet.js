@@ -41,6 +41,13 @@ class Machine {
     return this.supervisor.awaitOutput(/is ready/);
   }
 
+  /** The daemon and the VMs run on. */
+  async restartWith(variables) {
+    await this.supervisor.kill();
+    Object.assign(this.variables, variables);
+    await this.start();
+  }
+
   /** `role` is host or storage. */
   pidOf(role) {
     return supervisedPid(this.dataDir, `${role}-${this.hostId}`);

@@ -1,0 +1,123 @@
+import { mkdirSync } from 'node:fs';
+import { join } from 'node:path';
+import { DefaultLogger, NativeConnection, Runtime, Worker } from '@temporalio/worker';
+import { asActivities } from '../../dist/activities/failures.js';
+import { deferred } from '../../dist/domain/async.js';
+import { CoppiceError } from '../../dist/domain/errors.js';
+import { hostQueue } from '../../dist/domain/temporal-names.js';
+import { Fences } from '../../dist/host/fences.js';
+import { Lease } from '../../dist/host/lease.js';
+import { hostWatchOn } from '../../dist/workers/host-watch.js';
+import { sleep } from './wait.js';
+
+Runtime.install({ logger: new DefaultLogger('ERROR'), shutdownSignals: [] });
+
+export const standInMachine = {
+  ...{ cpuCount: 1, memoryMb: 128, diskMb: 1 },
+  platform: { driver: 'qemu', vmmVersion: 'stand-in', cpu: 'emulated' },
+};
+
+/** A host in the test's own process. Its lease, fences and queue are the product's, and its sandboxes are only ids. */
+export class StandInHost {
+  sandboxes = new Set();
+  /** The epoch of every start that reached it. */
+  starts = [];
+  /** Until when its daemon would let VMs run, on the monotonic clock. */
+  mayRunUntilMs = 0;
+  /** An activity waits for the function of its name, if a test has put one here. */
+  before = {};
+  #isStopped = false;
+
+  constructor(plane, hostId, { room = 4, leaseMs = 2000 } = {}) {
+    Object.assign(this, { plane, hostId, room, leaseMs, folder: join(plane.folder, hostId) });
+    mkdirSync(this.folder, { recursive: true });
+    this.fences = new Fences(join(this.folder, 'fences'));
+  }
+
+  /** Once stopped, its calls to the store and to Temporal never leave, as if the process had died. */
+  #cutOffAtStop(target) {
+    const wrap = (value, self) =>
+      typeof value === 'function'
+        ? (...args) => (this.#isStopped ? new Promise(() => {}) : value.apply(self, args))
+        : this.#cutOffAtStop(value);
+    return new Proxy(target, { get: (self, name) => wrap(self[name], self) });
+  }
+
+  #describe() {
+    const [capacityMb, usedMb] = [this.room, this.sandboxes.size].map((count) => count * standInMachine.memoryMb);
+    return {
+      ...{ platform: standInMachine.platform, sandboxes: this.sandboxes.size, cpus: 2, snapshotsNotDurable: 0 },
+      memory: { capacityMb, usedMb, promisedMb: usedMb, roomMb: capacityMb - usedMb },
+      cache: { usedMb: 0, limitMb: 0, snapshotIds: [] },
+    };
+  }
+
+  #activities() {
+    const activities = {
+      ping() {},
+      startSandbox: ({ sandboxId, placement: { epoch } }) => {
+        this.starts.push(epoch);
+        this.fences.check(sandboxId, epoch);
+        if (this.sandboxes.has(sandboxId) || this.sandboxes.size < this.room) return void this.sandboxes.add(sandboxId);
+        this.fences.raise(sandboxId, epoch);
+        throw new CoppiceError('HostFull', 'no room');
+      },
+      captureSandbox: ({ sandboxId, operationId, source }) => {
+        if (source === 'pauses') this.sandboxes.delete(sandboxId);
+        const snapshot = { snapshotId: operationId, hostId: this.hostId, takenAt: Date.now() };
+        return { snapshot, sourceRuns: source !== 'pauses', children: [] };
+      },
+      inspectSandbox: ({ sandboxId }) => ({ running: this.sandboxes.has(sandboxId), reason: 'it is not here' }),
+      removeSandboxes: (sandboxIds) => {
+        for (const sandboxId of sandboxIds) {
+          this.fences.raise(sandboxId);
+          this.sandboxes.delete(sandboxId);
+        }
+      },
+    };
+    const hooked = Object.entries(activities).map(([name, activity]) => [
+      name,
+      async (...args) => {
+        await this.before[name]?.(...args);
+        return activity(...args);
+      },
+    ]);
+    return asActivities(Object.fromEntries(hooked), 'never');
+  }
+
+  async start() {
+    const { hostId, leaseMs, plane } = this;
+    const { COPPICE_TEMPORAL_ADDRESS: address, COPPICE_TEMPORAL_NAMESPACE: namespace } = plane.settings;
+    this.connection = await NativeConnection.connect({ address });
+    const options = { connection: this.connection, namespace, taskQueue: hostQueue(hostId) };
+    this.worker = await Worker.create({ ...options, activities: this.#activities(), shutdownForceTime: 1000 });
+    this.running = this.worker.run().catch(() => {});
+    const revoked = deferred();
+    this.lease = new Lease({
+      ...{ hostId, leaseMs, url: 'http://127.0.0.1:1', generationFile: join(this.folder, 'generation') },
+      fleet: this.#cutOffAtStop(plane.catalog.fleet),
+      watch: this.#cutOffAtStop(hostWatchOn(plane.temporal, hostId, leaseMs)),
+      storage: { call: async (_, untilMs) => void (this.mayRunUntilMs = untilMs) },
+      log: { warn() {} },
+      describe: async () => this.#describe(),
+      reliance: async () => ({ snapshotIds: [], keys: [] }),
+      onRevoked: () => {
+        void this.stop();
+        revoked.resolve();
+        throw new Error('The lease was revoked');
+      },
+    });
+    await Promise.race([this.lease.acquire(), revoked.promise]);
+    if (this.#isStopped) throw new Error('The lease was revoked');
+    await this.lease.report();
+    this.lease.announce();
+    return this;
+  }
+
+  async stop() {
+    if (this.#isStopped) return;
+    this.#isStopped = true;
+    this.worker.shutdown();
+    await Promise.race([this.running.then(() => this.connection.close()), sleep(3000)]);
+  }
+}
