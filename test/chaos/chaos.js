@@ -62,8 +62,11 @@ async function assertNothingLeaked(fleet) {
   );
 }
 
-/** The seed fixes the faults and the choice of calls, but not how they interleave. Throws if a promise was broken. */
-export async function runChaos({ seed, operations, faults, onProgress = () => {} }) {
+/**
+ * The seed fixes the faults after `firstFaults`, and the choice of calls, but not how they interleave.
+ * Throws if a promise was broken.
+ */
+export async function runChaos({ seed, operations, faults, firstFaults = [], onProgress = () => {} }) {
   const fleet = await Fleet.start({
     COPPICE_LEASE_SECONDS: String(leaseSeconds),
     COPPICE_GC_GRACE_SECONDS: '3',
@@ -83,8 +86,8 @@ export async function runChaos({ seed, operations, faults, onProgress = () => {}
     const isOver = () =>
       hasBroken || workload.violations.length > 0 || (workload.counts.operations >= operations && faultCount >= faults);
 
-    const kinds = Object.entries(faultsOf(fleet, random, leaseSeconds * 1000)).flatMap(([name, [weight, inject]]) =>
-      Array(weight).fill({ name, inject }),
+    const kinds = Object.entries(faultsOf(fleet, random, leaseSeconds * 1000, log)).flatMap(
+      ([name, [weight, inject]]) => Array(weight).fill({ name, inject }),
     );
     const injectFaults = async () => {
       while (faultCount < faults) {
@@ -95,7 +98,8 @@ export async function runChaos({ seed, operations, faults, onProgress = () => {}
           180_000,
         );
         if (isOver()) return;
-        const { name, inject } = kinds[Math.floor(random() * kinds.length)];
+        const { name, inject } =
+          kinds.find((kind) => kind.name === firstFaults[faultCount]) ?? kinds[Math.floor(random() * kinds.length)];
         log(`FAULT ${name}`);
         await inject();
         log('HEALED');

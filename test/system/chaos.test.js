@@ -18,7 +18,8 @@ test('the checker objects to a rollback that was not reported, or that goes behi
 });
 
 test('a short run of chaos', { skip: !findSeaweed() && withoutSeaweed }, async (t) => {
-  const counts = await runChaos({ seed, operations: 40, faults: 5 });
+  const firstFaults = ['fill a disk', 'restart a host with another lease', 'damage a record'];
+  const counts = await runChaos({ seed, operations: 48, faults: 7, firstFaults });
   t.diagnostic(JSON.stringify(counts));
   assert.ok(counts.acknowledged >= 20 && counts.reads >= 20);
 });
