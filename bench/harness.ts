@@ -22,6 +22,7 @@ export interface Cluster {
   connect(sandboxId: string): Promise<Sandbox>;
   fork(sandbox: Sandbox, count?: number): Promise<[Sandbox, ...Sandbox[]]>;
   call(method: string, path: string): Promise<unknown>;
+  request(method: string, path: string, body: object): Promise<{ status: number }>;
   record(sandbox: Sandbox, wait?: string): Promise<{ hostId: string; checkpoint: { snapshotId: string } }>;
   checkpoint(sandbox: Sandbox, wait?: string): Promise<unknown>;
   killAll(): Promise<void>;

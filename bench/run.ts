@@ -12,6 +12,7 @@ import { benchDensity } from './density.js';
 import { benchFork } from './fork.js';
 import { benchHot, benchLatency, benchWide } from './latency.js';
 import { benchMemory } from './memory.js';
+import { benchOverload } from './overload.js';
 import { plotForks } from './plot.js';
 import { benchRollout } from './rollout.js';
 import { isMet, type Row } from './rows.js';
@@ -28,6 +29,7 @@ const benchmarks = new Map(
     throughput: benchThroughput,
     memory: benchMemory,
     density: benchDensity,
+    overload: benchOverload,
     storage: benchStorage,
     rollout: benchRollout,
   }),

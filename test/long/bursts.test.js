@@ -40,3 +40,23 @@ test('a snapshot that is much in demand gets no spare, where a template does', a
     }).then(({ ofSnapshot }) => assert.equal(ofSnapshot, false));
   }
 });
+
+test('of 300 creates with room for 4, the rest are refused, a kill is served, and only the acknowledged remain', async (t) => {
+  const small = await Local.start({ COPPICE_HOST_MEMORY_MB: '2048', COPPICE_OVERCOMMIT: '1' });
+  t.after(() => small.destroy());
+  const bystander = await small.create();
+  const create = () => small.request('POST', '/v2/sandboxes', { templateID: 'base', timeout: 3600 });
+  const burst = Promise.all(Array.from({ length: 300 }, create));
+  await until('the host is full', () => small.vms().length >= 4);
+  assert.ok(await bystander.kill());
+  const answers = await burst;
+  assert.deepEqual(
+    answers.filter(({ status }) => ![201, 429, 503].includes(status)),
+    [],
+  );
+  const acknowledged = answers.flatMap(({ body }) => body.sandboxID ?? []).sort();
+  assert.equal(acknowledged.length, 4);
+  await sleep(5000);
+  const listed = (await small.call('GET', '/v2/sandboxes')).map(({ sandboxID }) => sandboxID);
+  assert.deepEqual([listed.sort(), small.vms().length], [acknowledged, 4]);
+});

@@ -4,6 +4,7 @@ import { after, afterEach, before, describe, test } from 'node:test';
 import { addToCounter, sh, startCounter } from '../support/client.js';
 import { isStopped, watchForLiveCopies } from '../support/copies.js';
 import { Fleet } from '../support/fleet.js';
+import { coppiceCommand, runToEnd } from '../support/processes.js';
 import { findSeaweed, withoutSeaweed } from '../support/tools.js';
 import { sleep, until } from '../support/wait.js';
 
@@ -193,5 +194,46 @@ describe('a cluster', { skip: !findSeaweed() && withoutSeaweed }, () => {
       await machine.setDiskFull(false);
     }
     assert.equal(await addToCounter((await fleet.fork(sandbox))[0], pid, 0), 2);
+  });
+
+  test('a host that was restarted with a longer lease, and then hangs, stops its VMs before they start elsewhere', async () => {
+    const sandbox = await on(small, () => fleet.create());
+    const pid = await startCounter(sandbox);
+    await addToCounter(sandbox, pid, 3);
+    await fleet.checkpoint(sandbox);
+    await small.restartWith({ COPPICE_LEASE_SECONDS: String((4 * leaseMs) / 1000) });
+    await sleep(leaseMs);
+    const stopWatching = watchForLiveCopies(fleet.machines);
+    const worker = small.pidOf('host');
+    process.kill(worker, 'SIGSTOP');
+    try {
+      await until('it has moved', async () => (await fleet.record(sandbox)).hostId === large.hostId, 180_000);
+      assert.equal(await addToCounter(sandbox, pid, 0), 3);
+      assert.deepEqual(stopWatching(), []);
+    } finally {
+      process.kill(worker, 'SIGKILL');
+      await small.restartWith({ COPPICE_LEASE_SECONDS: String(leaseMs / 1000) });
+    }
+  });
+
+  // Last, since it leaves one host.
+  test('`hosts remove` retires dead hosts with no heir, collection runs, and a new host takes their sandbox', async () => {
+    const coppice = (...args) => runToEnd([...coppiceCommand, ...args], fleet.variables);
+    const [sandbox, garbage] = [await fleet.create(), await fleet.create()];
+    const pid = await startCounter(sandbox);
+    await addToCounter(sandbox, pid, 4);
+    await Promise.all([fleet.checkpoint(sandbox), fleet.checkpoint(garbage)]);
+    await garbage.kill();
+    await sleep(leaseMs);
+    await Promise.all(fleet.machines.map((machine) => machine.powerOff({ wipe: true })));
+    assert.match((await coppice('gc')).stderr, /Nothing was deleted.*coppice hosts remove/);
+
+    for (const removal of await Promise.all([small, large].map(({ hostId }) => coppice('hosts', 'remove', hostId))))
+      assert.match(removal.stdout, /Removed host-/, removal.stderr);
+    assert.deepEqual(await fleet.hostStates(), {});
+    assert.match((await coppice('gc')).stdout, /Deleted [1-9]/);
+    await fleet.addMachine();
+    await until('the sandbox is back', async () => (await fleet.record(sandbox)).state === 'running', 120_000);
+    assert.equal(await addToCounter(sandbox, pid, 0), 4);
   });
 });
