@@ -10,7 +10,7 @@ export function blameActivities(rl: RlCatalog, isOpen: (workflowId: string) => P
   async function actionFrom(source: ActionSource, taskId: string, index: number): Promise<Action> {
     if ('action' in source) return source.action;
     if ('decision' in source) return actionOf(source.decision, index);
-    if ('actionId' in source) return JSON.parse((await rl.scratch.read(source.actionId)).toString()) as Action;
+    if ('actionId' in source) return rl.readAction(source.actionId);
     const { solution } = await rl.tasks.get(taskId);
     return { calls: [{ id: 'solution', name: toolName, command: solution?.command }] };
   }

@@ -4,7 +4,8 @@ import { toolName } from '../../domain/rl/actions.js';
 import { rlLimits } from '../../domain/rl/limits.js';
 import type { Action, Fields, ToolCall } from '../../domain/rl/messages.js';
 import { commandSchema } from '../../domain/rl/task.js';
-import { isObject, parseJson, portable, wellFormed, without } from './chat-json.js';
+import { wellFormed } from '../../domain/text.js';
+import { isObject, parseJson, portable, without } from './chat-json.js';
 import { ownCallId } from './chat-request.js';
 
 /** What vLLM and OpenAI give for a token that could not have been chosen. */

@@ -1,14 +1,12 @@
 /** JSON as chat servers write it, and as they will read it. */
 import type { Fields } from '../../domain/rl/messages.js';
+import { wellFormed } from '../../domain/text.js';
 
 const maxDepth = 32;
 const pythonNumbers: Readonly<Record<string, string>> = { NaN: 'null', Infinity: '1e999', '-Infinity': '-1e999' };
 
 export const isObject = (value: unknown): value is Fields =>
   typeof value === 'object' && value !== null && !Array.isArray(value);
-
-/** Tokenizers and most JSON parsers refuse half of a surrogate pair. */
-export const wellFormed = (text: string): string => text.replace(/\p{Surrogate}/gu, '\ufffd');
 
 export function parseJson(text: string): unknown {
   try {

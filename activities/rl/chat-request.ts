@@ -2,7 +2,8 @@
 import { isDeepStrictEqual } from 'node:util';
 import { nothingRun, observationText, toolName, type Turn } from '../../domain/rl/actions.js';
 import type { Fields, ToolCall } from '../../domain/rl/messages.js';
-import { isObject, parseJson, portable, wellFormed, without } from './chat-json.js';
+import { wellFormed } from '../../domain/text.js';
+import { isObject, parseJson, portable, without } from './chat-json.js';
 
 export const bashTool = {
   type: 'function',

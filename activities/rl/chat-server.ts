@@ -7,7 +7,8 @@ import { ignore } from '../../domain/async.js';
 import { CoppiceError, messageOf } from '../../domain/errors.js';
 import type { Fields } from '../../domain/rl/messages.js';
 import type { ChatPolicy } from '../../domain/rl/rollout.js';
-import { isObject, parseBody, wellFormed } from './chat-json.js';
+import { wellFormed } from '../../domain/text.js';
+import { isObject, parseBody } from './chat-json.js';
 import { withTokenLimit } from './chat-request.js';
 
 const maxResponseBytes = 64 << 20;

@@ -2,7 +2,7 @@ import { checked } from '../../domain/checked.js';
 import type { Config } from '../../domain/config.js';
 import { CoppiceError } from '../../domain/errors.js';
 import type { Keys } from '../../domain/keys.js';
-import { resultOf } from '../../domain/rl/actions.js';
+import { resultOf, withinPayload } from '../../domain/rl/actions.js';
 import { toAtif } from '../../domain/rl/atif.js';
 import { type EpisodeOptions, resetSchema } from '../../domain/rl/episode.js';
 import { rlLimits } from '../../domain/rl/limits.js';
@@ -95,9 +95,12 @@ export function episodeActivities({ rl, templates, store }: Catalog, keys: Keys,
     readInstruction: async (taskId: string) => (await rl.tasks.get(taskId)).instruction,
 
     /** Changes nothing. Fails if the step that was taken had another command. */
-    async repeatStep(path: Path, index: number, command: string | undefined) {
+    async repeatStep(path: Path, index: number, command: string | undefined, actionId?: string) {
       const result = resultOf(await rl.turns.get(path, index), index);
-      if ((command ?? null) === result.command) return result;
+      // A step deletes its own action, so one that is gone belongs to this very call, which Temporal has delivered again.
+      if (actionId && !(await rl.scratch.has(actionId))) return withinPayload(result);
+      const asked = actionId ? (await rl.readAction(actionId)).calls.at(-1)?.command : command;
+      if ((asked ?? null) === result.command) return withinPayload(result);
       throw new CoppiceError('WrongPosition', `Step ${index} has been taken, with another command`);
     },
 

@@ -1,15 +1,29 @@
 import { ApplicationFailure, Context } from '@temporalio/activity';
 import { CoppiceError, messageOf } from '../../domain/errors.js';
 import type { Keys } from '../../domain/keys.js';
+import { jsonBytes } from '../../domain/json.js';
 import { resultOf } from '../../domain/rl/actions.js';
+import { excerpt } from '../../domain/rl/excerpts.js';
+import { rlLimits } from '../../domain/rl/limits.js';
 import { type EpisodeRecord, type ModelTurn, type PolicyInput, trajectoryPath } from '../../domain/rl/messages.js';
 import type { ChatPolicy } from '../../domain/rl/rollout.js';
+import { wellFormed } from '../../domain/text.js';
 import { pathOf, type RlCatalog } from '../../storage/rl/rl-catalog.js';
 import { ChatServer, EndlessReply, ServerBusy } from './chat-server.js';
 import { ask } from './chat.js';
 
 const maxHistoryBytes = 256 << 10;
 const maxRetryAfterMs = 300_000;
+
+type Step = PolicyInput['history'][number];
+
+/** The latest step is given even if it is too long for the history, but it must fit in one payload with the instruction. */
+function fitted(step: Step, roomBytes: number): Step {
+  if (jsonBytes(step) <= roomBytes) return step;
+  const brief = (text: string): string => excerpt(text, rlLimits.inlineActionBytes);
+  const rest = { ...step, command: step.command && brief(step.command), message: step.message && brief(step.message) };
+  return { ...rest, output: excerpt(step.output, roomBytes - jsonBytes({ ...rest, output: '' })) };
+}
 
 export const policyActivities = (rl: RlCatalog, keys: Keys) => ({
   /** Effect: a large action is in the store. Time lost to failures is not held against the agent. */
@@ -40,15 +54,15 @@ export const policyActivities = (rl: RlCatalog, keys: Keys) => ({
   /** Changes nothing. */
   async describeForPolicy(record: EpisodeRecord): Promise<PolicyInput> {
     const { episodeId, task, taskId, generation, nextIndex } = record.view;
-    const history: PolicyInput['history'][number][] = [];
+    const { instruction } = await rl.tasks.get(taskId);
+    const history: Step[] = [];
     for (let index = nextIndex - 1, bytes = 0; index >= 0; index--) {
       const turn = await rl.turns.get(pathOf(record), index);
-      const step = { ...resultOf(turn, index), message: turn.message?.slice(0, maxHistoryBytes >> 2) };
-      bytes += Buffer.byteLength(JSON.stringify(step));
+      const step = { ...resultOf(turn, index), message: turn.message && wellFormed(turn.message.slice(0, maxHistoryBytes >> 2)) };
+      bytes += jsonBytes(step);
       if (bytes > maxHistoryBytes && history.length > 0) break;
-      history.unshift(step);
+      history.unshift(fitted(step, rlLimits.resultBytes - jsonBytes(instruction)));
     }
-    const { instruction } = await rl.tasks.get(taskId);
     return { episodeId, task, instruction, generation, nextIndex, history, trajectory: trajectoryPath(episodeId) };
   },
 });

@@ -1,21 +1,15 @@
 import { mapLimited } from '../../domain/async.js';
 import { checked } from '../../domain/checked.js';
-import { rlLimits } from '../../domain/rl/limits.js';
+import { shortMessage } from '../../domain/rl/excerpts.js';
 import { type FinishedGroup, trajectoryPath } from '../../domain/rl/messages.js';
 import { type Result, type RolloutPlan, rolloutPlanSchema, type RolloutView } from '../../domain/rl/rollout.js';
 import type { RlCatalog } from '../../storage/rl/rl-catalog.js';
 import { findUnbuilt, taskBuildActivities } from './task-builds.js';
 
-/** A build's cause ends with what its step last printed. */
-function shortened(cause: string): string {
-  const half = rlLimits.messageLength / 2;
-  return cause.length > 2 * half ? `${cause.slice(0, half)} … ${cause.slice(-half)}` : cause;
-}
-
 export function rolloutActivities(rl: RlCatalog) {
   async function resultsOf({ group, taskId, members, error, failedBuild }: FinishedGroup): Promise<Result[]> {
     const { name: task } = await rl.tasks.get(taskId);
-    const groupsCause = failedBuild ? shortened(await rl.tasks.builds.causeOf(failedBuild)) : error;
+    const groupsCause = failedBuild ? shortMessage(await rl.tasks.builds.causeOf(failedBuild)) : error;
     return mapLimited(members, 8, async ({ member, episodeId, attempts }) => {
       const view = (await rl.episodes.get(episodeId))?.view;
       const cause = view?.reason ?? groupsCause ?? 'Its workflow ended without a result';

@@ -122,9 +122,12 @@ export class Episodes {
       if (reply.raw.destroyed) throw new CoppiceError('BadRequest', 'The caller has gone');
     }
     const source = await this.services.catalog.rl.sourceOf(actionOf(decision, index));
-    const action = 'actionId' in source ? { ...source, command: decision.command } : decision;
+    const action = 'actionId' in source ? source : decision;
     try {
-      return await this.send(episodeId, 'step', { index, generation, timeoutSeconds, ...action });
+      const result = await this.send(episodeId, 'step', { index, generation, timeoutSeconds, ...action });
+      // A long command comes back from Temporal cut.
+      if (!('actionId' in source) || result.command === decision.command) return result;
+      return resultOf(await this.services.catalog.rl.turns.get(pathOf(await this.read(episodeId)), index), index);
     } catch (error) {
       if ('actionId' in source && hasType(error, 'BadRequest', 'WrongPosition', 'WrongState'))
         await this.services.catalog.rl.scratch.delete(source.actionId).catch(ignore);

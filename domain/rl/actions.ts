@@ -1,6 +1,8 @@
 import { CoppiceError } from '../errors.js';
 import { checked } from '../checked.js';
+import { jsonBytes } from '../json.js';
 import { decisionSchema, type Observation, type StepResult } from './episode.js';
+import { excerpt } from './excerpts.js';
 import { rlLimits } from './limits.js';
 import type { Action } from './messages.js';
 
@@ -28,6 +30,12 @@ export const resultOf = ({ calls, observations, generation }: Turn, index: numbe
   generation,
   command: calls.at(-1)?.command ?? null,
 });
+
+/** The most output always fits, but not beside the longest command. The store has the whole of that. */
+export function withinPayload(result: StepResult): StepResult {
+  if (result.command === null || jsonBytes(result) <= rlLimits.resultBytes) return result;
+  return { ...result, command: excerpt(result.command, rlLimits.inlineActionBytes) };
+}
 
 /** As a model reads it. */
 export function observationText({ output, exitCode, timedOut }: Observation): string {
@@ -59,5 +67,3 @@ export class Tokens {
     return { shared, added: promptTokenIds.slice(shared) };
   }
 }
-
-export const shortMessage = (message: string): string => message.slice(0, rlLimits.messageLength);

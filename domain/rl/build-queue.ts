@@ -1,4 +1,6 @@
 /** Which of a rollout's builds run, and when. It does no I/O, and its state is plain data. */
+import { excerpt } from './excerpts.js';
+import { rlLimits } from './limits.js';
 import type { Report } from './messages.js';
 
 /** Groups whose tasks need the same builds. The first one's task stands for them all. */
@@ -69,7 +71,7 @@ export class BuildQueue {
     const isRetried = error !== undefined && mayRetry === true && job.attempt < this.shape.attempts;
     if (isRetried) state.retrying.push(job);
     else if (error === undefined) state.built.push(...job.groups);
-    else state.failed.push({ ...job, error, failedBuild });
+    else state.failed.push({ ...job, error: excerpt(error, rlLimits.carriedErrorBytes), failedBuild });
     return isRetried;
   }
 

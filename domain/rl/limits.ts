@@ -14,6 +14,10 @@ export const rlLimits = {
   /** A larger action goes through the store, and only its name through Temporal. */
   inlineActionBytes: 16 << 10,
   outputBytes: 256 << 10,
+  /** As JSON, of a step's result and of a policy's input. Temporal takes 2 MiB. */
+  resultBytes: 1_700_000,
+  /** As JSON, of a cause that a rollout hands from run to run. It may hold one for each of 512 groups. */
+  carriedErrorBytes: 1000,
   /** A command that prints more is killed, so that it cannot fill the disk. */
   floodBytes: 256 << 20,
   trajectoryBytes: 48 << 20,

@@ -125,7 +125,7 @@ export interface StepUpdate extends Decision {
   readonly index: number;
   readonly generation?: number;
   readonly timeoutSeconds?: number;
-  /** The API's, in place of the rest of a large action. */
+  /** The API's, in place of a large action. */
   readonly actionId?: string;
 }
 

@@ -1,6 +1,6 @@
 /** Which outcome and reward an episode gets. Workflows load this, so it has no schemas. */
 import type { EpisodeView, Grade, Outcome } from './episode.js';
-import { rlLimits } from './limits.js';
+import { shortMessage } from './excerpts.js';
 import type { Baseline, Verdict } from './messages.js';
 
 export const gradeOf = (step: number, ending: Outcome, verdict: Verdict): Grade => ({
@@ -18,7 +18,7 @@ export const agentErrorOf = (step: number, { error, output }: Partial<Verdict>, 
   outcome: 'agent_error',
   reward,
   rewards: { reward },
-  error: error?.slice(0, rlLimits.messageLength) ?? null,
+  error: typeof error === 'string' ? shortMessage(error) : null,
   output,
 });
 

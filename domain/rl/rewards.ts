@@ -1,4 +1,4 @@
-import { shortMessage } from './actions.js';
+import { shortMessage } from './excerpts.js';
 import type { Verdict } from './messages.js';
 
 export const noReward = (error: string): Verdict => ({ reward: null, rewards: null, error: shortMessage(error) });

@@ -1,5 +1,7 @@
 /** Which of a rollout's set-ups and episodes run, and when. It does no I/O, and its state is plain data. */
 import { BuildQueue, type BuildQueueState, firstBuildQueue } from './build-queue.js';
+import { excerpt } from './excerpts.js';
+import { rlLimits } from './limits.js';
 import type { FinishedGroup, Report } from './messages.js';
 
 /** A group that has begun and has not been published. */
@@ -38,8 +40,6 @@ interface Shape {
   readonly buildConcurrency: number;
   readonly attempts: number;
 }
-
-const maxErrorLength = 1000;
 
 export function firstSchedule(groupCount: number, unbuilt: number[][]): ScheduleState {
   const state = { nextGroup: 0, groups: [], running: [], retries: 0 };
@@ -129,7 +129,7 @@ export class Schedule {
     const tries = member === undefined ? group.setUps : (group.attempts[member] ?? 0);
     const isRetried = error !== undefined && mayRetry === true && tries < this.shape.attempts;
     if (isRetried) this.state.retries++;
-    else if (error !== undefined) group.error = error.slice(0, maxErrorLength);
+    else if (error !== undefined) group.error = excerpt(error, rlLimits.carriedErrorBytes);
     if (member !== undefined) (isRetried ? group.waiting : group.done).push(member);
     else group.phase = isRetried ? 'waiting' : error === undefined ? 'ready' : 'failed';
     if (group.phase === 'failed') group.done.push(...group.waiting.splice(0));

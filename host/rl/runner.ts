@@ -2,9 +2,8 @@ import { posix } from 'node:path';
 import { ignore } from '../../domain/async.js';
 import { CoppiceError, messageOf } from '../../domain/errors.js';
 import type { Keys } from '../../domain/keys.js';
-import { actionOf, nothingRun, observationText, resultOf, toolName } from '../../domain/rl/actions.js';
-import type { Observation, StepResult } from '../../domain/rl/episode.js';
-import { rlLimits } from '../../domain/rl/limits.js';
+import { actionOf, nothingRun, observationText, resultOf, toolName, withinPayload } from '../../domain/rl/actions.js';
+import type { Observation } from '../../domain/rl/episode.js';
 import type { Action, StepCall, StepDone, TaskCall, Verdict } from '../../domain/rl/messages.js';
 import type { Environment, Task } from '../../domain/rl/task.js';
 import type { Sealed } from '../../domain/template.js';
@@ -21,15 +20,7 @@ import { type Job, Shell } from './shell.js';
 import { putEntries, takeArtifacts, unlessGuestError } from './transfers.js';
 import { blamingGuest, isGuestsFault, judge, verifierLogs } from './verdict.js';
 
-const maxResultBytes = 1_700_000;
-
 const openFolder = (path: string): Entry => ({ path, type: 'folder', mode: 0o777, content: Buffer.of() });
-
-/** Temporal carries 2 MB, and JSON takes six bytes for a control character. The trajectory has the whole command. */
-function withinPayload(result: StepResult): StepResult {
-  if (Buffer.byteLength(JSON.stringify(result)) < maxResultBytes) return result;
-  return { ...result, command: result.command?.slice(0, rlLimits.inlineActionBytes) ?? null };
-}
 
 const keyOfCall = (path: StepCall['path'], at: number): string => `${turnId(path, path.length)} ${at}`;
 
@@ -103,7 +94,7 @@ export class TaskRunner {
   async #actionOf({ source, path }: StepCall, task: Task, shell: Shell): Promise<Action> {
     if ('action' in source) return source.action;
     if ('decision' in source) return actionOf(source.decision, path.length);
-    if ('actionId' in source) return JSON.parse((await this.rl.scratch.read(source.actionId)).toString()) as Action;
+    if ('actionId' in source) return this.rl.readAction(source.actionId);
     if (!task.solution)
       throw new CoppiceError('PolicyFailed', `Task ${task.name} has no solution for the oracle to run`);
     // A repeat must not write over a script that is running.

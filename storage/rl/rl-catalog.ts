@@ -7,10 +7,10 @@ import { rlLimits } from '../../domain/rl/limits.js';
 import type { Action, ActionSource, EpisodeRecord, Path, Prepared } from '../../domain/rl/messages.js';
 import { type Result, resultSchema, type RolloutView, rolloutViewSchema } from '../../domain/rl/rollout.js';
 import type { ObjectStore } from '../stores/object-store.js';
-import { Records } from '../stores/records.js';
+import { Records, UnreadableRecord } from '../stores/records.js';
 import { Baselines } from './baselines.js';
 import { Bundles } from './bundles.js';
-import { Scratch } from './scratch.js';
+import { Scratch, scratchKey } from './scratch.js';
 import { Tasks } from './tasks.js';
 import { Turns } from './turns.js';
 
@@ -27,6 +27,9 @@ const holdSchema = z.object({
   snapshotIds: z.array(idSchema),
   prepared: z.custom<Prepared>().optional(),
 });
+
+const hasActionShape = z.object({ calls: z.array(z.object({ id: z.string(), command: z.string().optional() })) });
+const actionSchema = z.custom<Action>((value) => hasActionShape.safeParse(value).success);
 
 export const pathOf = ({ segments, view }: EpisodeRecord): Path => ({ segments, length: view.nextIndex });
 
@@ -68,6 +71,15 @@ export class RlCatalog {
   async sourceOf(action: Action): Promise<ActionSource> {
     const data = Buffer.from(JSON.stringify(action));
     return data.length <= rlLimits.inlineActionBytes ? { action } : { actionId: await this.scratch.put(data) };
+  }
+
+  async readAction(actionId: string): Promise<Action> {
+    const data = await this.scratch.read(actionId);
+    try {
+      return actionSchema.parse(JSON.parse(data.toString()));
+    } catch {
+      throw new UnreadableRecord(scratchKey(actionId), false);
+    }
   }
 
   async storyOf(record: EpisodeRecord): Promise<Story> {

@@ -22,6 +22,10 @@ export class Scratch {
     return id;
   }
 
+  async has(id: string): Promise<boolean> {
+    return (await this.store.getRange(scratchKey(id), 0, 1)) !== undefined;
+  }
+
   async read(id: string): Promise<Buffer> {
     const stored = await this.store.get(scratchKey(id));
     if (!stored) throw new CoppiceError('Corrupt', `${scratchKey(id)} is not in the store`);

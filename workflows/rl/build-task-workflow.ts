@@ -9,7 +9,7 @@ import {
 import { ignore } from '../../domain/async.js';
 import type { BuildRef } from '../../domain/build.js';
 import { problemOf } from '../../domain/errors.js';
-import { rlLimits } from '../../domain/rl/limits.js';
+import { shortMessage } from '../../domain/rl/excerpts.js';
 import type { BuildTaskInput, BuildTurn, Report } from '../../domain/rl/messages.js';
 import { rolloutWorkflowId } from '../../domain/temporal-names.js';
 import { toFailure } from '../failures.js';
@@ -68,7 +68,7 @@ export async function buildTask(input: BuildTaskInput): Promise<void> {
     const failedBuild = await buildAll(input);
     await report(failedBuild ? { error: 'The build failed', failedBuild } : {});
   } catch (error) {
-    await report({ error: problemOf(error).message.slice(0, rlLimits.messageLength) });
+    await report({ error: shortMessage(problemOf(error).message) });
     throw toFailure(error);
   }
 }

@@ -45,7 +45,7 @@ function step(
     throw new CoppiceError('WrongState', "Its rollout's policy takes this episode's steps");
   return episode.operate(generation ?? 0, async () => {
     const { nextIndex } = journal.view;
-    if (index < nextIndex) return control.repeatStep(journal.path, index, decision.command);
+    if (index < nextIndex) return control.repeatStep(journal.path, index, decision.command, actionId);
     if (index > nextIndex) throw episode.wrongPosition(`Step ${nextIndex} has not been taken`);
     if (journal.limit)
       throw new CoppiceError('WrongState', `The episode takes no more steps (${journal.limit}); grade or close it`);

@@ -13,7 +13,7 @@ import {
 import { deferred, ignore } from '../../domain/async.js';
 import { CoppiceError, hasType, problemOf } from '../../domain/errors.js';
 import type { EpisodeView, Reset } from '../../domain/rl/episode.js';
-import { rlLimits } from '../../domain/rl/limits.js';
+import { shortMessage } from '../../domain/rl/excerpts.js';
 import { type EpisodeInput, metadataKeys, type Report } from '../../domain/rl/messages.js';
 import { resumedSignal } from '../../domain/sandbox-messages.js';
 import { rolloutWorkflowId } from '../../domain/temporal-names.js';
@@ -24,12 +24,12 @@ import { Episode } from './episode.js';
 import { firstState } from './journal.js';
 import { setUpTask } from './phases.js';
 import { drive } from './policy.js';
-import { idInWorkflowId, isRunTooLong, maxEventsPerRun } from './runs.js';
+import { idInWorkflowId, isRunOverdue, isRunTooLong } from './runs.js';
 
 /** Whether another attempt could end differently. */
 const mayRetry = (error: unknown): boolean =>
   !hasType(error, 'BadRequest', 'NotFound', 'TemplateNotFound', 'Unsupported');
-const reasonOf = (error: unknown): string => problemOf(error).message.slice(0, rlLimits.messageLength);
+const reasonOf = (error: unknown): string => shortMessage(problemOf(error).message);
 
 /** By signal, since a rollout continues as new while its children run. */
 async function report(rolloutId: string, failure?: unknown): Promise<void> {
@@ -79,7 +79,7 @@ function register(name: Name, episode: Promise<Episode>): void {
   };
   const validator: (request?: object | null) => void = () => {
     // Only callers whose calls always overlap get this far without a gap in which the next run can begin.
-    const isOverdue = workflowInfo().historyLength > 4 * maxEventsPerRun && !allHandlersFinished();
+    const isOverdue = isRunOverdue() && !allHandlersFinished();
     if (isOverdue && name !== 'close') throw toFailure(new CoppiceError('Busy', 'The workflow is continuing as new'));
   };
   setHandler(defineUpdate<unknown, [request?: object | null]>(name), handler, { validator });

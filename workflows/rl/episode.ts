@@ -3,6 +3,7 @@ import { Mutex } from 'async-mutex';
 import { CoppiceError, hasType, problemOf } from '../../domain/errors.js';
 import type { Durability } from '../../domain/machine.js';
 import type { Grade, Outcome } from '../../domain/rl/episode.js';
+import { shortMessage } from '../../domain/rl/excerpts.js';
 import { rlLimits } from '../../domain/rl/limits.js';
 import {
   type ActionSource,
@@ -311,7 +312,7 @@ export class Episode {
         const ended = withFinalGrade({
           ...view,
           state,
-          reason: reason?.slice(0, rlLimits.messageLength) ?? null,
+          reason: reason && shortMessage(reason),
           timings,
           endedAt: nowInIso(),
           grade: grade ?? view.grade,
@@ -322,7 +323,7 @@ export class Episode {
           this.journal.set({ checkpoints: [] }, ended);
         } catch (error) {
           if (!patched('end-unrecorded')) throw error;
-          const cause = `Its trajectory cannot be stored. ${problemOf(error).message}`.slice(0, rlLimits.messageLength);
+          const cause = shortMessage(`Its trajectory cannot be stored. ${problemOf(error).message}`);
           this.journal.set({ checkpoints: [] }, withFinalGrade({ ...ended, state: 'failed', reason: cause }));
         }
       }),

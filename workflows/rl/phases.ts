@@ -1,7 +1,7 @@
 /** The parts of a task that use sandboxes of their own, which are gone when they return. */
 import { CancellationScope } from '@temporalio/workflow';
 import { hasType, problemOf } from '../../domain/errors.js';
-import { rlLimits } from '../../domain/rl/limits.js';
+import { shortMessage } from '../../domain/rl/excerpts.js';
 import type { Checkpoint, Verdict } from '../../domain/rl/messages.js';
 import { newOperationId } from '../sandbox/operations.js';
 import { control } from './activities.js';
@@ -38,7 +38,7 @@ export function tryStarting(owner: Owner, from: Checkpoint): Promise<void> {
 }
 
 function faulty(what: string, fault: string, cause?: Finding['cause']): Finding {
-  const error = `${what}: ${fault}`.slice(0, rlLimits.messageLength);
+  const error = shortMessage(`${what}: ${fault}`);
   return { verdict: { reward: null, rewards: null, error }, cause };
 }
 
