@@ -2,7 +2,7 @@ import { statSync } from 'node:fs';
 import { homedir } from 'node:os';
 import { dirname, join, resolve } from 'node:path';
 import { parse, TomlError } from 'smol-toml';
-import { readText } from '../client/text-files.js';
+import { readNamedText } from '../client/text-files.js';
 import { configKeys, kindOf, variableFor } from '../domain/config.js';
 import { messageOf } from '../domain/errors.js';
 import { didYouMean } from './suggest.js';
@@ -14,7 +14,7 @@ export const fileKeyFor = (key: string): string => variableFor(key).replace('COP
 function readTable(path: string): Record<string, unknown> {
   try {
     if (statSync(path).size > maxFileBytes) throw new Error('it is larger than 1 MiB');
-    return parse(readText(path));
+    return parse(readNamedText(path));
   } catch (cause) {
     // Without the parser's excerpt, which may show a secret.
     const fault = cause instanceof TomlError ? `line ${cause.line}: ${cause.message.split('\n')[0] ?? ''}` : undefined;

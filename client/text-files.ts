@@ -1,7 +1,8 @@
 import { readFileSync } from 'node:fs';
+import { requireFile } from './file-kinds.js';
 
-/** As editors save them: UTF-8 or UTF-16, with or without a byte order mark, and with any line ends. */
-export function readText(path: string): string {
+/** As editors save them: UTF-8 or UTF-16, with or without a byte order mark, and with any line ends. It may be a pipe. */
+export function readNamedText(path: string): string {
   const bytes = readFileSync(path);
   const encoding = { fffe: 'utf-16le', feff: 'utf-16be' }[bytes.toString('hex', 0, 2)] ?? 'utf-8';
   try {
@@ -9,4 +10,10 @@ export function readText(path: string): string {
   } catch {
     throw new Error(`${path} is not UTF-8; save it as that`);
   }
+}
+
+/** For a file that was found in a folder. */
+export function readText(path: string): string {
+  requireFile(path);
+  return readNamedText(path);
 }

@@ -6,12 +6,14 @@ import {
   realpathSync,
   renameSync,
   rmSync,
+  type Stats,
   statSync,
 } from 'node:fs';
 import { basename, join, posix, resolve } from 'node:path';
 import { text } from 'node:stream/consumers';
 import { pipeline } from 'node:stream/promises';
 import { create, extract } from 'tar';
+import { isSpecial, notAFile } from '../../client/file-kinds.js';
 import { randomId } from '../../domain/keys.js';
 import type { Guest } from './guest.js';
 
@@ -33,10 +35,18 @@ export async function copyIn(guest: Guest, from: string, to: string, counted: Co
     return;
   }
   const archive = `/var/tmp/coppice-${randomId()}.tar`;
-  await guest.write(archive, counted(create({ cwd: from, portable: true }, ['.'])));
+  let problems = 0;
+  const filter = (path: string, facts: unknown): boolean => {
+    if (!isSpecial(facts as Stats)) return true;
+    problems++;
+    console.error(`Left out: ${notAFile(JSON.stringify(join(from, path)), facts as Stats)}`);
+    return false;
+  };
+  await guest.write(archive, counted(create({ cwd: from, portable: true, filter }, ['.'])));
   await text(
     guest.run('mkdir -p -- "$2" && tar -xf "$1" -C "$2"; status=$?; rm -f "$1"; exit $status', archive, target),
   );
+  if (problems > 0) throw new Error(`${problems} of the folder's entries could not be copied`);
 }
 
 export async function copyOut(guest: Guest, from: string, to: string, counted: Counted): Promise<void> {

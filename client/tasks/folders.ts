@@ -3,6 +3,7 @@ import { dirname, isAbsolute, join, relative, resolve } from 'node:path';
 import { gzipSync } from 'node:zlib';
 import { Header, Pax } from 'tar';
 import { rlLimits } from '../../domain/rl/limits.js';
+import { notAFile, requireFile } from '../file-kinds.js';
 import { HarborIgnore, isWithin } from './harbor-ignore.js';
 
 const scripts = { tests: 'test.sh', solution: 'solve.sh', environment: undefined };
@@ -65,7 +66,7 @@ export class TaskFolder {
       else if (facts.isDirectory()) {
         this.#add({ path, name, mode, type: 'Directory' }, 0);
         this.#walk(`${name}/`);
-      } else throw new Error(`${this.name}/${name} is not a file, a folder or a link`);
+      } else throw new Error(notAFile(`${this.name}/${name}`, facts));
     }
   }
 
@@ -77,7 +78,7 @@ export class TaskFolder {
       const isSentToo = !isAbsolute(linkpath) && isWithin(realpathSync(this.#top), target);
       // The one link that could not possibly work as a link.
       if (!isSentToo && name === scripts[this.name] && existsSync(target)) {
-        const { mode, size } = lstatSync(target);
+        const { mode, size } = requireFile(target, `${this.name}/${name}`);
         return this.#add({ path, name, mode: mode & 0o7777, type: 'File' }, size);
       }
       if (!isSentToo) this.notes.push(`${this.name}/${name} is sent as a link, without ${linkpath}`);

@@ -4,7 +4,7 @@ import { basename, dirname, join, resolve } from 'node:path';
 import { minimatch } from 'minimatch';
 import { messageOf } from '../../domain/errors.js';
 import type { LightTask } from '../../domain/rl/task.js';
-import { readText } from '../text-files.js';
+import { readNamedText } from '../text-files.js';
 import type { ReadOptions } from './options.js';
 
 const maxDepth = 16;
@@ -51,7 +51,7 @@ function sourcesAt(path: string): Source[] {
   if (!existsSync(path)) throw new Error(`There is no file or folder ${path}`);
   if (isFolder(path)) return sourcesInFolder(path, []);
   if (basename(path) === 'task.toml') return sourcesInFolder(dirname(path), []);
-  return readText(path)
+  return readNamedText(path)
     .split('\n')
     .flatMap((line, at) => (line.trim() === '' ? [] : sourceOfLine(`${path}, line ${at + 1}`, line.trim())));
 }

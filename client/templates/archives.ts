@@ -14,6 +14,7 @@ import { createRequire } from 'node:module';
 import { basename, dirname, join, posix } from 'node:path';
 import { minimatch } from 'minimatch';
 import { create } from 'tar';
+import { isSpecial, notAFile, requireFile } from '../file-kinds.js';
 import { readText } from '../text-files.js';
 import { NotQuick } from './quick.js';
 
@@ -42,6 +43,7 @@ async function hashOf(cwd: string, paths: readonly string[], nameOf = (path: str
   const hash = createHash('sha256');
   for (const path of paths) {
     const facts = lstatSync(join(cwd, path));
+    if (isSpecial(facts)) throw new Error(notAFile(join(cwd, path), facts));
     const link = facts.isSymbolicLink() ? readlinkSync(join(cwd, path)) : '';
     hash.update(JSON.stringify([nameOf(path), facts.mode, facts.isFile() ? facts.size : 0, link]));
     if (facts.isFile()) for await (const data of createReadStream(join(cwd, path))) hash.update(data as Buffer);
@@ -61,11 +63,13 @@ const maxSources = 256;
 /** The folder that a Dockerfile copies from, less what `<Dockerfile>.dockerignore` names, or else `.dockerignore`. */
 export class BuildContext {
   readonly #folder: string;
+  readonly #dockerfile: string;
   readonly #ignorer = dockerignore({ ignorecase: false });
   readonly #hasExceptions: boolean;
 
   constructor(folder: string, dockerfile = join(folder, 'Dockerfile')) {
     this.#folder = realpathSync(folder);
+    this.#dockerfile = join(realpathSync(dirname(dockerfile)), basename(dockerfile));
     const file = [`${dockerfile}.dockerignore`, join(folder, '.dockerignore')].find(existsSync);
     const patterns = file === undefined ? '' : readText(file);
     this.#ignorer.add(patterns);
@@ -89,8 +93,11 @@ export class BuildContext {
   /** The path and all under it. An ignored folder stays if an exception keeps something in it. */
   #walk(path: string): string[] {
     const facts = this.#factsOf(path);
-    if (!facts.isFile() && !facts.isDirectory() && !facts.isSymbolicLink()) return [];
     const isIgnored = path !== '.' && this.#ignorer.ignores(path);
+    if (isSpecial(facts)) {
+      if (isIgnored || join(this.#folder, path) === this.#dockerfile) return [];
+      throw new Error(`${notAFile(path, facts)}; take it out of the build context, or name it in .dockerignore`);
+    }
     const mayHold = facts.isDirectory() && (!isIgnored || this.#hasExceptions);
     const inside = mayHold ? this.#children(path).flatMap((child) => this.#walk(child)) : [];
     return isIgnored && inside.length === 0 ? [] : [path, ...inside];
@@ -131,10 +138,13 @@ export class BuildContext {
 /** An OCI layout, an OCI archive, or the output of `docker save`. */
 export async function imageArchive(given: string): Promise<Archive> {
   if (!existsSync(given)) throw new Error(`There is no file or folder ${given}`);
-  const path = realpathSync(given);
-  if (!statSync(path).isDirectory()) {
+  if (!statSync(given).isDirectory()) {
+    // It is read twice: for its hash, and to be sent.
+    requireFile(given);
+    const path = realpathSync(given);
     return { hash: await hashOf(dirname(path), [basename(path)], () => ''), open: () => createReadStream(path) };
   }
+  const path = realpathSync(given);
   if (!existsSync(join(path, 'oci-layout')))
     throw new Error(`${given} is not an OCI layout: it has no file oci-layout`);
   const blobs = readdirSync(join(path, 'blobs'), { recursive: true, encoding: 'utf8' }).map((name) =>

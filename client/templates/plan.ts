@@ -2,7 +2,7 @@
 import { join } from 'node:path';
 import type { GuestKind } from '../../domain/build.js';
 import { parseImageName } from '../../domain/image-name.js';
-import { readText } from '../text-files.js';
+import { readNamedText, readText } from '../text-files.js';
 import { type Archive, BuildContext } from './archives.js';
 import { type BuildArguments, imagesOf } from './images.js';
 import { readDockerfile, withBuiltInSyntax } from './instructions.js';
@@ -40,6 +40,7 @@ export interface BuildPlan {
 
 export interface DockerfileWish {
   readonly guest: GuestKind;
+  /** Only if the user named it, and then it may be a pipe. */
   readonly file?: string;
   /** In place of the image that the last stage starts from. */
   readonly from?: string;
@@ -67,7 +68,8 @@ async function packSteps({ steps }: QuickBuild, context: BuildContext): Promise<
 /** A Dockerfile's own faults are left for BuildKit to name. */
 export async function planDockerfile(folder: string, wish: DockerfileWish): Promise<BuildPlan> {
   const { guest, file = join(folder, 'Dockerfile'), buildArguments = {}, builder = 'auto' } = wish;
-  const [dockerfile, context] = [readDockerfile(readText(file)), new BuildContext(folder, file)];
+  const text = wish.file === undefined ? readText(file) : readNamedText(file);
+  const [dockerfile, context] = [readDockerfile(text), new BuildContext(folder, file)];
   const { first, all } = imagesOf(dockerfile, buildArguments);
   if (wish.from !== undefined && first === undefined)
     throw new Error('--from needs a last stage that starts from an image');
