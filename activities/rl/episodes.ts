@@ -46,6 +46,7 @@ export function episodeActivities({ rl, templates, store }: Catalog, keys: Keys,
         defaults: build.defaults,
       },
       snapshot: build.snapshot,
+      isFromSnapshot: build.sandboxId !== undefined,
       egress: network,
       setupMs:
         1000 *

@@ -52,6 +52,8 @@ export interface Image {
 export interface EnvironmentPlan {
   readonly image: Image;
   readonly snapshot: SnapshotRef;
+  /** The template is a snapshot of a sandbox, so it gets no spares. */
+  readonly isFromSnapshot?: boolean;
   readonly egress?: Egress;
   /** The longest that its set-up and health check can take. */
   readonly setupMs: number;

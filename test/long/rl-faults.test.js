@@ -30,3 +30,28 @@ test('a step that is too large for Temporal is answered whole, also when many re
   assert.equal((await episode.grade()).reward, 1);
   await episode.close();
 });
+
+test("a task on a sandbox's snapshot gets no spares, for its set-up or its verifier", async () => {
+  const source = await local.create();
+  const { snapshotId: template } = await source.createSnapshot();
+  await source.kill();
+  const environment = { template };
+  const request = { name: 'kept', instruction: '', environment, verifier: { command: 'true', environment } };
+  const { taskId } = await local.call('POST', '/coppice/v1/tasks', request);
+  const { episodeId } = await local.call('POST', '/coppice/v1/episodes', { task: taskId });
+  await local.call('POST', `/coppice/v1/episodes/${episodeId}/grade`);
+  await local.call('DELETE', `/coppice/v1/episodes/${episodeId}`);
+
+  const inputsOf = async (temporal, workflowId, kind) =>
+    (await temporal.workflow.getHandle(workflowId).fetchHistory()).events
+      .flatMap((event) => event[kind] ?? [])
+      .map((said) => ({ ...said, input: JSON.parse(Buffer.from(said.input.payloads[0].data)) }));
+  const starts = await local.withTemporal(async (temporal) => {
+    const boxes = await inputsOf(temporal, `episode-${episodeId}`, 'startChildWorkflowExecutionInitiatedEventAttributes');
+    const calls = boxes.map(({ workflowId }) => inputsOf(temporal, workflowId, 'activityTaskScheduledEventAttributes'));
+    return (await Promise.all(calls)).flat().filter(({ activityType }) => activityType.name === 'startSandbox');
+  });
+  const fromTemplate = starts.filter(({ input }) => !input.isCheckpoint).map(({ input }) => input.isFromSnapshot);
+  assert.ok(fromTemplate.length >= 2);
+  assert.deepEqual(new Set(fromTemplate), new Set([true]));
+});

@@ -60,6 +60,7 @@ export interface Birth {
   readonly role: 'setup' | Phase;
   readonly image: Image;
   readonly from: Pick<Checkpoint, 'snapshot'> & Partial<Pick<Checkpoint, 'sandboxId' | 'rootId'>>;
+  readonly isFromSnapshot?: boolean;
   readonly egress: Egress | undefined;
 }
 
@@ -83,7 +84,7 @@ export class Box {
   }
 
   /** A sandbox that starts from another's snapshot is a fork of it, and is placed like one. */
-  async start({ role, image: { defaults, ...image }, from, egress }: Birth): Promise<void> {
+  async start({ role, image: { defaults, ...image }, from, isFromSnapshot, egress }: Birth): Promise<void> {
     const { sandboxId } = this;
     const { plan, metadata, lifetimeMs: timeoutMs } = this.owner;
     const spec = {
@@ -103,6 +104,7 @@ export class Box {
       timeoutMs,
       retentionSeconds: Math.ceil(timeoutMs / 1000),
       egress,
+      isFromSnapshot,
     };
     await CancellationScope.nonCancellable(() =>
       startChild<(input: SandboxInput) => Promise<void>>('sandbox', {

@@ -24,8 +24,8 @@ async function withBox<Value>(owner: Owner, birth: Birth, work: (box: Box) => Pr
 }
 
 export function setUpTask(owner: Owner): Promise<Checkpoint> {
-  const { image, snapshot, egress, setupMs } = owner.plan.environment;
-  return withBox(owner, { role: 'setup', image, from: { snapshot }, egress }, async (box) => {
+  const { image, snapshot, isFromSnapshot, egress, setupMs } = owner.plan.environment;
+  return withBox(owner, { role: 'setup', image, from: { snapshot }, isFromSnapshot, egress }, async (box) => {
     await box.call('Set up', 'agent', setupMs, (host, call) => host.setUpTask(call));
     const { sandboxId } = box;
     return { step: 0, snapshot: await box.keep('pause'), sandboxId, rootId: sandboxId, agentMs: 0, storedBytes: 0 };
@@ -71,6 +71,7 @@ async function gradeFork(owner: Owner, from: Checkpoint): Promise<Finding> {
       role: 'verifier',
       image: separate.image,
       from: { snapshot: separate.snapshot },
+      isFromSnapshot: separate.isFromSnapshot,
       egress: separate.egress,
     } as const;
     return await withBox(owner, birth, async (box) => {

@@ -44,6 +44,8 @@ interface Carried {
   readonly rewards: { sum: number; count: number };
   /** When the recipes of its builds were last saved from expiring. */
   readonly recipesKeptAt?: number;
+  /** A busy rollout's runs are shorter than the time between audits. */
+  readonly auditAt?: number;
 }
 
 export type RolloutInput = RolloutPlan & { readonly carried?: Carried };
@@ -54,7 +56,7 @@ class Rollout {
   #view: RolloutView;
   #told: Wish;
   #recipesKeptAt: number;
-  #auditAt = Date.now() + auditEveryMs;
+  #auditAt: number;
 
   constructor(
     readonly plan: RolloutPlan,
@@ -64,6 +66,7 @@ class Rollout {
     this.#schedule = new Schedule(carried.view.rolloutId, plan, carried.schedule);
     [this.#view, this.#told, this.#rewards] = [withEveryCounter(carried.view), carried.told, carried.rewards];
     this.#recipesKeptAt = carried.recipesKeptAt ?? Date.now();
+    this.#auditAt = carried.auditAt ?? Date.now() + auditEveryMs;
   }
 
   get view(): RolloutView {
@@ -77,6 +80,7 @@ class Rollout {
       told: this.#told,
       rewards: this.#rewards,
       recipesKeptAt: this.#recipesKeptAt,
+      auditAt: this.#auditAt,
     };
   }
 
@@ -190,6 +194,10 @@ class Rollout {
       if (isRunTooLong()) return false;
       if (inbox.wish !== this.#told) {
         await this.#tell(inbox.wish);
+        continue;
+      }
+      if (Date.now() >= this.#auditAt && patched('audit-when-busy')) {
+        await this.#audit();
         continue;
       }
       const jobs = inbox.wish === 'running' ? schedule.take(startsPerTask) : [];
