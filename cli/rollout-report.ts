@@ -45,6 +45,8 @@ function printSummary(byTask: ReadonlyMap<string, (number | null)[]>, groupSize:
 export const progressOf = ({ state, progress: p }: RolloutView): string =>
   `${state}: ${p.finished}/${p.total} episodes, ${p.running} running, ${p.settingUp} setting up, ${p.building > 0 ? `${p.building} task(s) to build, ` : ''}mean reward ${p.meanReward?.toFixed(3) ?? '-'}`;
 
+export const causeOf = ({ error }: RolloutView): string => (error === undefined ? '' : `: ${plain(error)}`);
+
 /** Opened before anything starts, so that a path that cannot be written costs nothing. */
 export function openResults(path: string | undefined, flags: 'w' | 'wx'): number | undefined {
   try {
@@ -120,6 +122,6 @@ export async function follow(rollout: Rollout, file: number | undefined, asJson:
   if (!asJson) printSummary(byTask, view.groupSize);
   const { finished, total, meanReward } = view.progress;
   if (view.state !== 'completed')
-    throw new Error(`The rollout ended as ${view.state}, after ${finished} of ${total} episodes`);
+    throw new Error(`The rollout ended as ${view.state}, after ${finished} of ${total} episodes${causeOf(view)}`);
   if (meanReward === null) throw new Error(`None of the ${total} episode(s) got a reward`);
 }

@@ -2,7 +2,7 @@ import type { Command } from 'commander';
 import type { AddedTask } from '../client/tasks/send.js';
 import type { Result } from '../domain/rl/rollout.js';
 import { examples, plain, print, printTable, whole } from './output.js';
-import { watch } from './rollout-report.js';
+import { causeOf, watch } from './rollout-report.js';
 import { apiOf, withServerFlags } from './settings.js';
 import {
   lineOf,
@@ -71,7 +71,7 @@ async function validate(path: string, options: Options, command: Command): Promi
       const view = await watch(rollout, (result) =>
         byTask.set(result.task, [...(byTask.get(result.task) ?? []), result]),
       );
-      if (view.state !== 'completed') throw new Error(`Rollout ${rollout.rolloutId} ended as ${view.state}`);
+      if (view.state !== 'completed') throw new Error(`Rollout ${rollout.rolloutId} ended as ${view.state}${causeOf(view)}`);
     }
     return ({ name }) => byTask.get(name) ?? [];
   }

@@ -61,7 +61,7 @@ export function rolloutPage(rolloutId: string): Page {
         await call('POST', `/coppice/v1/rollouts/${rolloutId}/${label.toLowerCase()}`);
     });
 
-  const drawSummary = ({ name, state, policy, progress }: RolloutView): Child[] => [
+  const drawSummary = ({ name, state, error, policy, progress }: RolloutView): Child[] => [
     h('h1', {}, `Rollout ${name ?? rolloutId}`),
     h(
       'div',
@@ -69,7 +69,7 @@ export function rolloutPage(rolloutId: string): Page {
       ...(state === 'running' ? ['Pause', 'Cancel'] : state === 'paused' ? ['Resume', 'Cancel'] : []).map(action),
     ),
     facts([
-      ['State', state],
+      ['State', error === undefined ? state : `${state}: ${error}`],
       ['Policy', policy],
       ['Episodes', gauge(progress.finished, progress.total)],
       ['Under way', `${progress.running} episodes, ${progress.settingUp} set-ups`],

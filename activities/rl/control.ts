@@ -1,6 +1,6 @@
 import { mapLimited } from '../../domain/async.js';
 import type { Config } from '../../domain/config.js';
-import { CoppiceError, hasType, problemOf } from '../../domain/errors.js';
+import { CoppiceError, errorTable, hasType, problemOf } from '../../domain/errors.js';
 import { type Keys, randomId } from '../../domain/keys.js';
 import type { SnapshotRef } from '../../domain/machine.js';
 import type { AnswerOf, RequestOf, UpdateName } from '../../domain/sandbox-messages.js';
@@ -43,7 +43,7 @@ export function createRlControlActivities(catalog: Catalog, workflows: RlWorkflo
         } catch (error) {
           // The workflow's retry policy already makes NoCapacity final, and callers go by that type.
           if (!mayPass(error) || hasType(error, 'NoCapacity')) throw error;
-          // The rest are tried again without end, and a sandbox that failed with one would give it for ever.
+          // The rest are tried again, and a sandbox that failed with one would give it for ever.
           const { record } = await workflows.describe(sandboxId);
           if (!record || !hasEnded(record.status.state)) throw error;
           throw new CoppiceError('VmFailed', problemOf(error).message);
@@ -85,12 +85,12 @@ export function createRlControlActivities(catalog: Catalog, workflows: RlWorkflo
         }
       },
 
-      /** Effect: the sandbox has ended. */
+      /** Effect: the sandbox has ended, or has been told to and will when it can. */
       async killSandbox(sandboxId: string): Promise<void> {
         await workflows.update(sandboxId, 'kill', undefined).catch(async (error: unknown) => {
+          if (errorTable[problemOf(error).type].retryable) throw error;
           // Temporal may have refused the update because others are stuck. It never refuses a cancellation.
-          if (hasType(error, 'OutcomeUnknown')) await workflows.cancel(sandboxId);
-          if (!hasType(error, 'SandboxNotFound')) throw error;
+          if (!hasType(error, 'SandboxNotFound')) await workflows.cancel(sandboxId);
         });
       },
 
@@ -101,6 +101,7 @@ export function createRlControlActivities(catalog: Catalog, workflows: RlWorkflo
       },
     },
     'by table',
+    ['killSandbox', 'giveUpBuild', 'recordRolloutEnd'],
   );
 }
 

@@ -44,6 +44,9 @@ export function rolloutActivities(rl: RlCatalog) {
     /** Effect: the rollout is listed like this. */
     recordRollout: (view: RolloutView) => rl.rollouts.put(view.rolloutId, view),
 
+    /** The same, as clean-up: its memo already shows the end, but Temporal keeps that only for a while. */
+    recordRolloutEnd: (view: RolloutView) => rl.rollouts.put(view.rolloutId, view),
+
     /** Effect: the groups can be read, from `cursor` on, and their set-ups are free to go. */
     async publishGroups(rolloutId: string, cursor: number, groups: readonly FinishedGroup[]) {
       const published = await mapLimited([...groups.entries()], 4, async ([at, group]) => {

@@ -1,8 +1,12 @@
 /** Episodes and rollouts that meet huge text, a store that fails, and damaged records. */
 import assert from 'node:assert/strict';
+import { existsSync, mkdirSync, renameSync, rmSync, writeFileSync } from 'node:fs';
+import { join } from 'node:path';
 import { after, before, test } from 'node:test';
+import { silence, startChatServer } from '../support/chat-server.js';
 import { Local } from '../support/local.js';
-import { rlClient } from '../support/rl.js';
+import { allResults, rlClient } from '../support/rl.js';
+import { until } from '../support/wait.js';
 
 let local, coppice;
 before(async () => {
@@ -12,6 +16,20 @@ before(async () => {
 after(() => local?.destroy());
 
 const task = { id: 'plain', instruction: 'Act.', verify: 'true' };
+const inStore = (key) => join(local.dataDir, 'store', key);
+const untilNoVmIsLeft = () => until('no VM is left', () => local.vms().length === 0);
+
+/** With a file in its place, every write there fails for as long as the test lasts. */
+function breakFolder(t, key) {
+  const folder = inStore(key);
+  if (!existsSync(folder)) mkdirSync(folder, { recursive: true });
+  renameSync(folder, join(local.dataDir, 'aside'));
+  writeFileSync(folder, '');
+  t.after(() => {
+    rmSync(folder);
+    renameSync(join(local.dataDir, 'aside'), folder);
+  });
+}
 
 test('a step that is too large for Temporal is answered whole, also when many repeat it at once', async () => {
   const episode = await coppice.reset(task, { outputBytes: 262_144 });
@@ -55,3 +73,30 @@ test("a task on a sandbox's snapshot gets no spares, for its set-up or its verif
   assert.ok(fromTemplate.length >= 2);
   assert.deepEqual(new Set(fromTemplate), new Set([true]));
 });
+
+test('a rollout that cannot publish ends with the cause, and frees the episodes that still run', async (t) => {
+  const chat = await startChatServer(({ instruction }) => (instruction === 'Wait.' ? silence : undefined));
+  t.after(chat.stop);
+  breakFolder(t, 'rl/groups');
+  const tasks = await coppice.addTasks([{ ...task, id: 'slow', instruction: 'Wait.' }, task]);
+  const rollout = await coppice.startRollout({ tasks, policy: chat.policy, episode: { idleSeconds: 0 } });
+  assert.deepEqual(await allResults(rollout), []);
+  const { state, error, progress } = await rollout.describe();
+  assert.deepEqual([state, progress.running, progress.meanReward], ['failed', 0, null]);
+  assert.match(error, /rl\/groups/);
+  await untilNoVmIsLeft();
+  const listed = async () => (await local.call('GET', '/coppice/v1/rollouts')).at(0);
+  assert.equal((await listed()).error, error);
+});
+
+for (const key of ['rl/holds', 'rl/steps', 'rl/trajectories']) {
+  test(`an episode that cannot write ${key} gets the cause and no reward, and frees its sandboxes`, async (t) => {
+    const tasks = await coppice.addTasks([{ ...task, verify: 'false', solution: 'true' }]);
+    breakFolder(t, key);
+    const rollout = await coppice.startRollout({ tasks, policy: { type: 'oracle' }, attempts: 1 });
+    const [{ outcome, reward, error }] = await allResults(rollout);
+    assert.deepEqual([outcome, reward], ['infrastructure_error', null]);
+    assert.ok(error.includes(key), error);
+    await untilNoVmIsLeft();
+  });
+}

@@ -64,6 +64,7 @@ test("a rollout of 5,000 episodes stays inside Temporal's limits", async (t) => 
   const activities = {
     checkRollout: async (input) => rolloutPlanSchema.parse(input),
     recordRollout: async () => {},
+    recordRolloutEnd: async () => {},
     findClosed: async () => [],
     async publishGroups(_rolloutId, cursor, groups) {
       for (const [at, { members }] of groups.entries())

@@ -45,9 +45,23 @@ test("a start's failure is final once its sandbox has ended, and not before", as
 test('a kill that gets no answer cancels the workflow', async (t) => {
   const cancel = t.mock.fn(async () => {});
   await run({ update: failWith('SandboxNotFound'), cancel }, 'killSandbox', 'gone');
-  await assert.rejects(run({ update: failWith('OutcomeUnknown'), cancel }, 'killSandbox', 'stuck'));
+  await run({ update: failWith('OutcomeUnknown'), cancel }, 'killSandbox', 'stuck');
+  await run({ update: failWith('Internal'), cancel }, 'killSandbox', 'broken');
+  await assert.rejects(run({ update: failWith('Busy'), cancel }, 'killSandbox', 'busy'), { nonRetryable: false });
   assert.deepEqual(
     cancel.mock.calls.flatMap((call) => call.arguments),
-    ['stuck'],
+    ['stuck', 'broken'],
   );
+});
+
+test('clean-up outlasts a refusal that the other activities give up on', async () => {
+  const refuse = failWith('StoreRefused');
+  const catalog = { rl: { rollouts: { put: refuse }, tasks: { builds: { giveUp: refuse } } } };
+  const activities = createRlControlActivities(catalog, { update: refuse, cancel: refuse }, {}, {});
+  const givesUp = {};
+  for (const name of ['recordRollout', 'recordRolloutEnd', 'giveUpBuild', 'killSandbox']) {
+    for (let attempt = 0; attempt < 10; attempt++)
+      givesUp[name] = (await inActivity(() => activities[name]({})).catch((error) => error)).nonRetryable;
+  }
+  assert.deepEqual(givesUp, { recordRollout: true, recordRolloutEnd: false, giveUpBuild: false, killSandbox: false });
 });

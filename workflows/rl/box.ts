@@ -194,7 +194,7 @@ export class Box {
 
   kill(): Promise<void> {
     return CancellationScope.nonCancellable(() =>
-      // One that cannot be reached now has been told, and ends when it can.
+      // An older worker's answer for one that has been told, and ends when it can.
       control.killSandbox(this.sandboxId).catch((error: unknown) => {
         if (!hasType(error, 'OutcomeUnknown')) throw error;
       }),

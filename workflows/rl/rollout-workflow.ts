@@ -2,6 +2,7 @@ import {
   CancellationScope,
   ChildWorkflowCancellationType,
   condition,
+  ContinueAsNew,
   defineSignal,
   defineUpdate,
   getExternalWorkflowHandle,
@@ -18,6 +19,7 @@ import { ignore } from '../../domain/async.js';
 import { dayMs } from '../../domain/build-limits.js';
 import { problemOf } from '../../domain/errors.js';
 import type { BuildJob } from '../../domain/rl/build-queue.js';
+import { shortMessage } from '../../domain/rl/excerpts.js';
 import type { BuildTaskInput, EpisodeInput, Report } from '../../domain/rl/messages.js';
 import { firstRolloutView, withEveryCounter } from '../../domain/rl/rollout-view.js';
 import type { RolloutPlan, RolloutView } from '../../domain/rl/rollout.js';
@@ -33,6 +35,8 @@ const startsPerTask = 16;
 const groupsPerCall = 32;
 /** How soon a child is missed that ended without a word, as a terminated one does. */
 const auditEveryMs = 60_000;
+
+const endsWithCause = (): boolean => patched('end-with-cause');
 
 type Wish = 'running' | 'paused' | 'cancelling';
 
@@ -57,6 +61,7 @@ class Rollout {
   #told: Wish;
   #recipesKeptAt: number;
   #auditAt: number;
+  #starting: Promise<unknown> = Promise.resolve();
 
   constructor(
     readonly plan: RolloutPlan,
@@ -85,7 +90,8 @@ class Rollout {
   }
 
   show(change: Partial<RolloutView> = {}): void {
-    const { running, retries } = this.#schedule.state;
+    const { retries } = this.#schedule.state;
+    const running = change.endedAt ? [] : this.#schedule.state.running;
     const settingUp = running.filter(({ member }) => member === undefined).length;
     const progress = {
       ...this.#view.progress,
@@ -184,6 +190,13 @@ class Rollout {
     this.#recipesKeptAt = Date.now();
   }
 
+  /** Its children would run on with nobody to hear them. Each frees its own sandboxes once it is cancelled. */
+  async abandon(ending: Pick<RolloutView, 'state' | 'error' | 'endedAt'>): Promise<void> {
+    await this.#starting;
+    await this.#tell('cancelling');
+    this.show(ending);
+  }
+
   /** Returns whether the rollout is over, and not merely this run. */
   async run(): Promise<boolean> {
     const { inbox } = this;
@@ -203,11 +216,10 @@ class Rollout {
       const jobs = inbox.wish === 'running' ? schedule.take(startsPerTask) : [];
       const builds = inbox.wish === 'running' ? schedule.builds.take(startsPerTask) : [];
       this.show();
-      const [hasPublished] = await Promise.all([
-        this.#publish(isStopped),
-        ...jobs.map((job) => this.#start(job)),
-        ...builds.map((job) => this.#startBuilds(job)),
-      ]);
+      const publishing = this.#publish(isStopped);
+      const starts = [...jobs.map((job) => this.#start(job)), ...builds.map((job) => this.#startBuilds(job))];
+      this.#starting = Promise.allSettled(starts);
+      const [hasPublished] = await Promise.all([publishing, ...starts]);
       if (hasPublished || jobs.length > 0 || builds.length > 0) continue;
       if (isStopped || schedule.isFinished) return true;
       const hasNews = (): boolean => inbox.reports.length > 0 || inbox.wish !== this.#told;
@@ -239,15 +251,10 @@ export function rollout(input: RolloutInput): Promise<RolloutView> {
   setHandler(defineSignal<[Report]>('report'), (report) => void inbox.reports.push(report));
   CancellationScope.current().cancelRequested.catch(wish('cancelling'));
 
-  return CancellationScope.nonCancellable(async () => {
-    try {
-      const rolloutId = idInWorkflowId('rollout');
-      const first = carried ? { plan: given, carried } : await begin(rolloutId, given);
-      entity = new Rollout(first.plan, first.carried, inbox);
-      if (!carried) await control.recordRollout(entity.view);
-    } catch (error) {
-      throw toFailure(error);
-    }
+  async function live(rolloutId: string): Promise<RolloutView> {
+    const first = carried ? { plan: given, carried } : await begin(rolloutId, given);
+    entity = new Rollout(first.plan, first.carried, inbox);
+    if (!carried) await control.recordRollout(entity.view);
     const isOver = await entity.run();
     entity.show();
     if (!isOver)
@@ -257,7 +264,33 @@ export function rollout(input: RolloutInput): Promise<RolloutView> {
       });
     const { finished, total } = entity.view.progress;
     entity.show({ state: finished === total ? 'completed' : 'cancelled', endedAt: nowInIso() });
-    await control.recordRollout(entity.view);
+    await (endsWithCause() ? control.recordRolloutEnd(entity.view) : control.recordRollout(entity.view));
     return entity.view;
+  }
+
+  async function fail(rolloutId: string, cause: unknown): Promise<void> {
+    const ending = { state: 'failed', error: shortMessage(problemOf(cause).message), endedAt: nowInIso() } as const;
+    if (entity) {
+      await entity.abandon(ending);
+      return control.recordRolloutEnd(entity.view);
+    }
+    // The API shows and lists a rollout before its workflow has looked at the tasks.
+    const shown = workflowInfo().memo?.view as RolloutView | undefined;
+    if (!shown) return;
+    const view = { ...shown, ...ending, rolloutId };
+    upsertMemo({ view });
+    await control.recordRolloutEnd(view);
+  }
+
+  return CancellationScope.nonCancellable(async () => {
+    let rolloutId: string | undefined;
+    try {
+      rolloutId = idInWorkflowId('rollout');
+      return await live(rolloutId);
+    } catch (error) {
+      if (error instanceof ContinueAsNew) throw error;
+      if (rolloutId !== undefined && endsWithCause()) await fail(rolloutId, error);
+      throw toFailure(error);
+    }
   });
 }
