@@ -1,5 +1,5 @@
 import { closeSync, openSync, writeFileSync } from 'node:fs';
-import type { Rollout } from '../client/rollout.js';
+import { type Rollout, unreadGroups } from '../client/rollout.js';
 import type { Result, RolloutView } from '../domain/rl/rollout.js';
 import { plain, printTable, StatusLine } from './output.js';
 
@@ -62,8 +62,8 @@ export function openResults(path: string | undefined, flags: 'w' | 'wx'): number
   }
 }
 
-/** Hands over each result from the first, and returns the rollout as it ended. */
-export async function watch(rollout: Rollout, take: (result: Result) => unknown): Promise<RolloutView> {
+/** Hands over each result from the first, and returns the rollout as it ended, with why any groups could not be read. */
+export async function watch(rollout: Rollout, take: (result: Result) => unknown): Promise<RolloutView & { unread: string[] }> {
   const line = new StatusLine();
   const leave = (): never => {
     line.clear();
@@ -74,13 +74,16 @@ export async function watch(rollout: Rollout, take: (result: Result) => unknown)
   };
   process.on('SIGINT', leave).on('SIGTERM', leave);
   let view = await rollout.describe();
+  const unread: string[] = [];
   for (let page = { cursor: 0, done: false }; !page.done; view = await rollout.describe()) {
     line.show(progressOf(view));
-    for (const result of (page = await rollout.page(page.cursor, 1)).results) take(result);
+    const { results, errors = [] } = (page = await rollout.page(page.cursor, 1));
+    for (const result of results) take(result);
+    unread.push(...errors);
   }
   line.clear();
   process.off('SIGINT', leave).off('SIGTERM', leave);
-  return view;
+  return { ...view, unread };
 }
 
 /** Errors or warnings, of which only the first few distinct ones are kept. */
@@ -123,5 +126,6 @@ export async function follow(rollout: Rollout, file: number | undefined, asJson:
   const { finished, total, meanReward } = view.progress;
   if (view.state !== 'completed')
     throw new Error(`The rollout ended as ${view.state}, after ${finished} of ${total} episodes${causeOf(view)}`);
+  if (view.unread.length > 0) throw unreadGroups(view.unread);
   if (meanReward === null) throw new Error(`None of the ${total} episode(s) got a reward`);
 }

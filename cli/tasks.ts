@@ -1,5 +1,6 @@
 import type { Command } from 'commander';
 import type { AddedTask } from '../client/tasks/send.js';
+import { unreadGroups } from '../client/rollout.js';
 import type { Result } from '../domain/rl/rollout.js';
 import { examples, plain, print, printTable, whole } from './output.js';
 import { causeOf, watch } from './rollout-report.js';
@@ -72,6 +73,7 @@ async function validate(path: string, options: Options, command: Command): Promi
         byTask.set(result.task, [...(byTask.get(result.task) ?? []), result]),
       );
       if (view.state !== 'completed') throw new Error(`Rollout ${rollout.rolloutId} ended as ${view.state}${causeOf(view)}`);
+      if (view.unread.length > 0) throw unreadGroups(view.unread);
     }
     return ({ name }) => byTask.get(name) ?? [];
   }

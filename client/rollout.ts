@@ -1,6 +1,9 @@
 import type { Result, ResultsPage, RolloutView } from '../domain/rl/rollout.js';
 import type { Connection } from './connection.js';
 
+export const unreadGroups = (errors: readonly string[]): Error =>
+  new Error(`The results of ${errors.length} group(s) cannot be read: ${errors.slice(0, 5).join('; ')}`);
+
 /** A rollout runs on the server, whether or not anything here watches it. */
 export class Rollout {
   constructor(
@@ -23,13 +26,19 @@ export class Rollout {
     return this.#call('GET', `/results?cursor=${cursor}&wait=${waitSeconds}`);
   }
 
-  /** Each group as it finishes, until the rollout is over. `skip` is how many have been seen before. */
+  /**
+   * Each group as it finishes, until the rollout is over. `skip` is how many have been seen before.
+   * If some cannot be read, it fails after all the others.
+   */
   async *groups(skip = 0): AsyncGenerator<Result[], void> {
+    const unread: string[] = [];
     for (let page = { cursor: skip, done: false }; !page.done;) {
-      const { results } = (page = await this.page(page.cursor, 30));
+      const { results, errors = [] } = (page = await this.page(page.cursor, 30));
+      unread.push(...errors);
       for (const group of new Set(results.map((result) => result.group)))
         yield results.filter((result) => result.group === group);
     }
+    if (unread.length > 0) throw unreadGroups(unread);
   }
 
   /** Nothing new starts, and running episodes stop before they next ask the policy. */

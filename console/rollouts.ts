@@ -61,6 +61,7 @@ export function rolloutPage(rolloutId: string): Page {
         await call('POST', `/coppice/v1/rollouts/${rolloutId}/${label.toLowerCase()}`);
     });
 
+  const unread: string[] = [];
   const drawSummary = ({ name, state, error, policy, progress }: RolloutView): Child[] => [
     h('h1', {}, `Rollout ${name ?? rolloutId}`),
     h(
@@ -96,6 +97,7 @@ export function rolloutPage(rolloutId: string): Page {
   ];
   const showResults = (): void =>
     showIfChanged(listing, [cursor, rowsShown], () => [
+      unread.length > 0 && h('p', {}, `${unread.length} group(s) cannot be read. ${unread[0] ?? ''}`),
       distribution(results),
       h('h2', {}, 'Episodes'),
       table(
@@ -114,6 +116,7 @@ export function rolloutPage(rolloutId: string): Page {
       while (cursor < view.progress.groupsFinished) {
         const page = await get<ResultsPage>(`/rollouts/${rolloutId}/results?cursor=${cursor}`);
         results.push(...page.results);
+        unread.push(...(page.errors ?? []));
         cursor = page.cursor;
       }
       showResults();

@@ -85,7 +85,8 @@ export function episodeActivities({ rl, templates, store }: Catalog, keys: Keys,
         typeof task === 'string'
           ? task
           : await rl.tasks.add(checked(taskRequestSchema, requestOfLightTask(task)), keys);
-      const prepared = rollout && (await rl.holds.get(rollout.preparedId))?.prepared;
+      // Without it, the episode sets the task up by itself.
+      const prepared = rollout && (await rl.holds.getIfReadable(rollout.preparedId))?.prepared;
       const { policy } = rollout ?? {};
       const promptId =
         policy?.type === 'chat' ? await rl.addPrompt(policy.systemPrompt ?? defaultSystemPrompt) : undefined;

@@ -1,18 +1,20 @@
-import { mapLimited } from '../../domain/async.js';
+import { ignore, mapLimited } from '../../domain/async.js';
 import { checked } from '../../domain/checked.js';
 import { shortMessage } from '../../domain/rl/excerpts.js';
 import { type FinishedGroup, trajectoryPath } from '../../domain/rl/messages.js';
 import { type Result, type RolloutPlan, rolloutPlanSchema, type RolloutView } from '../../domain/rl/rollout.js';
 import type { RlCatalog } from '../../storage/rl/rl-catalog.js';
+import { asUnreadable, UnreadableRecord } from '../../storage/stores/records.js';
 import { findUnbuilt, taskBuildActivities } from './task-builds.js';
 
 export function rolloutActivities(rl: RlCatalog) {
   async function resultsOf({ group, taskId, members, error, failedBuild }: FinishedGroup): Promise<Result[]> {
-    const { name: task } = await rl.tasks.get(taskId);
+    const task = (await rl.tasks.getIfReadable(taskId))?.name ?? taskId;
     const groupsCause = failedBuild ? shortMessage(await rl.tasks.builds.causeOf(failedBuild)) : error;
     return mapLimited(members, 8, async ({ member, episodeId, attempts }) => {
-      const view = (await rl.episodes.get(episodeId))?.view;
-      const cause = view?.reason ?? groupsCause ?? 'Its workflow ended without a result';
+      const record = await rl.episodes.get(episodeId).catch(asUnreadable);
+      const [view, damage] = record instanceof UnreadableRecord ? [undefined, record.message] : [record?.view];
+      const cause = view?.reason ?? damage ?? groupsCause ?? 'Its workflow ended without a result';
       // A grade that somebody asked for midway is not the result of an episode that then failed.
       const {
         outcome = 'infrastructure_error',
@@ -51,7 +53,9 @@ export function rolloutActivities(rl: RlCatalog) {
     async publishGroups(rolloutId: string, cursor: number, groups: readonly FinishedGroup[]) {
       const published = await mapLimited([...groups.entries()], 4, async ([at, group]) => {
         const results = await resultsOf(group);
-        await Promise.all([rl.groups.put(`${rolloutId}/${cursor + at}`, results), rl.holds.delete(group.preparedId)]);
+        // The collector drops a hold that is left.
+        const freeing = rl.holds.delete(group.preparedId).catch(ignore);
+        await Promise.all([rl.groups.put(`${rolloutId}/${cursor + at}`, results), freeing]);
         return results.map(({ outcome, reward }) => ({ outcome, reward }));
       });
       return published.flat();

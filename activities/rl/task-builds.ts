@@ -3,8 +3,9 @@ import { Context } from '@temporalio/activity';
 import { mapLimited } from '../../domain/async.js';
 import type { BuildRef } from '../../domain/build.js';
 import type { BuildTaskInput, BuildTurn } from '../../domain/rl/messages.js';
-import { needsOf } from '../../storage/rl/task-builds.js';
+import { type Need, needsOf } from '../../storage/rl/task-builds.js';
 import type { Tasks } from '../../storage/rl/tasks.js';
+import { asUnreadable } from '../../storage/stores/records.js';
 
 const pollMs = 1000;
 
@@ -13,14 +14,20 @@ const claimantOf = ({ rolloutId, attempt }: BuildTaskInput, owner: string) => ({
   owner,
 });
 
+/** Whatever cannot be read is passed over here, and fails the set-up of the tasks that need it. */
+async function readableNeeds(tasks: Tasks, taskId: string): Promise<Need[]> {
+  const task = await tasks.getIfReadable(taskId);
+  return task ? needsOf(task) : [];
+}
+
 /** The places of the tasks that lack a template. Those that need the same builds are together. */
 export async function findUnbuilt(tasks: Tasks, taskIds: readonly string[]): Promise<number[][]> {
-  const needs = await mapLimited(taskIds, 16, async (taskId) => needsOf(await tasks.get(taskId)));
+  const needs = await mapLimited(taskIds, 16, (taskId) => readableNeeds(tasks, taskId));
   const missing = new Set<string>();
   await mapLimited([...new Set(needs.flat().map(({ template }) => template))], 16, async (template) => {
-    if (await tasks.builds.isBuilt(template)) return;
+    if ((await tasks.builds.isBuilt(template).catch(asUnreadable)) !== false) return;
     missing.add(template);
-    await tasks.builds.keep(template);
+    await tasks.builds.keep(template).catch(asUnreadable);
   });
   const sharers = new Map<string, number[]>();
   for (const [group, all] of needs.entries()) {
@@ -38,7 +45,7 @@ export function taskBuildActivities(tasks: Tasks) {
     /** Effect: the recipes and uploads that these tasks wait for are kept for another while. */
     async keepRecipes(taskIds: readonly string[]): Promise<void> {
       await mapLimited(taskIds, 16, async (taskId) => {
-        for (const { template } of needsOf(await tasks.get(taskId))) await tasks.builds.keep(template);
+        for (const { template } of await readableNeeds(tasks, taskId)) await tasks.builds.keep(template).catch(asUnreadable);
       });
     },
 

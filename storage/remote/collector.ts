@@ -103,9 +103,7 @@ export async function collectGarbage(catalog: Catalog, options: CollectorOptions
     if (!(await options.isSandboxOpen(sandboxId, parentId))) await checkpoints.delete(sandboxId);
   });
 
-  await mapLimited([...(await rl.holds.all())], 8, async ([id, { workflowId }]) => {
-    if (!(await options.isWorkflowOpen(workflowId))) await rl.holds.delete(id);
-  });
+  await rl.dropAbandonedHolds((workflowId) => options.isWorkflowOpen(workflowId));
 
   const swept = await sweepBuilds(catalog, Date.now());
 

@@ -2,7 +2,7 @@ import { z } from 'zod';
 import { sha256 } from '../../domain/keys.js';
 import type { Baseline, TaskPlan } from '../../domain/rl/messages.js';
 import type { ObjectStore } from '../stores/object-store.js';
-import { Records } from '../stores/records.js';
+import { asUnreadable, Records, UnreadableRecord } from '../stores/records.js';
 
 const hourMs = 3600_000;
 
@@ -41,7 +41,10 @@ export class Baselines {
     isOpen: (workflowId: string) => Promise<boolean>,
   ): Promise<Baseline | 'yours' | 'taken'> {
     const id = idOf(plan);
-    const seen = await this.#records.get(id);
+    await this.#records.replaceDamaged(id, { workflowId, until: 0 });
+    const seen = await this.#records.get(id).catch(asUnreadable);
+    // A newer release's record only means that the answer is not shared.
+    if (seen instanceof UnreadableRecord) return 'yours';
     const hasClaimantGone = seen !== undefined && !seen.baseline && !(await isOpen(seen.workflowId));
     const entry = await this.#records.update(id, (current) => {
       const isAbandoned = hasClaimantGone && !current?.baseline && current?.workflowId === seen.workflowId;
@@ -56,6 +59,6 @@ export class Baselines {
     await this.#records.update(idOf(plan), (current) => {
       if (baseline) return { workflowId, baseline, until: Date.now() + keepMs };
       return current?.workflowId === workflowId && !current.baseline ? { workflowId, until: 0 } : current;
-    });
+    }).catch(asUnreadable);
   }
 }

@@ -1,4 +1,5 @@
 import { z } from 'zod';
+import { mapLimited } from '../../domain/async.js';
 import { sha256 } from '../../domain/keys.js';
 import { idSchema } from '../../domain/machine.js';
 import type { Story } from '../../domain/rl/atif.js';
@@ -6,6 +7,7 @@ import { episodeViewSchema } from '../../domain/rl/episode.js';
 import { rlLimits } from '../../domain/rl/limits.js';
 import type { Action, ActionSource, EpisodeRecord, Path, Prepared } from '../../domain/rl/messages.js';
 import { type Result, resultSchema, type RolloutView, rolloutViewSchema } from '../../domain/rl/rollout.js';
+import { episodeWorkflowId, rolloutWorkflowId } from '../../domain/temporal-names.js';
 import type { ObjectStore } from '../stores/object-store.js';
 import { Records, UnreadableRecord } from '../stores/records.js';
 import { Baselines } from './baselines.js';
@@ -27,6 +29,9 @@ const holdSchema = z.object({
   snapshotIds: z.array(idSchema),
   prepared: z.custom<Prepared>().optional(),
 });
+
+/** A hold has the id of its episode, or of its rollout and then its group. */
+const possibleOwners = (id: string): string[] => [episodeWorkflowId(id), rolloutWorkflowId(id.replace(/g\d+$/, ''))];
 
 const hasActionShape = z.object({ calls: z.array(z.object({ id: z.string(), command: z.string().optional() })) });
 const actionSchema = z.custom<Action>((value) => hasActionShape.safeParse(value).success);
@@ -63,8 +68,21 @@ export class RlCatalog {
   }
 
   async addPrompt(text: string): Promise<string> {
+    await this.#prompts.replaceDamaged(sha256(text), text);
     await this.#prompts.update(sha256(text), (current) => current ?? text);
     return sha256(text);
+  }
+
+  /** Drops the holds of workflows that have closed. A damaged one, which stops collection, is known by its id. */
+  async dropAbandonedHolds(isOpen: (workflowId: string) => Promise<boolean>): Promise<void> {
+    const { readable, unreadable } = await this.holds.survey();
+    const owned = [
+      ...[...readable].map(([id, { workflowId }]) => ({ id, owners: [workflowId] })),
+      ...[...unreadable].flatMap(([id, { isNewer }]) => (isNewer ? [] : { id, owners: possibleOwners(id) })),
+    ];
+    await mapLimited(owned, 8, async ({ id, owners }) => {
+      if (!(await mapLimited(owners, 1, isOpen)).includes(true)) await this.holds.delete(id);
+    });
   }
 
   /** The action itself if it is small enough for a history, and otherwise its name in the store. */

@@ -9,6 +9,7 @@ import { Builds, type DeferredBuild } from '../catalog/builds.js';
 import { splitReference, Templates } from '../catalog/templates.js';
 import { Uploads } from '../catalog/uploads.js';
 import type { ObjectStore } from '../stores/object-store.js';
+import { asUnreadable, UnreadableRecord } from '../stores/records.js';
 
 const defaultTimeoutSeconds = 600;
 /** For a claim to get its record, and for a build that is late to be stopped. */
@@ -121,13 +122,14 @@ export class TaskBuilds {
     return { state: 'claimed', input: { ...updated.input, ...build }, timeoutSeconds };
   }
 
-  /** Only a build that has not ended changes. */
+  /** Only a build that has not ended, and can be read, changes. */
   async giveUp(build: BuildRef, message: string): Promise<void> {
-    await this.#builds.advance(build, { status: 'error', reason: { message } });
+    await this.#builds.advance(build, { status: 'error', reason: { message } }).catch(asUnreadable);
   }
 
   async causeOf(build: BuildRef): Promise<string> {
-    const record = await this.#builds.get(build);
+    const record = await this.#builds.get(build).catch(asUnreadable);
+    if (record instanceof UnreadableRecord) return record.message;
     return record?.reason ? `The build of ${record.name} failed: ${record.reason.message}` : 'Its template was deleted';
   }
 }

@@ -1,12 +1,12 @@
 import { LRUCache } from 'lru-cache';
 import type { z } from 'zod';
 import { mapLimited } from '../../domain/async.js';
-import { CoppiceError } from '../../domain/errors.js';
+import { CoppiceError, hasType } from '../../domain/errors.js';
 import type { Keys } from '../../domain/keys.js';
 import type { RolloutPlan } from '../../domain/rl/rollout.js';
 import { type Task, type taskRequestSchema, taskSchema } from '../../domain/rl/task.js';
 import type { ObjectStore } from '../stores/object-store.js';
-import { Records } from '../stores/records.js';
+import { asUnreadable, Records, UnreadableRecord } from '../stores/records.js';
 import type { Bundles } from './bundles.js';
 import { TaskBuilds } from './task-builds.js';
 
@@ -51,15 +51,17 @@ export class Tasks {
         throw new CoppiceError('BadRequest', `No files with the id ${id} were uploaded`);
     });
     const taskId = keys.digest(`task ${JSON.stringify(request)}`);
+    await this.#records.replaceDamaged(taskId, sealed(request, keys));
     await this.#records.update(taskId, (current) => current ?? sealed(request, keys));
     return taskId;
   }
 
+  /** One that cannot be read fails its own group, later, and not the whole rollout. */
   async requireRunnable({ tasks, policy }: RolloutPlan): Promise<void> {
     await mapLimited([...new Set(tasks)], 16, async (taskId) => {
-      const { name, solution } = await this.get(taskId);
-      if (policy.type === 'oracle' && !solution) {
-        throw new CoppiceError('BadRequest', `Task ${name} has no solution for the oracle to run`);
+      const task = await this.get(taskId).catch(asUnreadable);
+      if (policy.type === 'oracle' && !(task instanceof UnreadableRecord) && !task.solution) {
+        throw new CoppiceError('BadRequest', `Task ${task.name} has no solution for the oracle to run`);
       }
     });
   }
@@ -69,5 +71,13 @@ export class Tasks {
     if (!task) throw new CoppiceError('NotFound', `Task ${taskId} was not found`);
     this.#cache.set(taskId, task);
     return task;
+  }
+
+  /** For work on many tasks, which one that is gone or damaged must not stop. */
+  getIfReadable(taskId: string): Promise<Task | undefined> {
+    return this.get(taskId).catch((error: unknown) => {
+      if (!hasType(error, 'NotFound', 'Corrupt')) throw error;
+      return undefined;
+    });
   }
 }

@@ -5,6 +5,7 @@ import { join } from 'node:path';
 import { after, before, test } from 'node:test';
 import { silence, startChatServer } from '../support/chat-server.js';
 import { Local } from '../support/local.js';
+import { coppiceCommand, runToEnd } from '../support/processes.js';
 import { allResults, rlClient } from '../support/rl.js';
 import { until } from '../support/wait.js';
 
@@ -100,3 +101,24 @@ for (const key of ['rl/holds', 'rl/steps', 'rl/trajectories']) {
     await untilNoVmIsLeft();
   });
 }
+
+test('a damaged task fails only its own group, and damaged results hide no others', async () => {
+  const tasks = await coppice.addTasks(['spoilt', 'sound'].map((id) => ({ ...task, id })));
+  writeFileSync(inStore(`rl/tasks/${tasks[0].taskId}`), '{');
+  const rollout = await coppice.startRollout({ tasks, policy: { type: 'noop' }, concurrency: 1 });
+  const [spoilt, sound] = await allResults(rollout);
+  assert.deepEqual([spoilt.outcome, spoilt.reward, sound.reward], ['infrastructure_error', null, 1]);
+  assert.match(spoilt.error, /rl\/tasks\/\w+ is damaged/);
+
+  writeFileSync(inStore(`rl/groups/${rollout.rolloutId}/0`), '{');
+  const { results, errors, cursor, done } = await rollout.page(0);
+  assert.deepEqual([results, errors.length, cursor, done], [[sound], 1, 2, true]);
+  const named = /1 group\(s\) cannot be read: The record rl\/groups\/\w+\/0 is damaged/;
+  const groups = rollout.groups();
+  assert.deepEqual((await groups.next()).value, [sound]);
+  await assert.rejects(groups.next(), named);
+  const variables = { E2B_API_URL: local.url, E2B_API_KEY: local.options.apiKey };
+  const attached = await runToEnd([...coppiceCommand, 'rollout', 'attach', rollout.rolloutId], variables);
+  assert.deepEqual([attached.status, /sound/.test(attached.stdout)], [1, true]);
+  assert.match(attached.stderr, named);
+});
