@@ -63,7 +63,10 @@ export function openResults(path: string | undefined, flags: 'w' | 'wx'): number
 }
 
 /** Hands over each result from the first, and returns the rollout as it ended, with why any groups could not be read. */
-export async function watch(rollout: Rollout, take: (result: Result) => unknown): Promise<RolloutView & { unread: string[] }> {
+export async function watch(
+  rollout: Rollout,
+  take: (result: Result) => unknown,
+): Promise<RolloutView & { unread: string[] }> {
   const line = new StatusLine();
   const leave = (): never => {
     line.clear();

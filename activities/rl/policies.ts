@@ -58,7 +58,10 @@ export const policyActivities = (rl: RlCatalog, keys: Keys) => ({
     const history: Step[] = [];
     for (let index = nextIndex - 1, bytes = 0; index >= 0; index--) {
       const turn = await rl.turns.get(pathOf(record), index);
-      const step = { ...resultOf(turn, index), message: turn.message && wellFormed(turn.message.slice(0, maxHistoryBytes >> 2)) };
+      const step = {
+        ...resultOf(turn, index),
+        message: turn.message && wellFormed(turn.message.slice(0, maxHistoryBytes >> 2)),
+      };
       bytes += jsonBytes(step);
       if (bytes > maxHistoryBytes && history.length > 0) break;
       history.unshift(fitted(step, rlLimits.resultBytes - jsonBytes(instruction)));

@@ -33,7 +33,12 @@ export function rolloutRoutes(app: FastifyInstance, services: Services): void {
     if (!view) throw notFound('Rollout', rolloutId);
     return described?.isOpen || isRolloutOver(view.state)
       ? view
-      : { ...view, state: 'failed', error: `Its workflow was ${described?.status ?? 'lost'}`, endedAt: described?.closedAt ?? null };
+      : {
+          ...view,
+          state: 'failed',
+          error: `Its workflow was ${described?.status ?? 'lost'}`,
+          endedAt: described?.closedAt ?? null,
+        };
   }
 
   app.post('/coppice/v1/rollouts', async (request, reply) => {

@@ -56,9 +56,11 @@ export class Baselines {
 
   /** With no `baseline`, gives the claim up. */
   async settle(plan: TaskPlan, workflowId: string, baseline?: Baseline): Promise<void> {
-    await this.#records.update(idOf(plan), (current) => {
-      if (baseline) return { workflowId, baseline, until: Date.now() + keepMs };
-      return current?.workflowId === workflowId && !current.baseline ? { workflowId, until: 0 } : current;
-    }).catch(asUnreadable);
+    await this.#records
+      .update(idOf(plan), (current) => {
+        if (baseline) return { workflowId, baseline, until: Date.now() + keepMs };
+        return current?.workflowId === workflowId && !current.baseline ? { workflowId, until: 0 } : current;
+      })
+      .catch(asUnreadable);
   }
 }

@@ -5,6 +5,7 @@ import { join } from 'node:path';
 import { CreateBucketCommand, PutObjectCommand, S3Client } from '@aws-sdk/client-s3';
 import { freePorts } from './local.js';
 import { Child, scratchFolder } from './processes.js';
+import { s3Error } from './s3-stand-in.js';
 import { findSeaweed } from './tools.js';
 import { sleep, until } from './wait.js';
 
@@ -18,6 +19,8 @@ export class S3 {
   mode = 'up';
   /** Returns what a GET should be answered with instead. */
   tamper;
+  /** Writes whose path holds this are denied, as by a bucket's policy. */
+  denied;
   bytes = { uploaded: 0, downloaded: 0 };
 
   static async start(address = '127.0.0.1') {
@@ -83,6 +86,10 @@ export class S3 {
     if (this.mode === 'down') return request.socket.destroy();
     if (this.mode === 'flaky' && Math.random() < 0.5) return response.writeHead(500, { connection: 'close' }).end();
     if (this.mode === 'slow') await sleep(700);
+    if (request.method === 'PUT' && this.denied && request.url.includes(this.denied)) {
+      const { status, body } = s3Error(403, 'AccessDenied', `No writes to ${this.denied}`);
+      return request.resume().on('end', () => response.writeHead(status).end(body));
+    }
     const isData = /\/(packs|tables|manifests)\//.test(request.url);
     if (isData && request.method === 'PUT') this.bytes.uploaded += Number(request.headers['content-length']);
     const outgoing = send({

@@ -7,7 +7,8 @@ export { rollout } from '../../dist/workflows/index.js';
 const report = (rolloutId) =>
   getExternalWorkflowHandle(`rollout-${rolloutId}`).signal('report', { workflowId: workflowInfo().workflowId });
 
-export const prepareTask = ({ rolloutId, taskId }) => (/^f+$/.test(taskId) ? condition(() => false) : report(rolloutId));
+export const prepareTask = ({ rolloutId, taskId }) =>
+  /^f+$/.test(taskId) ? condition(() => false) : report(rolloutId);
 export const episode = ({ rollout: { rolloutId } }) => report(rolloutId);
 
 /** One turn, as an episode asks for it. */
