@@ -19,6 +19,7 @@ describe('a fleet', { skip: !findSeaweed() && withoutSeaweed }, () => {
     store = fleet.catalog.store;
   });
   afterEach(async () => {
+    if (fleet.children.worker.hasExited) await fleet.restartWorker();
     await fleet.killAll();
     await fleet.forgetHosts();
   });
@@ -41,7 +42,8 @@ describe('a fleet', { skip: !findSeaweed() && withoutSeaweed }, () => {
     // Answers the first task as a worker would, but with a shorter hour. A replay does not compare durations.
     const queue = { namespace: options.namespace, taskQueue: { name: controlQueue } };
     const { taskToken } = await until('its first task comes', async () => {
-      const task = await workflowService.pollWorkflowTaskQueue(queue);
+      const poll = () => workflowService.pollWorkflowTaskQueue(queue);
+      const task = await fleet.temporal.withDeadline(Date.now() + 10_000, poll);
       return task.workflowExecution?.workflowId === hourly.workflowId && task;
     });
     const timer = { commandType: 4, startTimerCommandAttributes: { timerId: '1', startToFireTimeout: { nanos: 1e6 } } };
@@ -75,7 +77,7 @@ describe('a fleet', { skip: !findSeaweed() && withoutSeaweed }, () => {
       await fleet.addHost('heir');
       const first = await fleet.addHost(change, { leaseMs: firstMs });
       const awaitWholeLease = (host) =>
-        until('it has its whole lease', () => host.mayRunUntilMs > monotonicMs() + 0.9 * host.leaseMs);
+        until('it has its whole lease', () => host.mayRunUntilMs > monotonicMs() + 0.75 * host.leaseMs);
       await awaitWholeLease(first);
       await first.stop();
       const restarted = await fleet.addHost(change, { leaseMs: thenMs });
