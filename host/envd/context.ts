@@ -38,12 +38,14 @@ export interface Failure {
 const codesByStatus: Readonly<Record<number, Code>> = {
   400: Code.InvalidArgument,
   401: Code.Unauthenticated,
+  403: Code.PermissionDenied,
   404: Code.NotFound,
   409: Code.AlreadyExists,
   429: Code.ResourceExhausted,
   503: Code.Unavailable,
 };
 
+/** What a caller's own path or command can cause. Anything else is a 500. */
 const statusesByErrno: Readonly<Record<string, number>> = {
   ENOENT: 404,
   ESRCH: 404,
@@ -53,7 +55,17 @@ const statusesByErrno: Readonly<Record<string, number>> = {
   ELOOP: 400,
   ENAMETOOLONG: 400,
   E2BIG: 400,
+  ENOEXEC: 400,
+  EBUSY: 400,
+  ETXTBSY: 400,
+  EXDEV: 400,
+  ENXIO: 400,
+  ENOTSUP: 400,
+  EPERM: 403,
+  EACCES: 403,
+  EROFS: 403,
   EEXIST: 409,
+  ENOTEMPTY: 409,
   EMFILE: 429,
   ENOSPC: 507,
   EDQUOT: 507,
