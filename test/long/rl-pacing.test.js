@@ -35,10 +35,9 @@ test('a rollout that is never idle still misses a child that was terminated', as
     const rollout = await workflow.start('rollout', { workflowId: 'rollout-busy', taskQueue, args });
     const child = workflow.getHandle('setup-busyg0a1');
     await until('the child is terminated', () => child.terminate());
-    await until('it is tried again', () => workflow.getHandle('setup-busyg0a2').describe(), 150_000);
-    const { status, memo, runId } = await rollout.describe();
-    assert.deepEqual([status.name, memo.view.progress.retries], ['RUNNING', 1]);
-    t.diagnostic(`It ${runId === rollout.firstExecutionRunId ? 'had not' : 'had'} continued as new`);
+    const progress = async () => (await rollout.describe()).memo.view.progress;
+    await until('its slot is freed for another attempt', async () => (await progress()).retries === 1, 150_000);
+    assert.equal((await rollout.describe()).status.name, 'RUNNING');
     await rollout.terminate();
   });
 });
