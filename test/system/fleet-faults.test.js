@@ -46,7 +46,7 @@ describe('a fleet', { skip: !findSeaweed() && withoutSeaweed }, () => {
       const task = await fleet.temporal.withDeadline(Date.now() + 10_000, poll);
       return task.workflowExecution?.workflowId === hourly.workflowId && task;
     });
-    const timer = { commandType: 4, startTimerCommandAttributes: { timerId: '1', startToFireTimeout: { nanos: 1e6 } } };
+    const timer = { commandType: 3, startTimerCommandAttributes: { timerId: '1', startToFireTimeout: { nanos: 1e6 } } };
     await workflowService.respondWorkflowTaskCompleted({ ...queue, taskToken, commands: [timer] });
     await fleet.restartWorker();
     await until('the orphan is collected', async () => !(await hasOrphan()), 30_000);
