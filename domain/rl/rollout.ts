@@ -44,7 +44,12 @@ function policyWith<Key extends z.ZodType>(apiKey: Key) {
     }),
     z.strictObject({
       type: z.literal('activity'),
-      taskQueue: z.string().min(1).max(200),
+      // A workflow that names one of these fails its task for ever.
+      taskQueue: z
+        .string()
+        .min(1)
+        .max(200)
+        .regex(/^(?!\/_sys\/|temporal-sys-)/, "may not be one of Temporal's own queues"),
       activity: z.string().min(1).max(200).default('act'),
       /** For one call. A worker that dies is noticed only after this long. */
       timeoutSeconds: secondsSchema.default(300),

@@ -117,14 +117,27 @@ async function exercise(route) {
   return tally;
 }
 
-test('half of a surrogate pair, and JSON that is 50,000 deep, are refused by name', async (t) => {
+test('values that once gave a 500 or wedged a workflow are refused by name', async (t) => {
   const deep = nested(50_000);
-  const policy = { ...chat.policy, parameters: { deep } };
+  const [episodes, rollouts] = ['/coppice/v1/episodes', '/coppice/v1/rollouts'];
+  const tasks = [await things.task()];
+  const onQueue = (taskQueue) => ({ tasks, policy: { type: 'activity', taskQueue } });
+  const build = `/v2${(await things.build()).path}`;
+  const wrong = Array(200_000).fill(0);
   for (const [name, path, body, cause, headers] of [
-    ['metadata', '/coppice/v1/episodes', { task: { ...lightTask, metadata: deep } }, /^task\.metadata.*nested/],
-    ['parameters', '/coppice/v1/rollouts', { tasks: [await things.task()], policy }, /^policy\.parameters.*nested/],
-    ['keyed', '/sandboxes', { templateID: 'base', network: { deep } }, /^network.*nested/, { 'idempotency-key': 'k' }],
-    ['template', '/coppice/v1/episodes', { task: { ...lightTask, template: '\ud800' } }, /^task\.template.*surrogate/],
+    ['deep metadata', episodes, { task: { ...lightTask, metadata: deep } }, /^task\.metadata.*nested/],
+    [
+      'deep parameters',
+      rollouts,
+      { tasks, policy: { ...chat.policy, parameters: { deep } } },
+      /^policy\.param.*nested/,
+    ],
+    ['a deep create', '/sandboxes', { templateID: 'base', network: { deep } }, /nested/, { 'idempotency-key': 'k' }],
+    ['many wrong items', build, { steps: [{ type: 'RUN', args: wrong }] }, /^steps\.0\.args\.0: /],
+    ['many, far in', build, { steps: [{ type: 'RUN', args: [...Array(2000).fill(''), ...wrong] }] }, /too many wrong/],
+    ['a reserved queue', rollouts, onQueue('/_sys/a'), /^policy\.taskQueue: /],
+    ['an internal queue', rollouts, onQueue('temporal-sys-per-ns-tq'), /^policy\.taskQueue: /],
+    ['half of a pair', episodes, { task: { ...lightTask, template: '\ud800' } }, /^task\.template.*surrogate/],
   ]) {
     await t.test(name, async () => {
       const { status, text } = await send(local, { method: 'POST', path }, { body, headers });

@@ -134,7 +134,9 @@ const sequels = [
     /^POST .*\/rollouts$/,
     async (call, { rolloutId }) => {
       const path = `/coppice/v1/rollouts/${rolloutId}`;
-      await letRun(async () => (await call('GET', path))?.endedAt);
+      const read = () => call('GET', path);
+      await until('an episode runs', () => read().then((view) => !view || view.endedAt || view.progress.running > 0));
+      await letRun(async () => (await read())?.endedAt);
       await call('POST', `${path}/cancel`);
       await call('GET', `${path}/results`);
     },

@@ -25,7 +25,7 @@ const shortTexts = [
   ...["'", '"', '\\', '`', "' OR WorkflowId != '", '$&$`', '${PORT}', '$(', '{{', '--help', '=', 'a=%', ',', '*'],
   ...['.', '..', '../', '../../x', '/', '//', '/a/../..', 'a/b/c', ':', 'a:b:c', '@', '%', '%00', '?#'],
   ...['__proto__', 'constructor', 'toString', 'null', 'NaN', '-1', '0', '1e400', '9'.repeat(30)],
-  ...['0.0.0.0/0', '::/0', '127.0.0.1/33', '+275760-09-13T00:00:00.001Z', 'coppice.checkpointSeconds'],
+  ...['0.0.0.0/0', '::/0', '127.0.0.1/33', '+275760-09-13T00:00:00.001Z', 'coppice.checkpointSeconds', '/_sys/a'],
 ];
 
 /** A control character is six bytes of JSON, and an emoji can be cut in half. */
