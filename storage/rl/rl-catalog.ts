@@ -2,6 +2,7 @@ import { z } from 'zod';
 import { mapLimited } from '../../domain/async.js';
 import { sha256 } from '../../domain/keys.js';
 import { idSchema } from '../../domain/machine.js';
+import { unreadableRecords } from '../../domain/metrics.js';
 import type { Story } from '../../domain/rl/atif.js';
 import { episodeViewSchema } from '../../domain/rl/episode.js';
 import { rlLimits } from '../../domain/rl/limits.js';
@@ -9,7 +10,7 @@ import type { Action, ActionSource, EpisodeRecord, Path, Prepared } from '../../
 import { type Result, resultSchema, type RolloutView, rolloutViewSchema } from '../../domain/rl/rollout.js';
 import { episodeWorkflowId, rolloutWorkflowId } from '../../domain/temporal-names.js';
 import type { ObjectStore } from '../stores/object-store.js';
-import { Records, UnreadableRecord } from '../stores/records.js';
+import { recordEvents, Records, UnreadableRecord } from '../stores/records.js';
 import { Baselines } from './baselines.js';
 import { Bundles } from './bundles.js';
 import { Scratch, scratchKey } from './scratch.js';
@@ -96,6 +97,8 @@ export class RlCatalog {
     try {
       return actionSchema.parse(JSON.parse(data.toString()));
     } catch {
+      unreadableRecords.inc({ kind: 'rl/scratch/' });
+      recordEvents.emit('unreadable', scratchKey(actionId));
       throw new UnreadableRecord(scratchKey(actionId), false);
     }
   }

@@ -2,6 +2,8 @@
 import assert from 'node:assert/strict';
 import { after, before, describe, test } from 'node:test';
 import { readConfig } from '../../dist/domain/config.js';
+import { firstRolloutView } from '../../dist/domain/rl/rollout-view.js';
+import { rolloutPlanSchema } from '../../dist/domain/rl/rollout.js';
 import { openStore } from '../../dist/storage/stores/open-store.js';
 import { silence, startChatServer } from '../support/chat-server.js';
 import { Local } from '../support/local.js';
@@ -93,6 +95,17 @@ describe('RL on a bucket', { skip: !findSeaweed() && withoutSeaweed }, () => {
     await untilNoVmIsLeft();
     const listed = async () => (await local.call('GET', '/coppice/v1/rollouts')).at(0);
     assert.equal((await listed()).error, error);
+  });
+
+  test('a rollout that fails before it starts anything shows the cause too', async () => {
+    const plan = rolloutPlanSchema.parse({ tasks: ['0'.repeat(20)], policy: { type: 'noop' } });
+    const options = { workflowId: 'rollout-early', taskQueue: 'coppice-control', args: [plan] };
+    const memo = { view: firstRolloutView('early', plan) };
+    await assert.rejects(local.withTemporal(({ workflow }) => workflow.execute('rollout', { ...options, memo })));
+    const { state, error } = (await local.call('GET', '/coppice/v1/rollouts')).find(
+      (view) => view.rolloutId === 'early',
+    );
+    assert.deepEqual([state, error], ['failed', `Task ${plan.tasks[0]} was not found`]);
   });
 
   for (const key of ['rl/holds', 'rl/steps', 'rl/trajectories']) {
