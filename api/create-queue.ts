@@ -24,9 +24,12 @@ const waitingCreates = gauge('creates_waiting', 'Creates that wait for room or f
 
 interface Start {
   readonly since: number;
+  /** The reports showed no room for it. */
+  readonly isScout: boolean;
 }
 
-interface Waiter extends Start {
+interface Waiter {
+  readonly since: number;
   readonly turn: Deferred<Start>;
 }
 
@@ -37,6 +40,8 @@ interface Lane {
   readonly starting: Set<Start>;
   /** Those that a host's report may not show yet. */
   readonly started: { hostId: string | undefined; at: number }[];
+  /** Scouts that found room since the last refusal. Each shows that the reports are out of date. */
+  luckyScouts: number;
 }
 
 const laneKeyOf = ({ platform, memoryMb }: Machine): string => JSON.stringify([platform, memoryMb]);
@@ -44,7 +49,7 @@ const sum = (numbers: readonly number[]): number => numbers.reduce((total, each)
 
 /**
  * Keeps creates out of Temporal until there is room for them, so that a burst costs it nothing and other calls do not
- * wait behind one. One create of each lane always goes through, because only the hosts know for certain.
+ * wait behind one. One create of each lane, its scout, always goes through, because only the hosts know for certain.
  */
 export class CreateQueue {
   readonly #lanes = new Map<string, Lane>();
@@ -72,7 +77,13 @@ export class CreateQueue {
     if (this.#waitingCount >= limits.queuedCreates)
       throw new CoppiceError('Busy', `At most ${limits.queuedCreates} creates may wait at one API server`);
     const key = laneKeyOf(machine);
-    const lane = this.#lanes.get(key) ?? { machine, waiting: new Set(), starting: new Set(), started: [] };
+    const lane = this.#lanes.get(key) ?? {
+      machine,
+      waiting: new Set(),
+      starting: new Set(),
+      started: [],
+      luckyScouts: 0,
+    };
     const waiter = { since: Date.now(), turn: deferred<Start>() };
     this.#lanes.set(key, lane);
     lane.waiting.add(waiter);
@@ -86,10 +97,13 @@ export class CreateQueue {
       const record = await create(start.since - waiter.since);
       lane.started.push({ hostId: record.status.placement?.hostId, at: Date.now() });
       if (lane.started.length > maxStartsRemembered) lane.started.shift();
+      if (start.isScout) lane.luckyScouts++;
       return record;
     } catch (error) {
-      if (hasType(error, 'NoCapacity'))
+      if (hasType(error, 'NoCapacity')) {
+        lane.luckyScouts = 0;
         this.#refuseOlderThan(lane, this.queueMs, new CoppiceError('NoCapacity', problemOf(error).message));
+      }
       throw error;
     } finally {
       lane.starting.delete(start);
@@ -124,10 +138,10 @@ export class CreateQueue {
     );
     const byCpus = Math.max(startsAtOnce.min, startsPerCpu * sum(hosts.map(({ cpus }) => cpus ?? 1)));
     const underWay = [...lane.starting].filter(({ since }) => Date.now() - since < stuckAfterMs * this.timeScale);
-    let free = Math.max(1, Math.min(slots, byCpus, startsAtOnce.max)) - underWay.length;
+    let free = Math.min(Math.max(slots, 1 + lane.luckyScouts), byCpus, startsAtOnce.max) - underWay.length;
     for (const waiter of lane.waiting) {
       if (free-- <= 0) break;
-      const start = { since: Date.now() };
+      const start = { since: Date.now(), isScout: hosts.length > 0 && slots === 0 };
       this.#leave(lane, waiter);
       lane.starting.add(start);
       waiter.turn.resolve(start);
@@ -139,9 +153,11 @@ export class CreateQueue {
     const { memoryMb } = lane.machine;
     const roomWaitMs = this.queueMs + reportLagMs * this.timeScale;
     const hosts = this.#hostsFor(lane);
-    if (hosts.length > 0 && hosts.every(({ memory }) => memory.roomMb < memoryMb)) {
+    if (lane.luckyScouts === 0 && hosts.length > 0 && hosts.every(({ memory }) => memory.roomMb < memoryMb)) {
       const message = `No host can take the sandbox. None reports room for ${memoryMb} MiB`;
-      this.#refuseOlderThan(lane, roomWaitMs, new CoppiceError('NoCapacity', message));
+      // Room may have been freed between an earlier report and a create.
+      const oldestReportMs = Date.now() - Math.min(...hosts.map(({ reportedAt }) => reportedAt));
+      this.#refuseOlderThan(lane, Math.max(roomWaitMs, oldestReportMs), new CoppiceError('NoCapacity', message));
     }
     const busy = new CoppiceError('Busy', 'The creates that came before this one took too long');
     this.#refuseOlderThan(lane, Math.max(roomWaitMs, turnWaitMs * this.timeScale), busy);

@@ -30,7 +30,8 @@ const isSilence = (error: unknown): boolean =>
 
 /** Not the recipe's fault, so another attempt may get further. */
 const isInterruption = (error: unknown): boolean =>
-  isSilence(error) || hasType(error, 'Unavailable', 'HostFull', 'SnapshotNotHere', 'SnapshotLost', 'VmLost');
+  isSilence(error) ||
+  hasType(error, 'Unavailable', 'StoreRefused', 'HostFull', 'SnapshotNotHere', 'SnapshotLost', 'VmLost');
 
 class Build {
   /** The one in progress, as E2B names it. */

@@ -9,7 +9,7 @@ import {
   noVerdict,
 } from '../../domain/fleet.js';
 import type { ObjectStore } from '../stores/object-store.js';
-import { Records, type UnreadableRecord } from '../stores/records.js';
+import { Records, UnreadableRecord } from '../stores/records.js';
 
 const relianceSchema = z.object({ snapshotIds: z.array(z.string()), keys: z.array(z.string()) });
 export type HostReliance = z.infer<typeof relianceSchema>;
@@ -38,15 +38,20 @@ export class Fleet {
   /** Generations only rise. */
   async decide(hostId: string, change: Partial<HostVerdict>): Promise<void> {
     const revokedGeneration = Math.max(change.revokedGeneration ?? 0, change.lostGeneration ?? 0);
-    const report = revokedGeneration > 0 ? await this.reports.getIfReadable(hostId) : undefined;
-    // Whatever a damaged verdict said, it cannot have revoked more than the newest generation.
-    if (report && revokedGeneration >= report.generation)
+    // Whatever a damaged verdict said, it cannot have revoked more than the newest generation. With no report to
+    // name that, the caller is the host's watch, which knows it.
+    if (revokedGeneration > 0 && revokedGeneration >= ((await this.reports.getIfReadable(hostId))?.generation ?? 0))
       await this.#verdicts.replaceDamaged(hostId, { ...noVerdict, revokedGeneration });
-    await this.#verdicts.update(hostId, (current = noVerdict) => ({
-      revokedGeneration: Math.max(current.revokedGeneration, revokedGeneration),
-      lostGeneration: Math.max(current.lostGeneration, change.lostGeneration ?? 0),
-      draining: change.draining ?? current.draining,
-    }));
+    try {
+      await this.#verdicts.update(hostId, (current = noVerdict) => ({
+        revokedGeneration: Math.max(current.revokedGeneration, revokedGeneration),
+        lostGeneration: Math.max(current.lostGeneration, change.lostGeneration ?? 0),
+        draining: change.draining ?? current.draining,
+      }));
+    } catch (error) {
+      // An unreadable verdict already counts as draining.
+      if (!(error instanceof UnreadableRecord && change.draining && revokedGeneration === 0)) throw error;
+    }
   }
 
   /** The last generation that the host can have had, even if one of its records is unreadable. 0 for a new host. */

@@ -36,7 +36,10 @@ export class StepCache {
 
   /** A day later than `find` stops seeing an entry, so that none is deleted just as a build takes it. */
   async expire(now: number): Promise<void> {
-    const old = [...(await this.#records.all())].filter(([, { usedAt }]) => now - usedAt > buildLimits.keepMs + dayMs);
-    await mapLimited(old, 16, ([key]) => this.#records.delete(key));
+    const { readable, unreadable } = await this.#records.survey();
+    const old = [...readable].filter(([, { usedAt }]) => now - usedAt > buildLimits.keepMs + dayMs);
+    // No build can take a damaged one, and it would stop every collection.
+    const damaged = [...unreadable].filter(([, { isNewer }]) => !isNewer);
+    await mapLimited([...old, ...damaged], 16, ([key]) => this.#records.delete(key));
   }
 }

@@ -129,16 +129,45 @@ describe('a fleet', { skip: !findSeaweed() && withoutSeaweed }, () => {
     for (let count = 0; count < 6; count++) await fleet.createOne();
     assert.deepEqual([marked.sandboxes.size, sound.sandboxes.size], [0, 6]);
     await until('it has a lease', () => marked.lease.holds);
+    assert.match((await coppice('hosts', 'drain', 'marked')).stdout, /Moved 0/);
     await marked.stop();
     await awaitTakeover(marked);
   });
 
-  test("counts a sandbox's chore that keeps failing, and still ends the sandbox on time", async () => {
+  test('takes over a dead host whose report and verdict are both damaged', async () => {
+    const [dead] = [await fleet.addHost('twice-damaged'), await fleet.addHost('its-heir')];
+    await dead.stop();
+    for (const kind of ['reports', 'verdicts'])
+      await store.put(`hosts/${kind}/${dead.hostId}`, Buffer.from(damages.damaged));
+    await awaitTakeover(dead);
+  });
+
+  test('passes over a host that the store refuses', async () => {
+    const refused = await fleet.addHost('refused', { room: 1000 });
+    refused.before.startSandbox = () => Promise.reject(new CoppiceError('StoreRefused', 'Access Denied'));
+    await until('it is tried', async () => /refused: Access Denied/.test((await fleet.tryCreate()).body.message), 5000);
+    await fleet.addHost('allowed');
+    for (let count = 0; count < 4; count++) assert.equal((await fleet.tryCreate()).status, 201);
+  });
+
+  test('collects past a damaged entry of the build cache', async () => {
+    await Promise.all([leaveOrphan(), store.put('builds/steps/damaged', Buffer.from(damages.damaged))]);
+    assert.deepEqual([(await coppice('gc')).status, await hasOrphan()], [0, false]);
+  });
+
+  test("counts a sandbox's chore that keeps failing, backs off, and is prompt again for a new timeout", async () => {
     const metrics = await fleet.restartWorker();
     const host = await fleet.addHost('full');
     host.before.captureSandbox = () => Promise.reject(new CoppiceError('NoDiskSpace', 'no room'));
-    const sandboxId = await fleet.createOne({ timeout: 6, metadata: { 'coppice.checkpointSeconds': '1' } });
+    const sandboxId = await fleet.createOne({ metadata: { 'coppice.checkpointSeconds': '1' } });
+    const timers = async () =>
+      (await fleet.temporal.workflow.getHandle(`sandbox-${sandboxId}`).fetchHistory()).events
+        .flatMap((event) => event.timerStartedEventAttributes?.startToFireTimeout ?? [])
+        .map(({ seconds }) => Number(seconds));
+    await until('it rests longer', async () => (await timers()).at(-1) >= 5);
+    await fleet.call('POST', `/sandboxes/${sandboxId}/timeout`, { timeout: 1 });
     await until('it times out', async () => (await fleet.record({ sandboxId })).reason === 'it timed out');
+    assert.ok((await timers()).at(-1) <= 3);
     assert.match(await metrics(), /coppice_retries_total\{work="sandboxChore",cause="NoDiskSpace".*\} [1-9]/);
   });
 });

@@ -26,8 +26,10 @@ export class SandboxEntity {
   #current: CancellationScope | undefined;
   #ending: Promise<void> | undefined;
   #isSuspect = false;
+  #suspicions = 0;
   #choresWaitUntil = 0;
-  #choresFailSince: number | undefined;
+  /** A longer rest, which lasts only while the sandbox stays as it was when its chores began to fail. */
+  #backOff: { situation: string; since: number; until: number } | undefined;
   startProblem: Problem | undefined;
   /** Set only by `live`. A refused update wakes no condition, so refusing any sooner could wedge the workflow. */
   isWindingDown = false;
@@ -58,6 +60,7 @@ export class SandboxEntity {
 
   suspect(): void {
     this.#isSuspect = true;
+    this.#suspicions++;
   }
 
   /** `work` finds the sandbox running or paused: one that was lost is recovered first. */
@@ -156,12 +159,18 @@ export class SandboxEntity {
     return Math.max(status.startedAt, status.checkpoint?.takenAt ?? 0) + 1000 * spec.checkpointSeconds;
   }
 
+  get #situation(): string {
+    const { state, endAt, placement, checkpoint } = this.ledger.status;
+    return [state, endAt, placement?.epoch, checkpoint?.snapshotId, this.#suspicions].join();
+  }
+
   #nextChoreAt(): number {
     const { state, endAt } = this.ledger.status;
     if (this.#ending) return Infinity;
     if (state === 'paused' && !this.#isSuspect) return expiryOf(this.ledger.status) ?? Infinity;
     const isUrgent = this.#isSuspect || state === 'starting' || state === 'recovering';
-    return Math.max(this.#choresWaitUntil, isUrgent ? 0 : Math.min(endAt, this.#nextCheckpointAt()));
+    const restUntil = this.#backOff?.situation === this.#situation ? this.#backOff.until : 0;
+    return Math.max(this.#choresWaitUntil, restUntil, isUrgent ? 0 : Math.min(endAt, this.#nextCheckpointAt()));
   }
 
   async #doChores(): Promise<void> {
@@ -181,7 +190,7 @@ export class SandboxEntity {
         await this.operations.pause({ operationId: newOperationId(), diskOnly: spec.pausesDiskOnly });
       else if (Date.now() >= this.#nextCheckpointAt()) await this.operations.checkpoint(newOperationId());
     });
-    this.#choresFailSince = undefined;
+    this.#backOff = undefined;
   }
 
   /** Returns when the sandbox has ended, or this run has grown too long. */
@@ -204,10 +213,12 @@ export class SandboxEntity {
       events.retry('sandboxChore', problemOf(error).type);
     }
     const { endAt } = this.ledger.status;
-    const failingMs = Date.now() - (this.#choresFailSince ??= Date.now());
+    const [now, situation] = [Date.now(), this.#situation];
+    const since = this.#backOff?.situation === situation ? this.#backOff.since : now;
     // The sandbox's timeout is a chore too, and must not be late.
-    const restMs = Math.min(failingMs / 4, choreRetryMs.max, endAt > Date.now() ? endAt - Date.now() : Infinity);
-    this.#choresWaitUntil =
-      Date.now() + (restMs > choreRetryMs.min && patched('chores-back-off') ? restMs : choreRetryMs.min);
+    const restMs = Math.min((now - since) / 4, choreRetryMs.max, endAt > now ? endAt - now : Infinity);
+    this.#choresWaitUntil = now + choreRetryMs.min;
+    const isLong = restMs > choreRetryMs.min && patched('chores-back-off');
+    this.#backOff = { situation, since, until: isLong ? now + restMs : 0 };
   }
 }

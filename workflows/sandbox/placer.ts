@@ -38,7 +38,18 @@ export class Placer {
         try {
           return await this.#startPastFence(lease, wish);
         } catch (error) {
-          if (!hasType(error, 'HostFull', 'HostSilent', 'HostLost', 'VmLost', 'NoDiskSpace', 'Unavailable'))
+          if (
+            !hasType(
+              error,
+              'HostFull',
+              'HostSilent',
+              'HostLost',
+              'VmLost',
+              'NoDiskSpace',
+              'Unavailable',
+              'StoreRefused',
+            )
+          )
             throw error;
           refusals.push(`${lease.hostId}: ${problemOf(error).message}`);
         }
