@@ -48,12 +48,19 @@ async function usualFor(name, things, place) {
     await rpc('MakeDir', { path: usual.source });
     if (name.endsWith('MakeDir')) usual.path = usual.destination;
     if (/Move|MakeDir/.test(name)) await rpc('Remove', { path: usual.destination });
-    if (/Events|RemoveWatcher/.test(name))
-      usual.watcherId = (await rpc('CreateWatcher', { path: folder })).body.watcherId;
+    if (/Events|RemoveWatcher/.test(name)) usual.watcherId = await things.watcher(headers, folder);
   }
   if (!/Process\/(?!Start|List)/.test(name)) return usual;
   // Input of the wrong kind for a process is an internal error, as it is in E2B.
   return { ...usual, pid: await things.process(place.includes('pty') ? 'terminal' : 'pipe') };
+}
+
+/** A guest has room for only so many. */
+function removeWatcher(call, watcher, usual) {
+  const headers = Object.fromEntries(
+    ['e2b-sandbox-id', 'x-access-token'].map((name) => [name, usual[`headers.${name}`]]),
+  );
+  return call('POST', '/filesystem.Filesystem/RemoveWatcher', watcher, headers);
 }
 
 function routeOf(method, path, { query = {}, headers = [], body, isStream = false }) {
@@ -70,6 +77,7 @@ function routeOf(method, path, { query = {}, headers = [], body, isStream = fals
     schema: objectOf(parts, Object.keys(parts)),
     /** Or `/` would leave the next request no guest to speak of. */
     keepsToFolder: /(Move|Remove)$/.test(path),
+    sequel: path.endsWith('CreateWatcher') ? removeWatcher : undefined,
     usual: (things, place) => usualFor(name, things, place),
   };
 }

@@ -56,6 +56,17 @@ export class Things {
     return this.#keep(`${sandbox.sandboxId} ${input}`, start, isRunning);
   }
 
+  /** `headers` name the sandbox. */
+  watcher(headers, path) {
+    const service = '/filesystem.Filesystem';
+    return this.#keep(
+      'watcher',
+      async () => (await this.local.call('POST', `${service}/CreateWatcher`, { path }, headers)).watcherId,
+      async (watcherId) =>
+        (await this.local.request('POST', `${service}/GetWatcherEvents`, { watcherId }, headers)).status === 200,
+    );
+  }
+
   /** Of the sandbox. It is a template too, and far quicker to make than a build. */
   async snapshot() {
     const { sandboxID } = await this.sandbox();
