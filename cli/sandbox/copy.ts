@@ -35,10 +35,8 @@ export async function copyIn(guest: Guest, from: string, to: string, counted: Co
     return;
   }
   const archive = `/var/tmp/coppice-${randomId()}.tar`;
-  let problems = 0;
   const filter = (path: string, facts: unknown): boolean => {
     if (!isSpecial(facts as Stats)) return true;
-    problems++;
     console.error(`Left out: ${notAFile(JSON.stringify(join(from, path)), facts as Stats)}`);
     return false;
   };
@@ -46,7 +44,6 @@ export async function copyIn(guest: Guest, from: string, to: string, counted: Co
   await text(
     guest.run('mkdir -p -- "$2" && tar -xf "$1" -C "$2"; status=$?; rm -f "$1"; exit $status', archive, target),
   );
-  if (problems > 0) throw new Error(`${problems} of the folder's entries could not be copied`);
 }
 
 export async function copyOut(guest: Guest, from: string, to: string, counted: Counted): Promise<void> {

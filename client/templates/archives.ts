@@ -63,13 +63,11 @@ const maxSources = 256;
 /** The folder that a Dockerfile copies from, less what `<Dockerfile>.dockerignore` names, or else `.dockerignore`. */
 export class BuildContext {
   readonly #folder: string;
-  readonly #dockerfile: string;
   readonly #ignorer = dockerignore({ ignorecase: false });
   readonly #hasExceptions: boolean;
 
   constructor(folder: string, dockerfile = join(folder, 'Dockerfile')) {
     this.#folder = realpathSync(folder);
-    this.#dockerfile = join(realpathSync(dirname(dockerfile)), basename(dockerfile));
     const file = [`${dockerfile}.dockerignore`, join(folder, '.dockerignore')].find(existsSync);
     const patterns = file === undefined ? '' : readText(file);
     this.#ignorer.add(patterns);
@@ -93,11 +91,9 @@ export class BuildContext {
   /** The path and all under it. An ignored folder stays if an exception keeps something in it. */
   #walk(path: string): string[] {
     const facts = this.#factsOf(path);
+    // A working folder may have one by chance, such as git's socket.
+    if (isSpecial(facts)) return [];
     const isIgnored = path !== '.' && this.#ignorer.ignores(path);
-    if (isSpecial(facts)) {
-      if (isIgnored || join(this.#folder, path) === this.#dockerfile) return [];
-      throw new Error(`${notAFile(path, facts)}; take it out of the build context, or name it in .dockerignore`);
-    }
     const mayHold = facts.isDirectory() && (!isIgnored || this.#hasExceptions);
     const inside = mayHold ? this.#children(path).flatMap((child) => this.#walk(child)) : [];
     return isIgnored && inside.length === 0 ? [] : [path, ...inside];

@@ -40,7 +40,7 @@ const check = (path) =>
 test('a task is refused, with the name of the file that is not a regular one', async (t) => {
   const pipes = [
     ...['instruction.md', 'task.toml', 'tests/test.sh', 'tests/.harborignore', 'solution/extra'],
-    ...['Dockerfile', '.dockerignore', 'Dockerfile.dockerignore', 'copied'].map((name) => `environment/${name}`),
+    ...['Dockerfile', '.dockerignore', 'Dockerfile.dockerignore'].map((name) => `environment/${name}`),
   ];
   const copying = { 'environment/Dockerfile': 'FROM debian\nCOPY . /app\n' };
   const names = [...pipes.keys(), 'device', 'link', 'socket', 'sound'];
@@ -49,6 +49,8 @@ test('a task is refused, with the name of the file that is not a regular one', a
   for (const file of ['device/instruction.md', 'link/tests/test.sh']) rmSync(join(set, file));
   symlinkSync('/dev/null', join(set, 'device/instruction.md'));
   symlinkSync(makePipe(set, 'link/pipe'), join(set, 'link/tests/test.sh'));
+  // What is only in the build's context is left out.
+  makePipe(set, 'socket/environment/pipe');
   const server = createServer().listen(join(set, 'socket/environment/s'));
   t.after(() => server.close());
   await once(server, 'listening');
@@ -56,7 +58,7 @@ test('a task is refused, with the name of the file that is not a regular one', a
   const { status, stdout } = await check(set);
   const expected = [
     ...pipes.map((file) => `${file.split('/').at(-1)} is a pipe`),
-    ...['instruction.md is a device', 'tests/test.sh is a pipe', ' s is a socket', `accepted 1 of ${names.length}`],
+    ...['instruction.md is a device', 'tests/test.sh is a pipe', `accepted 2 of ${names.length}`],
   ];
   const lines = stdout.split('\n');
   assert.equal(status, 1);
@@ -82,16 +84,13 @@ test('an image is refused if it, or a part of its layout, is a pipe', async () =
   await assert.rejects(imageArchive(layout), /blobs\/layer is a pipe/);
 });
 
-test('a copy into a sandbox sends the rest of a folder, names its pipe, and fails', async (t) => {
+test('a copy into a sandbox sends the rest of a folder, and names its pipe', async (t) => {
   const folder = folderWith('copied', { kept: '' });
   makePipe(folder, 'pipe');
   const complain = t.mock.method(console, 'error', () => {});
   let archive;
   const guest = { run: async function* () {}, write: async (_path, content) => (archive = await buffer(content)) };
-  await assert.rejects(
-    copyIn(guest, folder, '/to', (content) => content),
-    /1 of the folder's entries/,
-  );
+  await copyIn(guest, folder, '/to', (content) => content);
   assert.match(complain.mock.calls[0].arguments[0], /copied\/pipe" is a pipe/);
   assert.equal(execFileSync('tar', ['-t'], { input: archive, encoding: 'utf8' }), './\n./kept\n');
 });
