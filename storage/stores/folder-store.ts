@@ -8,6 +8,9 @@ import { addon } from '../../native/addon.js';
 import { ifMissing, syncPath, temporarySuffix, writeDurably } from '../files.js';
 import type { Listed, ObjectStore, StoredObject } from './object-store.js';
 
+/** These need an operator. A full disk may get room by itself. */
+const refusalCodes = new Set(['EACCES', 'EPERM', 'EROFS']);
+
 const maxLockWaitMs = 30_000;
 const abandonedAfterMs = 3600_000;
 
@@ -19,7 +22,11 @@ export class FolderStore implements ObjectStore {
     try {
       return await work(join(this.root, key));
     } catch (error) {
-      throw new CoppiceError('Unavailable', `The object store failed: ${messageOf(error)}`);
+      const isRefusal = refusalCodes.has((error as NodeJS.ErrnoException).code ?? '');
+      throw new CoppiceError(
+        isRefusal ? 'StoreRefused' : 'Unavailable',
+        `The object store failed: ${messageOf(error)}`,
+      );
     }
   }
 

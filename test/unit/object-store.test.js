@@ -1,5 +1,6 @@
 /** One suite for every kind of object store. */
 import assert from 'node:assert/strict';
+import { execFileSync } from 'node:child_process';
 import { randomBytes } from 'node:crypto';
 import { rmSync } from 'node:fs';
 import { after, before, describe, test } from 'node:test';
@@ -94,7 +95,9 @@ for (const [kind, start] of Object.entries(kinds)) {
       await Promise.all(Array.from({ length: 12 }, () => records.update('n', (value = 0) => value + 1)));
       assert.equal(await records.get('n'), 12);
       await store.put('counters/n', Buffer.from('{"format":2,"value":1}'));
-      await assert.rejects(records.get('n'), /counters\/n is damaged, or is from a newer release/);
+      await assert.rejects(records.get('n'), /counters\/n is from a newer release/);
+      await store.put('counters/n', Buffer.from('{"format":1,"val'));
+      await assert.rejects(records.get('n'), /counters\/n is damaged/);
     });
 
     test('a checkpoint from a stale epoch, or an older one, is refused', async () => {
@@ -110,3 +113,12 @@ for (const [kind, start] of Object.entries(kinds)) {
     });
   });
 }
+
+test('a folder that has become read-only refuses, and is not taken for an outage', async (t) => {
+  const folder = scratchFolder();
+  execFileSync('mount', ['-t', 'tmpfs', 'store', folder]);
+  t.after(() => (execFileSync('umount', ['--lazy', folder]), rmSync(folder, { recursive: true })));
+  const store = await openStore(readConfig({ COPPICE_STORE: folder }));
+  execFileSync('mount', ['-o', 'remount,ro', folder]);
+  await assert.rejects(store.put('a', Buffer.from('x')), { type: 'StoreRefused', message: /read-only/ });
+});
