@@ -24,7 +24,10 @@ async function raw(path, headers, body) {
   const outgoing = send(local.url + path, { method: body ? 'POST' : 'GET', headers });
   if (body?.pipe) body.pipe(outgoing);
   else outgoing.end(body);
-  return (await once(outgoing, 'response'))[0];
+  const [response] = await once(outgoing, 'response');
+  // A reset is told to the request as well as to the response.
+  outgoing.on('error', () => {});
+  return response;
 }
 
 const envd = async ({ sandboxId }) => ({

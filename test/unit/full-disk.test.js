@@ -61,7 +61,7 @@ test('a write waits for room, shows meanwhile, and holds up no read and no lease
   assert.equal((await storage.call('usage')).vmsWaitingForDisk, 1);
   await disks.host.daemon.awaitOutput(/holding the writes of a VM/);
   assert.ok((await readFile(other.file)).equals(image));
-  await storage.call('renewLease', monotonicMs() + 1000);
+  await storage.call('renewLease', monotonicMs() + 24 * 3600_000);
   layers.makeRoom();
   await writing;
   assert.ok((await readFile(disk.file)).equals(patched(1000, data)));

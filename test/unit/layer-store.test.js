@@ -199,7 +199,7 @@ test('collection frees what nothing refers to, and spares an upload in progress 
   await catalog.fleet.reliances.put('h', await host.publisher.reliance());
 
   // The first marking lists templates last, so this claim comes after it has read the checkpoints.
-  t.mock.method(catalog.templates, 'all').mock.mockImplementationOnce(async () => {
+  t.mock.method(catalog.templates, 'snapshotIds').mock.mockImplementationOnce(async () => {
     await catalog.checkpoints.commit('open', 1, { snapshotId: claimedLate, hostId: 'h', takenAt: 1 });
     return [];
   });
