@@ -70,9 +70,9 @@ export function createApp(services: Services, log: FastifyBaseLogger): FastifyIn
   app.addHook('onRequest', (request, _reply, done) => {
     const given = request.headers['x-api-key'];
     const isKnown = typeof given === 'string' && apiKeys.filter((key) => sameSecret(key, given)).length > 0;
+    if (isKnown || request.routeOptions.config.isPublic) return done();
     const fault = given === undefined ? 'The X-API-Key header is missing' : 'Invalid API key';
-    const refusal = new CoppiceError('Unauthorized', `${fault}; \`coppice env\` prints the key`);
-    done(isKnown || request.routeOptions.config.isPublic ? undefined : refusal);
+    done(new CoppiceError('Unauthorized', `${fault}; \`coppice env\` prints the key`));
   });
 
   app.addHook('onResponse', ({ method, routeOptions: { url } }, { statusCode, elapsedTime }, done) => {

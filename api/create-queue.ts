@@ -1,3 +1,5 @@
+import { setImmediate as nextTurn } from 'node:timers/promises';
+import { Mutex } from 'async-mutex';
 import { deferred, type Deferred } from '../domain/async.js';
 import { CoppiceError, hasType, problemOf } from '../domain/errors.js';
 import type { Host } from '../domain/fleet.js';
@@ -19,6 +21,8 @@ const stuckAfterMs = 10_000;
 /** Leaves time for the start itself before E2B's clients give up. */
 const turnWaitMs = 45_000;
 const maxStartsRemembered = 1024;
+/** Node accepts one connection in each turn of its event loop, and an idle turn takes microseconds. */
+const givenWay = { turns: 16, ms: 3 };
 
 const waitingCreates = gauge('creates_waiting', 'Creates that wait for room or for their turn');
 
@@ -44,6 +48,8 @@ interface Lane {
   luckyScouts: number;
 }
 
+const tooManyWait = (): CoppiceError =>
+  new CoppiceError('Busy', `At most ${limits.queuedCreates} creates may wait at one API server`);
 const laneKeyOf = ({ platform, memoryMb }: Machine): string => JSON.stringify([platform, memoryMb]);
 const sum = (numbers: readonly number[]): number => numbers.reduce((total, each) => total + each, 0);
 
@@ -56,12 +62,25 @@ export class CreateQueue {
   #hosts: readonly Host[] = [];
   #waitingCount = 0;
   #isLooking = false;
+  readonly #arrivals = new Mutex();
+  #arrivalCount = 0;
 
   constructor(
     private readonly fleet: Pick<Fleet, 'recent'>,
     private readonly queueMs: number,
     private readonly timeScale: number,
   ) {}
+
+  /** Before any work on a create, so that a call which arrives behind a burst is read and served ahead of it. */
+  async giveWay(): Promise<void> {
+    if (this.#arrivalCount >= limits.queuedCreates) throw tooManyWait();
+    this.#arrivalCount++;
+    await this.#arrivals.runExclusive(async () => {
+      const until = performance.now() + givenWay.ms;
+      for (let turn = 0; turn < givenWay.turns && performance.now() < until; turn++) await nextTurn();
+    });
+    this.#arrivalCount--;
+  }
 
   isBusy(machine: Machine): boolean {
     return this.#lanes.has(laneKeyOf(machine));
@@ -74,8 +93,7 @@ export class CreateQueue {
     create: (waitedMs: number) => Promise<SandboxRecord>,
   ): Promise<SandboxRecord> {
     callerLeft.throwIfAborted();
-    if (this.#waitingCount >= limits.queuedCreates)
-      throw new CoppiceError('Busy', `At most ${limits.queuedCreates} creates may wait at one API server`);
+    if (this.#waitingCount >= limits.queuedCreates) throw tooManyWait();
     const key = laneKeyOf(machine);
     const lane = this.#lanes.get(key) ?? {
       machine,

@@ -4,7 +4,7 @@ import { settle, withLocal } from './harness.js';
 import { type Row, Samples, timed } from './rows.js';
 
 const [burstSize, queueSeconds] = [300, 10];
-/** Into the burst: while its first VMs start, and once the host is full. */
+/** Into the burst: while it arrives and its first VMs start, and once the host is full. */
 const killsAfterMs = [500, 5000];
 
 const settings = {

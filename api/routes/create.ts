@@ -71,6 +71,7 @@ export function createRoutes(app: FastifyInstance, services: Services): void {
   const { config, catalog, keys } = services;
 
   const create = (defaultTimeout: number) => async (request: FastifyRequest, reply: FastifyReply) => {
+    await services.creates.giveWay();
     const body = parse(createSchema, request.body);
     check(body);
     const { ingress, egress } = readNetwork(body.network, body.allow_internet_access);
