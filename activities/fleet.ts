@@ -1,5 +1,5 @@
 import { CoppiceError, hostIsAlive } from '../domain/errors.js';
-import { type HostVerdict, noVerdict, stateOfHost } from '../domain/fleet.js';
+import { type HostReport, type HostVerdict, noVerdict, stateOfHost } from '../domain/fleet.js';
 import { canRestore } from '../domain/machine.js';
 import type { HostLease } from '../domain/sandbox.js';
 import { hostWorkflowId } from '../domain/temporal-names.js';
@@ -21,6 +21,10 @@ export interface Removed {
   readonly sandboxes?: number;
   readonly snapshotsNotDurable?: number;
 }
+
+/** Hosts that fail together look ready for a while, and would each be taken for the other's heir. */
+const hasOutlived = (heir: HostReport, silent: HostReport): boolean =>
+  heir.reportedAt > silent.reportedAt + silent.leaseMs / 3;
 
 /** What decides that a host is lost. `usualLeaseMs` only sets a pace, and no promise rests on it. */
 export function fleetActivities(
@@ -63,7 +67,7 @@ export function fleetActivities(
         (host) =>
           host.hostId !== hostId &&
           stateOfHost(host, Date.now()) === 'ready' &&
-          (!report || canRestore(host.platform, report.platform)),
+          (!report || (canRestore(host.platform, report.platform) && hasOutlived(host, report))),
       );
       return { ...seen, hasHeir, isRevoked: revokedGeneration >= (generation ?? Infinity) };
     },

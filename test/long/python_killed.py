@@ -41,3 +41,5 @@ async def kill_async() -> None:
 
 kill_sync()
 asyncio.run(kill_async())
+# In 2.45 a native thread of the SDK's HTTP client can abort the interpreter while it shuts down.
+os._exit(0)

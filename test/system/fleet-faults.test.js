@@ -72,6 +72,16 @@ describe('a fleet', { skip: !findSeaweed() && withoutSeaweed }, () => {
     await assert.rejects(fleet.addHost('last'), /revoked/, 'what it still ran must end');
   });
 
+  test('takes over neither of two hosts that go silent together', async () => {
+    const leaseMs = 6000;
+    const pair = await Promise.all(['left', 'right'].map((hostId) => fleet.addHost(hostId, { leaseMs })));
+    await Promise.all(pair.map((host) => host.lease.report()));
+    await Promise.all(pair.map((host) => host.stop()));
+    await sleep(2 * leaseMs);
+    const states = (await fleet.call('GET', '/coppice/v1/hosts')).map(({ state }) => state);
+    assert.deepEqual(states, ['silent', 'silent']);
+  });
+
   for (const [change, [firstMs, thenMs]] of Object.entries({ raised: [2000, 8000], lowered: [8000, 2000] })) {
     test(`takes a host over only after its VMs have stopped, when its lease was ${change}`, async () => {
       await fleet.addHost('heir');
