@@ -4,7 +4,7 @@ import { gzipSync } from 'node:zlib';
 import { historyToJSON } from '@temporalio/common/lib/proto-utils';
 import { sha256 } from '../../dist/domain/keys.js';
 
-const maxEvents = 3000;
+const [maxEvents, maxBytes] = [3000, 2 << 20];
 
 const featureOf = (event) =>
   event.workflowExecutionUpdateAcceptedEventAttributes?.acceptedRequest.input.name ??
@@ -19,7 +19,9 @@ export async function recordHistories(cluster) {
   mkdirSync(folder, { recursive: true });
   await cluster.withTemporal(async (temporal) => {
     for await (const { workflowId, runId, type } of temporal.workflow.list()) {
-      const history = await temporal.workflow.getHandle(workflowId, runId).fetchHistory();
+      const handle = temporal.workflow.getHandle(workflowId, runId);
+      if ((await handle.describe()).historySize > maxBytes) continue;
+      const history = await handle.fetchHistory();
       const features = [...new Set(history.events.map(featureOf))].sort();
       const path = join(folder, `${type}-${sha256(features.join()).slice(0, 8)}.json.gz`);
       if (existsSync(path) || history.events.length > maxEvents) continue;
