@@ -27,10 +27,17 @@ test('the oracle scores 1 on each example, through a command that is interrupted
       [...coppiceCommand, 'rollout', examples, '--policy', 'oracle', '--group', '2', '--out', out],
       local.variables,
     );
-  const early = start();
-  await until('it prepares the tasks', () => existsSync(out));
-  await sleep(500);
-  await early.kill('SIGINT');
+  // With the API stopped, the command cannot get as far as a rollout.
+  const api = local.pidOf('api');
+  process.kill(api, 'SIGSTOP');
+  try {
+    const early = start();
+    await until('it prepares the tasks', () => existsSync(out));
+    await sleep(500);
+    await early.kill('SIGINT');
+  } finally {
+    process.kill(api, 'SIGCONT');
+  }
   assert.equal(existsSync(out), false);
 
   const first = start();

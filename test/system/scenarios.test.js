@@ -76,11 +76,16 @@ test('draining moves a sandbox to the other host through the store, with its pro
   assert.deepEqual([await addToCounter(sandbox, pid, 0), await sandbox.files.exists('unsynced')], [5, false]);
 });
 
-test('a VM whose host worker is killed runs on, and is then forked, paused and resumed', async () => {
+test('a VM whose host worker is killed runs on, and is then forked, paused and resumed', async (t) => {
   const sandbox = await cluster.create();
   const pid = await startCounter(sandbox);
   await addToCounter(sandbox, pid, 5);
   const { hostId } = await cluster.record(sandbox);
+  // In an emulated host a worker can take longer than a lease to start. With no heir, nothing is taken over meanwhile.
+  const otherDrain = `/coppice/v1/hosts/${hostId === 'local-1' ? 'local-2' : 'local-1'}/drain`;
+  t.after(() => cluster.call('DELETE', otherDrain));
+  await cluster.call('POST', otherDrain);
+  await until('the other host is drained', async () => (await cluster.call('GET', otherDrain)).state === 'done');
   // Before each capture, because a capture gives the sandbox a VMM that the living worker started.
   const killWorker = async () => {
     await killHostWorker(cluster, hostId);
