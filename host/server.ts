@@ -21,6 +21,23 @@ export interface ServerParts {
   readonly queries: Readonly<Record<string, (id: string, query: URLSearchParams) => Promise<unknown>>>;
 }
 
+/**
+ * An offer that the API gave up on can still arrive, after a partition, with its head alone. An upload empties its file
+ * first, so it must wait for the body to begin.
+ */
+async function isAbandonedUpload(request: IncomingMessage): Promise<boolean> {
+  if (request.method !== 'POST' || urlOf(request).pathname !== '/files') return false;
+  if (request.headers['content-length'] === '0') return false;
+  await new Promise<void>((resolve) => {
+    const settle = (): void => {
+      request.off('readable', settle).off('close', settle);
+      resolve();
+    };
+    request.on('readable', settle).on('close', settle);
+  });
+  return request.destroyed && !request.complete;
+}
+
 /** The host's one port. Only a holder of the cluster's secret can connect. */
 export function createHostServer({ hostId, sandboxes, keys, hasLease, queries }: ServerParts): Server {
   async function route(request: IncomingMessage, response: ServerResponse, isUpgrade: boolean): Promise<void> {
@@ -54,6 +71,7 @@ export function createHostServer({ hostId, sandboxes, keys, hasLease, queries }:
       // The API sends no body until now, so after a refusal it can still ask another host.
       if (request.headers.expect) response.writeContinue();
       sandbox.track(response);
+      if (port === envdPort && (await isAbandonedUpload(request))) return;
       if (port === envdPort) await serveEnvd(sandbox, request, response);
       else await proxyToPort(sandbox, port, request, response, isUpgrade);
     }

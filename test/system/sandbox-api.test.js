@@ -116,6 +116,19 @@ test('an idle stream gets keepalives, and one whose sandbox is killed is cut', a
   assert.deepEqual([await ending, heard.includes('"end"')], ['ECONNRESET', false]);
 });
 
+test('an upload that is given up before its first byte leaves the file alone, and an empty one empties it', async () => {
+  await sandbox.files.write('kept', 'whole');
+  const headers = { ...(await envd(sandbox)), 'content-type': 'application/octet-stream' };
+  const url = `${local.url}/files?path=kept`;
+  const abandoned = send(url, { method: 'POST', headers: { ...headers, 'content-length': 3 } }).on('error', () => {});
+  abandoned.flushHeaders();
+  await sleep(1000);
+  abandoned.destroy();
+  assert.equal(await sandbox.files.read('kept'), 'whole');
+  const empty = await raw('/files?path=kept', { ...headers, 'transfer-encoding': 'chunked' }, Buffer.alloc(0));
+  assert.deepEqual([empty.resume().statusCode, await sandbox.files.read('kept')], [200, '']);
+});
+
 test('a terminal takes input and a new size', async () => {
   let screen = '';
   const terminal = await sandbox.pty.create({ cols: 80, rows: 24, onData: (data) => (screen += Buffer.from(data)) });
