@@ -1,12 +1,21 @@
 import { Context } from '@temporalio/activity';
-import type { BaseRecipe, BuildRecord, BuildRef, Finish, LogEntry, Stage, StageCall, Step } from '../domain/build.js';
+import type {
+  BaseRecipe,
+  BuildRecord,
+  BuildRef,
+  Finish,
+  LogEntry,
+  Stage,
+  StageCall,
+  Step,
+} from '../domain/templates/build.js';
 import { CoppiceError } from '../domain/errors.js';
-import { stateOfHost } from '../domain/fleet.js';
+import { stateOfHost } from '../domain/fleet/fleet.js';
 import type { Keys } from '../domain/keys.js';
-import { canRestore, describePlatform, type Platform } from '../domain/machine.js';
-import { bestBuildHost, RecentPicks } from '../domain/placement.js';
-import { openCause } from '../domain/sealed-cause.js';
-import { baseTemplateName } from '../domain/template.js';
+import { canRestore, describePlatform, type Platform } from '../domain/fleet/machine.js';
+import { bestBuildHost, RecentPicks } from '../domain/fleet/placement.js';
+import { openCause } from '../domain/templates/sealed-cause.js';
+import { baseTemplateName } from '../domain/templates/template.js';
 import type { Builder } from '../host/templates/builder.js';
 import type { Catalog } from '../storage/catalog/catalog.js';
 import { readRoot } from '../storage/remote/manifest.js';

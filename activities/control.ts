@@ -1,11 +1,11 @@
 import { Context } from '@temporalio/activity';
 import { mapLimited } from '../domain/async.js';
-import { type Config, leaseMsOf } from '../domain/config.js';
+import { type Config, leaseMsOf } from '../domain/process/config.js';
 import { CoppiceError, messageOf } from '../domain/errors.js';
-import type { SnapshotRef } from '../domain/machine.js';
-import { type PlacementQuery, rankHosts, RecentPicks } from '../domain/placement.js';
-import { hasEnded, type HostLease, type SandboxRecord } from '../domain/sandbox.js';
-import type { Build, TemplateTarget } from '../domain/template.js';
+import type { SnapshotRef } from '../domain/fleet/machine.js';
+import { type PlacementQuery, rankHosts, RecentPicks } from '../domain/fleet/placement.js';
+import { hasEnded, type HostLease, type SandboxRecord } from '../domain/sandbox/sandbox.js';
+import type { Build, TemplateTarget } from '../domain/templates/template.js';
 import type { Catalog } from '../storage/catalog/catalog.js';
 import { collectGarbage } from '../storage/remote/collector.js';
 import { readRoot } from '../storage/remote/manifest.js';

@@ -2,8 +2,8 @@ import { ApplicationFailure, Context } from '@temporalio/activity';
 import { LRUCache } from 'lru-cache';
 import { backoffMs } from '../domain/async.js';
 import { errorTable, hasType, problemOf } from '../domain/errors.js';
-import { retries } from '../domain/metrics.js';
-import { EpochIsOver } from '../domain/sandbox-faults.js';
+import { retries } from '../domain/process/metrics.js';
+import { EpochIsOver } from '../domain/sandbox/faults.js';
 
 /** Temporal Cloud bills each beat, and two may be late before anyone takes the worker for dead. */
 const beatsPerTimeout = 3;

@@ -1,8 +1,8 @@
 import { CoppiceError, hostIsAlive } from '../domain/errors.js';
-import { type HostReport, type HostVerdict, noVerdict, stateOfHost } from '../domain/fleet.js';
-import { canRestore } from '../domain/machine.js';
-import type { HostLease } from '../domain/sandbox.js';
-import { hostWorkflowId } from '../domain/temporal-names.js';
+import { type HostReport, type HostStanding, goodStanding, stateOfHost } from '../domain/fleet/fleet.js';
+import { canRestore } from '../domain/fleet/machine.js';
+import type { HostLease } from '../domain/sandbox/sandbox.js';
+import { hostWorkflowId } from '../domain/temporal/names.js';
 import type { Fleet } from '../storage/catalog/fleet.js';
 import { asUnreadable } from '../storage/stores/records.js';
 
@@ -46,10 +46,10 @@ export function fleetActivities(
     return !areWatched.includes(true);
   }
 
-  async function verdictOrNone(hostId: string): Promise<HostVerdict> {
+  async function verdictOrNone(hostId: string): Promise<HostStanding> {
     return fleet.verdict(hostId).catch((error: unknown) => {
       if (asUnreadable(error).isNewer) throw error;
-      return noVerdict;
+      return goodStanding;
     });
   }
 
@@ -73,7 +73,7 @@ export function fleetActivities(
     },
 
     /** Effect: the verdict is in the store. */
-    recordVerdict: (hostId: string, change: Partial<HostVerdict>) => fleet.decide(hostId, change),
+    recordVerdict: (hostId: string, change: Partial<HostStanding>) => fleet.decide(hostId, change),
 
     /** Changes nothing. Fails if the host still reports. */
     async describeDeadHost(hostId: string) {

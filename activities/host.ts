@@ -1,11 +1,11 @@
 import { SharedWork } from '../domain/async.js';
-import type { AwaitCall, BootCall, CaptureCall, NetworkCall, Placed, StartCall } from '../domain/host-calls.js';
+import type { AwaitCall, BootCall, CaptureCall, NetworkCall, Placed, StartCall } from '../domain/sandbox/host-calls.js';
 import type { Keys } from '../domain/keys.js';
-import type { Machine, SnapshotRef } from '../domain/machine.js';
-import type { PauseRequest } from '../domain/sandbox.js';
-import type { Captures } from '../host/captures.js';
-import type { Durability } from '../host/durability.js';
-import type { Sandboxes } from '../host/sandboxes.js';
+import type { Machine, SnapshotRef } from '../domain/fleet/machine.js';
+import type { PauseRequest } from '../domain/sandbox/sandbox.js';
+import type { Captures } from '../host/snapshots/captures.js';
+import type { Uploader } from '../host/snapshots/uploader.js';
+import type { Sandboxes } from '../host/sandboxes/sandboxes.js';
 import { namedPin } from '../storage/daemon/protocol.js';
 import { asActivities } from './failures.js';
 
@@ -17,7 +17,7 @@ interface Booted {
 export interface HostActivityParts {
   readonly sandboxes: Sandboxes;
   readonly captures: Captures;
-  readonly durability: Durability;
+  readonly durability: Uploader;
   readonly keys: Keys;
   readonly bootBase: (call: BootCall) => Promise<Booted>;
   readonly saveWaitMs: number;

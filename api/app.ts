@@ -1,11 +1,11 @@
 import { createServer, type IncomingMessage, type RequestListener, type Server, type ServerResponse } from 'node:http';
 import { fastify, type FastifyBaseLogger, type FastifyInstance, type FastifyReply } from 'fastify';
-import { required } from '../domain/config.js';
+import { required } from '../domain/process/config.js';
 import { CoppiceError, errorTable, messageOf, type Problem, problemOf, unsupported } from '../domain/errors.js';
-import { responseForUpgrade, sendJson, serverOptions } from '../domain/http.js';
+import { responseForUpgrade, sendJson, serverOptions } from '../domain/http/http.js';
 import { sameSecret } from '../domain/keys.js';
 import { limits } from '../domain/limits.js';
-import { apiSeconds } from '../domain/metrics.js';
+import { apiSeconds } from '../domain/process/metrics.js';
 import { readBodiesAsJson } from './json-body.js';
 import { destinationOf } from './proxy.js';
 import { consoleRoutes } from './routes/console.js';

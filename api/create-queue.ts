@@ -2,12 +2,12 @@ import { setImmediate as nextTurn } from 'node:timers/promises';
 import { Mutex } from 'async-mutex';
 import { deferred, type Deferred } from '../domain/async.js';
 import { CoppiceError, hasType, problemOf } from '../domain/errors.js';
-import type { Host } from '../domain/fleet.js';
+import type { Host } from '../domain/fleet/fleet.js';
 import { limits } from '../domain/limits.js';
-import type { Machine } from '../domain/machine.js';
-import { gauge } from '../domain/metrics.js';
-import { mayTake } from '../domain/placement.js';
-import type { SandboxRecord } from '../domain/sandbox.js';
+import type { Machine } from '../domain/fleet/machine.js';
+import { gauge } from '../domain/process/metrics.js';
+import { mayTake } from '../domain/fleet/placement.js';
+import type { SandboxRecord } from '../domain/sandbox/sandbox.js';
 import type { Fleet } from '../storage/catalog/fleet.js';
 
 const lookEveryMs = 100;

@@ -5,7 +5,7 @@ import { json } from 'node:stream/consumers';
 import { LRUCache } from 'lru-cache';
 import { ignore } from '../domain/async.js';
 import { CoppiceError, messageOf, type Problem } from '../domain/errors.js';
-import { apiSide } from '../domain/host-link.js';
+import { apiSide } from '../domain/http/host-link.js';
 import type { Keys } from '../domain/keys.js';
 import type { Fleet } from '../storage/catalog/fleet.js';
 

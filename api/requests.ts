@@ -4,8 +4,8 @@ import { checked as parse } from '../domain/checked.js';
 import { CoppiceError, sandboxNotFound } from '../domain/errors.js';
 import { jsonBytes } from '../domain/json.js';
 import { limits } from '../domain/limits.js';
-import { type Durability, durabilitySchema, idSchema } from '../domain/machine.js';
-import { hasEnded, type Idempotency, type SandboxRecord } from '../domain/sandbox.js';
+import { type Durability, durabilitySchema, idSchema } from '../domain/fleet/machine.js';
+import { hasEnded, type Idempotency, type SandboxRecord } from '../domain/sandbox/sandbox.js';
 import type { Services } from './services.js';
 
 export { parse };

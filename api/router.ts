@@ -1,8 +1,8 @@
 import { LRUCache } from 'lru-cache';
 import { ignore, SharedWork } from '../domain/async.js';
-import { stateOfHost } from '../domain/fleet.js';
+import { stateOfHost } from '../domain/fleet/fleet.js';
 import type { Keys } from '../domain/keys.js';
-import type { SandboxRecord, SandboxSpec } from '../domain/sandbox.js';
+import type { SandboxRecord, SandboxSpec } from '../domain/sandbox/sandbox.js';
 import type { Fleet } from '../storage/catalog/fleet.js';
 import type { HostClient } from './host-client.js';
 import type { SandboxIndex } from './sandbox-index.js';

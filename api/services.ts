@@ -1,5 +1,5 @@
 import type { Client } from '@temporalio/client';
-import { type Config, required } from '../domain/config.js';
+import { type Config, required } from '../domain/process/config.js';
 import { Keys } from '../domain/keys.js';
 import type { Catalog } from '../storage/catalog/catalog.js';
 import { CreateQueue } from './create-queue.js';

@@ -1,11 +1,11 @@
 import { timingSafeEqual } from 'node:crypto';
 import { setImmediate as nextTurn } from 'node:timers/promises';
 import { Mutex } from 'async-mutex';
-import { fileSignature } from '../domain/envd.js';
+import { fileSignature } from '../domain/http/envd.js';
 import { CoppiceError } from '../domain/errors.js';
 import type { Keys } from '../domain/keys.js';
 import { limits } from '../domain/limits.js';
-import { hasEnded, type SandboxRecord } from '../domain/sandbox.js';
+import { hasEnded, type SandboxRecord } from '../domain/sandbox/sandbox.js';
 import type { SandboxIndex } from './sandbox-index.js';
 
 const signaturePattern = /^v1_[A-Za-z0-9+/]{43}$/;

@@ -1,8 +1,8 @@
 import type { FastifyReply } from 'fastify';
 import { ignore } from '../domain/async.js';
 import { CoppiceError, hasType } from '../domain/errors.js';
-import { retries } from '../domain/metrics.js';
-import type { SandboxInput, SandboxRecord } from '../domain/sandbox.js';
+import { retries } from '../domain/process/metrics.js';
+import type { SandboxInput, SandboxRecord } from '../domain/sandbox/sandbox.js';
 import type { Services } from './services.js';
 import { writeWaitMs } from './temporal/sandbox-workflows.js';
 

@@ -1,11 +1,11 @@
 /** Records as clients expect them. */
-import { envdVersion } from '../domain/envd.js';
+import { envdVersion } from '../domain/http/envd.js';
 import { errorTable, type Problem } from '../domain/errors.js';
 import { limits } from '../domain/limits.js';
-import { expiryOf, hasEnded, type SandboxRecord } from '../domain/sandbox.js';
-import { sandboxWorkflowId } from '../domain/temporal-names.js';
+import { expiryOf, hasEnded, type SandboxRecord } from '../domain/sandbox/sandbox.js';
+import { sandboxWorkflowId } from '../domain/temporal/names.js';
 import { abridged } from '../domain/text.js';
-import type { NodeView } from '../domain/views.js';
+import type { NodeView } from '../domain/http/views.js';
 import type { Services } from './services.js';
 
 export const isoTime = (ms: number): string => new Date(ms).toISOString();

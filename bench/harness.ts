@@ -7,7 +7,7 @@ import { setTimeout as sleep } from 'node:timers/promises';
 import { fileURLToPath } from 'node:url';
 import type { Client } from '@temporalio/client';
 import type { Sandbox } from 'e2b';
-import { megabytesIn } from '../dist/host/admission.js';
+import { megabytesIn } from '../dist/host/sandboxes/admission.js';
 import type { Catalog } from '../dist/storage/catalog/catalog.js';
 import { StorageClient } from '../dist/storage/daemon/client.js';
 import { Fleet } from '../test/support/fleet.js';

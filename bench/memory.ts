@@ -1,6 +1,6 @@
 import { setTimeout as sleep } from 'node:timers/promises';
 import type { Sandbox } from 'e2b';
-import { megabytesIn } from '../dist/host/admission.js';
+import { megabytesIn } from '../dist/host/sandboxes/admission.js';
 import { Floor } from './floor.js';
 import { dirty, type LocalCluster, privateMbOf, run, settle, templateWithNoise, withLocal } from './harness.js';
 import type { Row } from './rows.js';

@@ -3,7 +3,7 @@ import { writeFileSync } from 'node:fs';
 import { cpus, totalmem } from 'node:os';
 import { parseArgs } from 'node:util';
 import { describeChoice } from '../dist/cli/serve.js';
-import { readConfig } from '../dist/domain/config.js';
+import { readConfig } from '../dist/domain/process/config.js';
 import { chooseDriver } from '../dist/host/vmm/choose.js';
 import { becomeRoot, runIsolated } from '../test/support/isolate.js';
 import { installTools } from '../test/support/tools.js';

@@ -45,6 +45,19 @@ export function install() {
   refresh('Installing npm packages', 'node_modules/.coppice-stamp', ['package-lock.json'], [['npm', 'ci', ...flags]]);
 }
 
+/**
+ * The compiler leaves the output of a source that has moved, which could still be imported, or packed.
+ * @param {Set<string>} sources
+ */
+function removeOrphans(sources) {
+  const dist = join(root, 'dist');
+  if (!existsSync(dist)) return;
+  for (const name of readdirSync(dist, { recursive: true, encoding: 'utf8' })) {
+    const [, stem] = /^(.+\/.+?)\.(js|js\.map|d\.ts)$/.exec(name) ?? [];
+    if (stem !== undefined && !sources.has(`${stem}.ts`)) rmSync(join(dist, name), { force: true });
+  }
+}
+
 export function compile() {
   /** @type {{ include: string[] }} */
   const { include } = JSON.parse(readFileSync(join(root, 'tsconfig.json'), 'utf8'));
@@ -54,6 +67,7 @@ export function compile() {
     )
     .filter((path) => path.endsWith('.ts'))
     .sort();
+  removeOrphans(new Set(sources));
   const tsc = 'node_modules/typescript/bin/tsc';
   refresh(
     'Compiling TypeScript',

@@ -3,7 +3,7 @@ import { homedir } from 'node:os';
 import { dirname, join, resolve } from 'node:path';
 import { parse, TomlError } from 'smol-toml';
 import { readNamedText } from '../client/text-files.js';
-import { configKeys, kindOf, variableFor } from '../domain/config.js';
+import { configKeys, kindOf, variableFor } from '../domain/process/config.js';
 import { messageOf } from '../domain/errors.js';
 import { didYouMean } from './suggest.js';
 

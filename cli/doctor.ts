@@ -1,7 +1,7 @@
 import { existsSync, readFileSync, statfsSync } from 'node:fs';
 import { release } from 'node:os';
 import { dirname, join } from 'node:path';
-import type { Config } from '../domain/config.js';
+import type { Config } from '../domain/process/config.js';
 import { messageOf } from '../domain/errors.js';
 import { chooseDriver, findFirecracker, findOnPath, kvmObstacle } from '../host/vmm/choose.js';
 import { guestFiles } from '../infra/setup/guest-files.js';

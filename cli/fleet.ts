@@ -1,8 +1,8 @@
 import type { Command } from 'commander';
 import type { DrainProgress } from '../activities/control.js';
 import type { Removed } from '../activities/fleet.js';
-import { describePlatform } from '../domain/machine.js';
-import type { HostView, UnreadableHostView } from '../domain/views.js';
+import { describePlatform } from '../domain/fleet/machine.js';
+import type { HostView, UnreadableHostView } from '../domain/http/views.js';
 import type { Collected } from '../storage/remote/collector.js';
 import { examples, print, printTable, withProgress } from './output.js';
 import { apiOf, withServerFlags } from './settings.js';

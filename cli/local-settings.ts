@@ -2,7 +2,7 @@ import { randomBytes } from 'node:crypto';
 import { existsSync, linkSync, mkdirSync, readFileSync, rmSync, writeFileSync } from 'node:fs';
 import { join } from 'node:path';
 import { z } from 'zod';
-import type { Config } from '../domain/config.js';
+import type { Config } from '../domain/process/config.js';
 import { errnoOf, messageOf } from '../domain/errors.js';
 
 const secretsSchema = z.object({ format: z.literal(1), apiKey: z.string(), secret: z.string() });

@@ -2,7 +2,7 @@
 import { fstatSync } from 'node:fs';
 import { hostname } from 'node:os';
 import { join } from 'node:path';
-import { type Config, required } from '../domain/config.js';
+import { type Config, required } from '../domain/process/config.js';
 import { type Choice, chooseDriver } from '../host/vmm/choose.js';
 import { findTemporal } from '../infra/setup/programs.js';
 import { setUp } from '../infra/setup/setup.js';

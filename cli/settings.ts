@@ -1,6 +1,6 @@
 import { type Command, Option } from 'commander';
 import { Connection } from '../client/connection.js';
-import { type Config, configKeys, readConfig, variableFor } from '../domain/config.js';
+import { type Config, configKeys, readConfig, variableFor } from '../domain/process/config.js';
 import { fileKeyFor, readConfigFile } from './config-file.js';
 import { apiUrlOf, rememberedPort, withLocalSecrets } from './local-settings.js';
 import { didYouMean } from './suggest.js';

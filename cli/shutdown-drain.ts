@@ -2,9 +2,9 @@
 import { existsSync, rmSync, writeFileSync } from 'node:fs';
 import { join } from 'node:path';
 import { within } from '../domain/async.js';
-import { type Config, required } from '../domain/config.js';
+import { type Config, required } from '../domain/process/config.js';
 import { messageOf } from '../domain/errors.js';
-import { controlQueue } from '../domain/temporal-names.js';
+import { controlQueue } from '../domain/temporal/names.js';
 import { Catalog } from '../storage/catalog/catalog.js';
 import { openStore } from '../storage/stores/open-store.js';
 import { createTemporalClient } from '../workers/temporal-client.js';

@@ -14,7 +14,7 @@ import {
 import { join } from 'node:path';
 import { setTimeout as sleep } from 'node:timers/promises';
 import { backoffMs, ignore } from '../domain/async.js';
-import { withoutSecrets } from '../domain/secrets.js';
+import { withoutSecrets } from '../domain/process/secrets.js';
 
 const pollMs = 100;
 const maxLogBytes = 64 << 20;

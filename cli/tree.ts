@@ -1,5 +1,5 @@
 import type { Command } from 'commander';
-import type { TreeNode, TreeView } from '../domain/views.js';
+import type { TreeNode, TreeView } from '../domain/http/views.js';
 import { print, printTable } from './output.js';
 import { apiOf, withServerFlags } from './settings.js';
 

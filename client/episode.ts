@@ -1,5 +1,5 @@
 import { randomUUID } from 'node:crypto';
-import type { Durability } from '../domain/machine.js';
+import type { Durability } from '../domain/fleet/machine.js';
 import type { Trajectory } from '../domain/rl/atif.js';
 import type { Decision, EpisodeView, Grade, StepResult } from '../domain/rl/episode.js';
 import { ApiError, type Connection } from './connection.js';

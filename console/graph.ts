@@ -1,4 +1,4 @@
-import type { TreeNode } from '../domain/views.js';
+import type { TreeNode } from '../domain/http/views.js';
 import { rounded, svg } from './dom.js';
 
 const box = { width: 196, height: 38 };

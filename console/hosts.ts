@@ -1,4 +1,4 @@
-import type { HostView } from '../domain/views.js';
+import type { HostView } from '../domain/http/views.js';
 import { gauge, h, type Page, showIfChanged, table } from './dom.js';
 import { get } from './server.js';
 

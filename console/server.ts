@@ -1,4 +1,4 @@
-import type { InfoView } from '../domain/views.js';
+import type { InfoView } from '../domain/http/views.js';
 import { h } from './dom.js';
 
 const keyName = 'coppice-key';

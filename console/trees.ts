@@ -1,4 +1,4 @@
-import type { NodeView, TreeNode, TreeView } from '../domain/views.js';
+import type { NodeView, TreeNode, TreeView } from '../domain/http/views.js';
 import { button, type Child, facts, h, link, type Page, rounded, showIfChanged, table } from './dom.js';
 import { Graph } from './graph.js';
 import { call, get, list, workflowLink } from './server.js';

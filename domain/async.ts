@@ -67,7 +67,7 @@ export class SharedWork<Value> {
 }
 
 /** Callers with the same key take turns. */
-export class Turns {
+export class KeyedMutex {
   readonly #last = new Map<string, Promise<unknown>>();
 
   isBusy(key: string): boolean {

@@ -1,6 +1,6 @@
 import { createCipheriv, createDecipheriv, createHash, createHmac, randomBytes, timingSafeEqual } from 'node:crypto';
 import { CoppiceError } from './errors.js';
-import type { Sealed } from './template.js';
+import type { Sealed } from './templates/template.js';
 
 const sealFormat = 'v1';
 const nonceBytes = 12;

@@ -1,4 +1,4 @@
-import { searchAttributes } from '../domain/temporal-names.js';
+import { searchAttributes } from '../domain/temporal/names.js';
 
 /** Together these take an update that runs one activity from about 100 ms to about 30. */
 export const temporalSettings = {

@@ -1,6 +1,6 @@
 /** The files in which a host describes its snapshots and layers. docs/formats.md specifies them. */
 import { z } from 'zod';
-import { idSchema, type Machine, machineSchema } from '../domain/machine.js';
+import { idSchema, type Machine, machineSchema } from '../domain/fleet/machine.js';
 import { unwrap, wrap } from './envelope.js';
 import { extentBytes, mapFromBytes, type PageMap, pagesPerMb } from './page-map.js';
 

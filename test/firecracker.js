@@ -1,6 +1,6 @@
 /** `npm run test:firecracker`: the driver suite and the main scenarios on the real Firecracker binary. */
 import { execFileSync } from 'node:child_process';
-import { readConfig } from '../dist/domain/config.js';
+import { readConfig } from '../dist/domain/process/config.js';
 import { findFirecracker, kvmObstacle } from '../dist/host/vmm/choose.js';
 import { findTemporal } from '../dist/infra/setup/programs.js';
 import { setUp } from '../dist/infra/setup/setup.js';

@@ -8,8 +8,8 @@ import { dataConverter } from './data-converter.js';
 const inWorkflows = (name: string): string => fileURLToPath(new URL(`../workflows/${name}`, import.meta.url));
 const { code } = await bundleWorkflowCode({
   workflowsPath: inWorkflows('index.js'),
-  preloadModules: [inWorkflows('short-stacks.js')],
-  workflowInterceptorModules: [inWorkflows('well-formed-commands.js')],
+  preloadModules: [inWorkflows('shared/short-stacks.js')],
+  workflowInterceptorModules: [inWorkflows('shared/well-formed-commands.js')],
   ...dataConverter,
   logger: new DefaultLogger('ERROR'),
 });

@@ -1,9 +1,9 @@
 import { Counter, Gauge } from 'prom-client';
 import { ignore, SharedWork, within } from '../domain/async.js';
-import { readyWhen } from '../domain/readiness.js';
-import type { Admission } from '../host/admission.js';
-import type { Lease } from '../host/lease.js';
-import type { Sandboxes } from '../host/sandboxes.js';
+import { readyWhen } from '../domain/process/readiness.js';
+import type { Admission } from '../host/sandboxes/admission.js';
+import type { Lease } from '../host/cluster/lease.js';
+import type { Sandboxes } from '../host/sandboxes/sandboxes.js';
 import type { StorageClient } from '../storage/daemon/client.js';
 import type { DaemonStatus, DaemonUsage } from '../storage/daemon/protocol.js';
 

@@ -1,6 +1,6 @@
 import { type Client, WorkflowNotFoundError } from '@temporalio/client';
-import { controlQueue, hostWorkflowId } from '../domain/temporal-names.js';
-import type { HostWatch } from '../host/lease.js';
+import { controlQueue, hostWorkflowId } from '../domain/temporal/names.js';
+import type { HostWatch } from '../host/cluster/lease.js';
 import type { watchHost } from '../workflows/index.js';
 
 /** A renewal through Temporal is only a read, so it needs no control worker and adds nothing to any history. */

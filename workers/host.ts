@@ -6,32 +6,32 @@ import { createHostActivities } from '../activities/host.js';
 import { createRlHostActivities } from '../activities/rl/host.js';
 import { SandboxWorkflows } from '../api/temporal/sandbox-workflows.js';
 import { within } from '../domain/async.js';
-import { type Config, leaseMsOf, required } from '../domain/config.js';
+import { type Config, leaseMsOf, required } from '../domain/process/config.js';
 import { messageOf } from '../domain/errors.js';
 import { Keys } from '../domain/keys.js';
-import type { Logger } from '../domain/log.js';
-import { durabilitySchema } from '../domain/machine.js';
-import { hostQueue } from '../domain/temporal-names.js';
-import { Admission } from '../host/admission.js';
-import { bootImage } from '../host/base-template.js';
-import { Captures } from '../host/captures.js';
+import type { Logger } from '../domain/process/log.js';
+import { durabilitySchema } from '../domain/fleet/machine.js';
+import { hostQueue } from '../domain/temporal/names.js';
+import { Admission } from '../host/sandboxes/admission.js';
+import { bootImage } from '../host/templates/base-template.js';
+import { Captures } from '../host/snapshots/captures.js';
 import { crashPointsIn } from '../host/crash-points.js';
-import { Durability } from '../host/durability.js';
-import { Fences } from '../host/fences.js';
-import { Journal } from '../host/journal.js';
-import { Lease } from '../host/lease.js';
+import { Uploader } from '../host/snapshots/uploader.js';
+import { Fences } from '../host/sandboxes/fences.js';
+import { CaptureJournal } from '../host/snapshots/capture-journal.js';
+import { Lease } from '../host/cluster/lease.js';
 import { MachineFirewall } from '../host/network/machine.js';
 import { Networks } from '../host/network/networks.js';
 import { ClusterServices } from '../host/network/services.js';
-import { reclaimEveryMs, Reclaimer } from '../host/reclaimer.js';
-import { Reconciler } from '../host/reconciler.js';
+import { reclaimEveryMs, Reclaimer } from '../host/sandboxes/reclaimer.js';
+import { Reconciler } from '../host/cluster/reconciler.js';
 import { TaskRunner } from '../host/rl/runner.js';
-import { Sandboxes } from '../host/sandboxes.js';
-import { createHostServer } from '../host/server.js';
-import { Site } from '../host/site.js';
-import { Spares } from '../host/spares.js';
+import { Sandboxes } from '../host/sandboxes/sandboxes.js';
+import { createHostServer } from '../host/server/server.js';
+import { Site } from '../host/network/site.js';
+import { Spares } from '../host/sandboxes/spares.js';
 import { createDriver } from '../host/vmm/choose.js';
-import { Vms } from '../host/vms.js';
+import { Vms } from '../host/vmm/vms.js';
 import { guestFiles } from '../infra/setup/guest-files.js';
 import { Catalog } from '../storage/catalog/catalog.js';
 import { StorageClient } from '../storage/daemon/client.js';
@@ -82,7 +82,7 @@ export async function run(config: Config, log: Logger): Promise<void> {
   const origins = new Origins(paths.layers);
   const fetcher = new Fetcher(catalog.store, storage, origins, log);
   const publisher = new Publisher(catalog.store, storage, origins, paths);
-  const durability = new Durability(hostId, storage, publisher, catalog, log);
+  const durability = new Uploader(hostId, storage, publisher, catalog, log);
   const vms = new Vms(driver, storage, paths, crashPoint, guestFiles(config));
   const admission = new Admission(config.hostMemoryMb, config.overcommit, () => vms.pids());
   const fences = new Fences(paths.fences);
@@ -92,7 +92,13 @@ export async function run(config: Config, log: Logger): Promise<void> {
   const spares = new Spares({ ...shared, admission, perTemplate: config.spareVms });
   admission.makeRoom = spares.clear.bind(spares);
   const sandboxes = new Sandboxes({ ...shared, generation, fetcher, admission, keys, spares });
-  const captures = new Captures({ ...shared, instance, sandboxes, journal: new Journal(paths.journal), crashPoint });
+  const captures = new Captures({
+    ...shared,
+    instance,
+    sandboxes,
+    journal: new CaptureJournal(paths.journal),
+    crashPoint,
+  });
   const reconciler = new Reconciler(
     hostId,
     generation,

@@ -2,8 +2,8 @@ import { once } from 'node:events';
 import { createServer, type ServerResponse } from 'node:http';
 import { collectDefaultMetrics, register } from 'prom-client';
 import { messageOf } from '../domain/errors.js';
-import { sendJson } from '../domain/http.js';
-import { readiness } from '../domain/readiness.js';
+import { sendJson } from '../domain/http/http.js';
+import { readiness } from '../domain/process/readiness.js';
 
 const maxConnections = 64;
 

@@ -1,10 +1,10 @@
 /** Turns what a Temporal worker does into metrics and log lines. */
 import type { ActivityInterceptorsFactory, InjectedSinks } from '@temporalio/worker';
 import { problemOf } from '../domain/errors.js';
-import type { Logger } from '../domain/log.js';
-import { activitySeconds, activityWaitSeconds, counter, retries } from '../domain/metrics.js';
-import { sandboxWorkflowId } from '../domain/temporal-names.js';
-import type { EventSinks } from '../workflows/events.js';
+import type { Logger } from '../domain/process/log.js';
+import { activitySeconds, activityWaitSeconds, counter, retries } from '../domain/process/metrics.js';
+import { sandboxWorkflowId } from '../domain/temporal/names.js';
+import type { EventSinks } from '../workflows/shared/events.js';
 
 const prefix = sandboxWorkflowId('');
 

@@ -1,6 +1,6 @@
-import type { Config } from '../domain/config.js';
-import { createLogger } from '../domain/log.js';
-import { readyWhen } from '../domain/readiness.js';
+import type { Config } from '../domain/process/config.js';
+import { createLogger } from '../domain/process/log.js';
+import { readyWhen } from '../domain/process/readiness.js';
 
 /** Loaded one at a time, so that the storage daemon carries no Temporal SDK and the API no worker. */
 const roles = {

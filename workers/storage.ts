@@ -1,5 +1,5 @@
-import { type Config, required } from '../domain/config.js';
-import type { Logger } from '../domain/log.js';
+import { type Config, required } from '../domain/process/config.js';
+import type { Logger } from '../domain/process/log.js';
 import { runStorageDaemon } from '../storage/daemon/server.js';
 import { hostPaths } from '../storage/host-paths.js';
 

@@ -1,6 +1,6 @@
 import { readFileSync } from 'node:fs';
 import { Client, Connection, type TLSConfig } from '@temporalio/client';
-import { type Config, required } from '../domain/config.js';
+import { type Config, required } from '../domain/process/config.js';
 import { dataConverter } from './data-converter.js';
 
 export function temporalOptions(config: Config): { address: string; apiKey?: string; tls: TLSConfig | false } {

@@ -1,9 +1,9 @@
 import { setTimeout as sleep } from 'node:timers/promises';
 import { backoffMs } from '../domain/async.js';
-import type { Config } from '../domain/config.js';
+import type { Config } from '../domain/process/config.js';
 import { messageOf } from '../domain/errors.js';
-import type { Logger } from '../domain/log.js';
-import { counter } from '../domain/metrics.js';
+import type { Logger } from '../domain/process/log.js';
+import { counter } from '../domain/process/metrics.js';
 
 const failures = counter('temporal_connect_failures_total', 'Attempts to reach Temporal at start that failed');
 

@@ -1,8 +1,8 @@
 import { DefaultLogger, NativeConnection, Runtime, Worker, type WorkerOptions } from '@temporalio/worker';
-import type { Config } from '../domain/config.js';
+import type { Config } from '../domain/process/config.js';
 import { messageOf } from '../domain/errors.js';
-import type { Logger } from '../domain/log.js';
-import { readyWhen } from '../domain/readiness.js';
+import type { Logger } from '../domain/process/log.js';
+import { readyWhen } from '../domain/process/readiness.js';
 import { dataConverter } from './data-converter.js';
 import { eventSinks, observeActivities, sandboxOfWorkflow } from './observers.js';
 import { Patience } from './temporal-patience.js';

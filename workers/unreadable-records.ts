@@ -1,5 +1,5 @@
 import { LRUCache } from 'lru-cache';
-import type { Logger } from '../domain/log.js';
+import type { Logger } from '../domain/process/log.js';
 import { recordEvents } from '../storage/stores/records.js';
 
 /** Once a minute for each, since the fleet's records are read every second. */

@@ -1,10 +1,10 @@
 import { mapLimited } from '../../domain/async.js';
-import type { Config } from '../../domain/config.js';
+import type { Config } from '../../domain/process/config.js';
 import { CoppiceError, errorTable, hasType, problemOf } from '../../domain/errors.js';
 import { type Keys, randomId } from '../../domain/keys.js';
-import type { SnapshotRef } from '../../domain/machine.js';
-import type { AnswerOf, RequestOf, UpdateName } from '../../domain/sandbox-messages.js';
-import { hasEnded, type SandboxRecord } from '../../domain/sandbox.js';
+import type { SnapshotRef } from '../../domain/fleet/machine.js';
+import type { AnswerOf, RequestOf, UpdateName } from '../../domain/sandbox/messages.js';
+import { hasEnded, type SandboxRecord } from '../../domain/sandbox/sandbox.js';
 import type { Catalog } from '../../storage/catalog/catalog.js';
 import { asActivities, mayPass } from '../failures.js';
 import { blameActivities } from './blame.js';

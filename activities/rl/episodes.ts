@@ -1,5 +1,5 @@
 import { checked } from '../../domain/checked.js';
-import type { Config } from '../../domain/config.js';
+import type { Config } from '../../domain/process/config.js';
 import { CoppiceError } from '../../domain/errors.js';
 import type { Keys } from '../../domain/keys.js';
 import { resultOf, withinPayload } from '../../domain/rl/actions.js';

@@ -2,7 +2,7 @@ import { setTimeout as sleep } from 'node:timers/promises';
 import { SharedWork } from '../../domain/async.js';
 import { CoppiceError, messageOf } from '../../domain/errors.js';
 import type { StepCall, TaskCall } from '../../domain/rl/messages.js';
-import { guestFaults } from '../../domain/sandbox-faults.js';
+import { guestFaults } from '../../domain/sandbox/faults.js';
 import { isGuestError } from '../../host/guest/agent.js';
 import { GuestProtocolError } from '../../host/guest/fields.js';
 import type { TaskRunner } from '../../host/rl/runner.js';

@@ -1,7 +1,7 @@
 import { setTimeout as sleep } from 'node:timers/promises';
 import { Context } from '@temporalio/activity';
 import { mapLimited } from '../../domain/async.js';
-import type { BuildRef } from '../../domain/build.js';
+import type { BuildRef } from '../../domain/templates/build.js';
 import type { BuildTaskInput, BuildTurn } from '../../domain/rl/messages.js';
 import { type Need, needsOf } from '../../storage/rl/task-builds.js';
 import type { Tasks } from '../../storage/rl/tasks.js';

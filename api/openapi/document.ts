@@ -1,5 +1,5 @@
 import { z } from 'zod';
-import { errorViewSchema } from '../../domain/views.js';
+import { errorViewSchema } from '../../domain/http/views.js';
 import { e2bOperations, type Operation, ownOperations } from './operations.js';
 
 const jsonSchemaOf = (schema: z.ZodType, io: 'input' | 'output') => ({

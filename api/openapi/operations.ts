@@ -3,7 +3,7 @@ import { z } from 'zod';
 import * as episode from '../../domain/rl/episode.js';
 import { resultsPageSchema, rolloutRequestSchema, rolloutViewSchema } from '../../domain/rl/rollout.js';
 import { taskIdSchema, taskRequestSchema } from '../../domain/rl/task.js';
-import * as views from '../../domain/views.js';
+import * as views from '../../domain/http/views.js';
 import { pagingSchema, timeoutSchema } from '../requests.js';
 import { promptsSchema } from '../rl/episodes.js';
 import { resultsQuerySchema } from '../rl/rollouts.js';

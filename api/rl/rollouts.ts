@@ -7,7 +7,7 @@ import { randomId } from '../../domain/keys.js';
 import { isRolloutOver } from '../../domain/rl/messages.js';
 import { firstRolloutView, withEveryCounter } from '../../domain/rl/rollout-view.js';
 import { type ResultsPage, type RolloutPlan, rolloutRequestSchema, type RolloutView } from '../../domain/rl/rollout.js';
-import { rolloutWorkflowId } from '../../domain/temporal-names.js';
+import { rolloutWorkflowId } from '../../domain/temporal/names.js';
 import { idempotencyOf, pageOf, pagingSchema, parse } from '../requests.js';
 import type { Services } from '../services.js';
 import { describe, idOf, notFound, start, update } from './workflows.js';

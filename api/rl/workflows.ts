@@ -3,9 +3,9 @@ import { WorkflowExecutionAlreadyStartedError, WorkflowNotFoundError } from '@te
 import type { FastifyRequest } from 'fastify';
 import { CoppiceError } from '../../domain/errors.js';
 import { randomId } from '../../domain/keys.js';
-import { idSchema } from '../../domain/machine.js';
-import type { Idempotency } from '../../domain/sandbox.js';
-import { controlQueue, workflowTaskMs } from '../../domain/temporal-names.js';
+import { idSchema } from '../../domain/fleet/machine.js';
+import type { Idempotency } from '../../domain/sandbox/sandbox.js';
+import { controlQueue, workflowTaskMs } from '../../domain/temporal/names.js';
 import { paramOf } from '../requests.js';
 import type { Services } from '../services.js';
 import { callTemporal, metClosedWorkflow } from '../temporal/calls.js';

@@ -1,7 +1,7 @@
 import { readdirSync, readFileSync } from 'node:fs';
 import { extname } from 'node:path';
 import type { FastifyInstance } from 'fastify';
-import type { InfoView } from '../../domain/views.js';
+import type { InfoView } from '../../domain/http/views.js';
 import { openApiDocument } from '../openapi/document.js';
 import type { Services } from '../services.js';
 

@@ -1,12 +1,12 @@
 import type { FastifyInstance } from 'fastify';
 import { z } from 'zod';
 import { ignore } from '../../domain/async.js';
-import type { Health } from '../../domain/envd.js';
+import type { Health } from '../../domain/http/envd.js';
 import { CoppiceError } from '../../domain/errors.js';
 import { randomId } from '../../domain/keys.js';
-import { type Durability, durabilitySchema, type SnapshotRef } from '../../domain/machine.js';
-import { hasEnded, type SandboxRecord } from '../../domain/sandbox.js';
-import type { Level, SandboxView } from '../../domain/views.js';
+import { type Durability, durabilitySchema, type SnapshotRef } from '../../domain/fleet/machine.js';
+import { hasEnded, type SandboxRecord } from '../../domain/sandbox/sandbox.js';
+import type { Level, SandboxView } from '../../domain/http/views.js';
 import { readRoot } from '../../storage/remote/manifest.js';
 import { parse, sandboxIdOf, waitOf } from '../requests.js';
 import type { Services } from '../services.js';

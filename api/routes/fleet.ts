@@ -1,10 +1,10 @@
 import { WorkflowFailedError, WorkflowNotFoundError } from '@temporalio/client';
 import type { FastifyInstance, FastifyRequest } from 'fastify';
 import { CoppiceError, problemOf } from '../../domain/errors.js';
-import { type Host, stateOfHost } from '../../domain/fleet.js';
-import { hostIdSchema } from '../../domain/machine.js';
-import { controlQueue } from '../../domain/temporal-names.js';
-import type { HostView, UnreadableHostView } from '../../domain/views.js';
+import { type Host, stateOfHost } from '../../domain/fleet/fleet.js';
+import { hostIdSchema } from '../../domain/fleet/machine.js';
+import { controlQueue } from '../../domain/temporal/names.js';
+import type { HostView, UnreadableHostView } from '../../domain/http/views.js';
 import { paramOf } from '../requests.js';
 import type { Services } from '../services.js';
 import { callTemporal } from '../temporal/calls.js';

@@ -3,7 +3,7 @@ import { z } from 'zod';
 import { problemOf, sandboxNotFound } from '../../domain/errors.js';
 import { randomId } from '../../domain/keys.js';
 import { limits } from '../../domain/limits.js';
-import { alreadyRunning, recordOfChild } from '../../domain/sandbox.js';
+import { alreadyRunning, recordOfChild } from '../../domain/sandbox/sandbox.js';
 import { idempotencyOf, liveRecord, parse, retentionSchema, sandboxIdOf, timeoutSchema, waitOf } from '../requests.js';
 import type { Services } from '../services.js';
 import { connectionView, detailView, errorView } from '../views.js';

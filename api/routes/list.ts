@@ -1,7 +1,7 @@
 import type { FastifyInstance } from 'fastify';
 import { z } from 'zod';
 import { CoppiceError } from '../../domain/errors.js';
-import type { SandboxRecord } from '../../domain/sandbox.js';
+import type { SandboxRecord } from '../../domain/sandbox/sandbox.js';
 import { splitReference, templateIdOfName } from '../../storage/catalog/templates.js';
 import { pageOf, pagingSchema, parse } from '../requests.js';
 import type { Services } from '../services.js';

@@ -1,8 +1,8 @@
 import type { FastifyInstance } from 'fastify';
 import { z } from 'zod';
 import { CoppiceError, unsupported } from '../../domain/errors.js';
-import { type Egress, egressSchema, everywhere } from '../../domain/network.js';
-import type { Ingress } from '../../domain/sandbox.js';
+import { type Egress, egressSchema, everywhere } from '../../domain/sandbox/network.js';
+import type { Ingress } from '../../domain/sandbox/sandbox.js';
 import { liveRecord, parse, sandboxIdOf } from '../requests.js';
 import type { Services } from '../services.js';
 

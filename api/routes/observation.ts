@@ -1,10 +1,10 @@
 import type { FastifyInstance } from 'fastify';
 import { z } from 'zod';
 import { ignore, mapLimited } from '../../domain/async.js';
-import type { LogEntry, Metric } from '../../domain/envd.js';
+import type { LogEntry, Metric } from '../../domain/http/envd.js';
 import { limits } from '../../domain/limits.js';
-import { idSchema } from '../../domain/machine.js';
-import type { SandboxRecord } from '../../domain/sandbox.js';
+import { idSchema } from '../../domain/fleet/machine.js';
+import type { SandboxRecord } from '../../domain/sandbox/sandbox.js';
 import { liveRecord, parse, sandboxIdOf } from '../requests.js';
 import type { Services } from '../services.js';
 import { isoTime } from '../views.js';

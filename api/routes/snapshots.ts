@@ -2,7 +2,7 @@ import { randomUUID } from 'node:crypto';
 import type { FastifyInstance } from 'fastify';
 import { z } from 'zod';
 import { randomId } from '../../domain/keys.js';
-import { defaultTag, type TemplateTarget } from '../../domain/template.js';
+import { defaultTag, type TemplateTarget } from '../../domain/templates/template.js';
 import { buildOfTag, splitReference, targetOfName } from '../../storage/catalog/templates.js';
 import { idempotencyOf, pageOf, pagingSchema, parse, sandboxIdOf, waitOf } from '../requests.js';
 import type { Services } from '../services.js';

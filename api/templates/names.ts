@@ -1,10 +1,10 @@
 /** Looking templates up, tagging them and deleting them. */
 import type { FastifyInstance } from 'fastify';
 import { z } from 'zod';
-import { buildStatuses } from '../../domain/build.js';
+import { buildStatuses } from '../../domain/templates/build.js';
 import { CoppiceError } from '../../domain/errors.js';
 import { limits } from '../../domain/limits.js';
-import { defaultTag, type Template } from '../../domain/template.js';
+import { defaultTag, type Template } from '../../domain/templates/template.js';
 import { checkedTag, splitReference } from '../../storage/catalog/templates.js';
 import { pageOf, pagingSchema, paramOf, parse } from '../requests.js';
 import type { Services } from '../services.js';

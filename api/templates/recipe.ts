@@ -10,10 +10,10 @@ import type {
   StepType,
   TemplateSource,
   Upload,
-} from '../../domain/build.js';
-import { buildLimits, guestKinds, positional, stepTypes } from '../../domain/build.js';
+} from '../../domain/templates/build.js';
+import { buildLimits, guestKinds, positional, stepTypes } from '../../domain/templates/build.js';
 import { CoppiceError } from '../../domain/errors.js';
-import type { ImageMap } from '../../domain/image-name.js';
+import type { ImageMap } from '../../domain/templates/image-name.js';
 import { jsonBytes } from '../../domain/json.js';
 import { parse } from '../requests.js';
 import type { Services } from '../services.js';

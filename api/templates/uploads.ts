@@ -1,9 +1,9 @@
 import type { FastifyInstance, FastifyRequest } from 'fastify';
 import { Semaphore } from 'async-mutex';
 import { z } from 'zod';
-import { buildLimits } from '../../domain/build.js';
+import { buildLimits } from '../../domain/templates/build.js';
 import { CoppiceError } from '../../domain/errors.js';
-import { headerOf } from '../../domain/http.js';
+import { headerOf } from '../../domain/http/http.js';
 import { sameSecret } from '../../domain/keys.js';
 import { uploadTooLarge } from '../../storage/catalog/uploads.js';
 import { paramOf, parse } from '../requests.js';

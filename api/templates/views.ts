@@ -1,9 +1,9 @@
 /** Templates and builds in the shapes that E2B's clients read. */
-import type { BuildRecord, LogEntry } from '../../domain/build.js';
-import { envdVersion } from '../../domain/envd.js';
+import type { BuildRecord, LogEntry } from '../../domain/templates/build.js';
+import { envdVersion } from '../../domain/http/envd.js';
 import { CoppiceError } from '../../domain/errors.js';
 import { limits } from '../../domain/limits.js';
-import { defaultTag, type Template } from '../../domain/template.js';
+import { defaultTag, type Template } from '../../domain/templates/template.js';
 import type { Catalog } from '../../storage/catalog/catalog.js';
 import { buildOfTag, splitReference } from '../../storage/catalog/templates.js';
 

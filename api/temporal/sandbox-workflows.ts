@@ -10,10 +10,16 @@ import { Semaphore } from 'async-mutex';
 import { CoppiceError, hasType, sandboxNotFound } from '../../domain/errors.js';
 import { randomId } from '../../domain/keys.js';
 import { limits } from '../../domain/limits.js';
-import type { AnswerOf, RequestOf, SandboxSignals, UpdateName } from '../../domain/sandbox-messages.js';
-import { firstStatus, hasEnded, type HostLease, type SandboxInput, type SandboxRecord } from '../../domain/sandbox.js';
-import { controlQueue, sandboxWorkflowId, workflowTaskMs } from '../../domain/temporal-names.js';
-import { presentationOf } from '../../domain/visibility.js';
+import type { AnswerOf, RequestOf, SandboxSignals, UpdateName } from '../../domain/sandbox/messages.js';
+import {
+  firstStatus,
+  hasEnded,
+  type HostLease,
+  type SandboxInput,
+  type SandboxRecord,
+} from '../../domain/sandbox/sandbox.js';
+import { controlQueue, sandboxWorkflowId, workflowTaskMs } from '../../domain/temporal/names.js';
+import { presentationOf } from '../../domain/sandbox/visibility.js';
 import type { sandbox } from '../../workflows/index.js';
 import { callTemporal, metClosedWorkflow, throwFailureOf } from './calls.js';
 

@@ -2,7 +2,7 @@ import { once } from 'node:events';
 import { constants } from 'node:os';
 import { ConnectError } from '@connectrpc/connect';
 import { ignore } from '../../domain/async.js';
-import { type Event_End, Signal } from '../../host/envd/gen/process_pb.js';
+import { type Event_End, Signal } from '../../host/server/envd/gen/process_pb.js';
 import type { Guest } from './guest.js';
 
 export interface Launch {

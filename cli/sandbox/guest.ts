@@ -7,7 +7,7 @@ import { type Client, createClient } from '@connectrpc/connect';
 import { createConnectTransport } from '@connectrpc/connect-node';
 import type { Connection } from '../../client/connection.js';
 import { ignore } from '../../domain/async.js';
-import { Process } from '../../host/envd/gen/process_pb.js';
+import { Process } from '../../host/server/envd/gen/process_pb.js';
 
 /** What a sandbox is granted when a command of the CLI wakes it, or finds it close to its end. */
 const grantedSeconds = 300;

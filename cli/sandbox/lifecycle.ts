@@ -1,6 +1,6 @@
 import { type Command, Option } from 'commander';
 import { messageOf } from '../../domain/errors.js';
-import type { NodeView } from '../../domain/views.js';
+import type { NodeView } from '../../domain/http/views.js';
 import { examples, pairs, print, printTable, whole, withProgress } from '../output.js';
 import { apiOf, withServerFlags } from '../settings.js';
 import { addInsideCommands } from './inside.js';

@@ -3,7 +3,7 @@ import { createHash } from 'node:crypto';
 import { existsSync } from 'node:fs';
 import { basename, join } from 'node:path';
 import { messageOf } from '../../domain/errors.js';
-import { parseImageName } from '../../domain/image-name.js';
+import { parseImageName } from '../../domain/templates/image-name.js';
 import type { Connection } from '../connection.js';
 import { startBuild } from '../templates/build.js';
 import { type Builder, type BuildPlan, planDockerfile } from '../templates/plan.js';

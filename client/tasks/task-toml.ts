@@ -1,6 +1,6 @@
 /** Harbor's task.toml. Unknown keys are ignored, as Harbor ignores them; what would change a result is refused. */
 import { z } from 'zod';
-import { type Egress, everywhere } from '../../domain/network.js';
+import { type Egress, everywhere } from '../../domain/sandbox/network.js';
 
 const refused = (what: string, isHarmless: (value: unknown) => boolean = () => false) =>
   z

@@ -1,6 +1,6 @@
 /** Drives one build through the same routes as E2B's SDKs. */
 import { setTimeout as sleep } from 'node:timers/promises';
-import { parseImageName } from '../../domain/image-name.js';
+import { parseImageName } from '../../domain/templates/image-name.js';
 import type { Connection } from '../connection.js';
 import { type Archive, imageArchive } from './archives.js';
 import type { BuildPlan } from './plan.js';

@@ -1,5 +1,5 @@
 /** Finds the images that a Dockerfile builds on, so that hosts can bring them through the image map. */
-import { expand, unsupportedReferenceIn } from '../../domain/expand.js';
+import { expand, unsupportedReferenceIn } from '../../domain/templates/expand.js';
 import { type Dockerfile, type Instruction, wordsOf } from './instructions.js';
 
 export type BuildArguments = Readonly<Record<string, string>>;

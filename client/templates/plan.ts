@@ -1,7 +1,7 @@
 /** Decides how a Dockerfile is built. Nothing here talks to a server. */
 import { join } from 'node:path';
-import type { GuestKind } from '../../domain/build.js';
-import { parseImageName } from '../../domain/image-name.js';
+import type { GuestKind } from '../../domain/templates/build.js';
+import { parseImageName } from '../../domain/templates/image-name.js';
 import { readNamedText, readText } from '../text-files.js';
 import { type Archive, BuildContext } from './archives.js';
 import { type BuildArguments, imagesOf } from './images.js';

@@ -1,6 +1,6 @@
 /** The part of Dockerfiles that Coppice's own steps build as Docker does. docs/dockerfiles.md states it. */
-import { buildLimits } from '../../domain/build-limits.js';
-import type { StepType } from '../../domain/build.js';
+import { buildLimits } from '../../domain/templates/limits.js';
+import type { StepType } from '../../domain/templates/build.js';
 import { type BuildArguments, globalArgumentsOf } from './images.js';
 import { type Dockerfile, type Instruction, jsonList, wordsOf } from './instructions.js';
 

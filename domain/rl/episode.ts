@@ -1,6 +1,6 @@
 /** What callers send to an episode and get from it. */
 import { z } from 'zod';
-import { durabilitySchema, idSchema } from '../machine.js';
+import { durabilitySchema, idSchema } from '../fleet/machine.js';
 import { rlLimits } from './limits.js';
 import { commandSchema, lightTaskSchema, secondsSchema, taskIdSchema } from './task.js';
 

@@ -1,9 +1,9 @@
 /** What the workflows of RL, their activities and the API say to each other. Workflows load this, so it has no schemas. */
-import type { Placed } from '../host-calls.js';
-import type { Durability, Machine, SnapshotRef } from '../machine.js';
-import type { Egress } from '../network.js';
-import type { Pacing } from '../sandbox.js';
-import type { CommandDefaults } from '../template.js';
+import type { Placed } from '../sandbox/host-calls.js';
+import type { Durability, Machine, SnapshotRef } from '../fleet/machine.js';
+import type { Egress } from '../sandbox/network.js';
+import type { Pacing } from '../sandbox/sandbox.js';
+import type { CommandDefaults } from '../templates/template.js';
 import type { Decision, EpisodeOptions, EpisodeView, Grade, Outcome, Reset, StepResult } from './episode.js';
 import type { ActionSource } from './policy-messages.js';
 import type { Policy, RolloutState } from './rollout.js';
@@ -75,7 +75,7 @@ export interface TaskPlan {
 }
 
 /** A guest between two steps. */
-export interface Checkpoint {
+export interface EpisodeCheckpoint {
   readonly step: number;
   readonly snapshot: SnapshotRef;
   /** Whose it is, so that sandboxes made from it take their place in the fork tree. */
@@ -90,7 +90,7 @@ export interface Checkpoint {
 /** A task that has been set up, for all the episodes of a group. */
 export interface Prepared {
   readonly plan: TaskPlan;
-  readonly checkpoint: Checkpoint;
+  readonly checkpoint: EpisodeCheckpoint;
   readonly setupMs: number;
 }
 
@@ -108,7 +108,7 @@ export interface EpisodeRecord {
 export interface EpisodeState extends EpisodeRecord {
   readonly plan: TaskPlan;
   readonly options: EpisodeOptions;
-  readonly checkpoints: readonly Checkpoint[];
+  readonly checkpoints: readonly EpisodeCheckpoint[];
   readonly storedBytes: number;
   readonly isHeld?: boolean;
   /** How often its guest has gone down or hung by itself. Going back does not lower it. */
@@ -175,7 +175,7 @@ export interface StepDone {
   readonly storedBytes: number;
 }
 
-export type Verdict = Pick<Grade, 'reward' | 'rewards' | 'error' | 'warning' | 'output'>;
+export type VerifierResult = Pick<Grade, 'reward' | 'rewards' | 'error' | 'warning' | 'output'>;
 
 /** What grading a task's untouched set-up gives: a reward, a map without one, nothing, or a guest that goes down. */
 export type Baseline = 'reward' | 'map' | 'nothing' | 'fall';

@@ -1,19 +1,19 @@
 /** Which outcome and reward an episode gets. Workflows load this, so it has no schemas. */
 import type { EpisodeView, Grade, Outcome } from './episode.js';
 import { shortMessage } from './excerpts.js';
-import type { Baseline, Verdict } from './messages.js';
+import type { Baseline, VerifierResult } from './messages.js';
 
-export const gradeOf = (step: number, ending: Outcome, verdict: Verdict): Grade => ({
+export const gradeOf = (step: number, ending: Outcome, verdict: VerifierResult): Grade => ({
   step,
   outcome: verdict.rewards ? ending : 'verifier_error',
   ...verdict,
 });
 
 /** Whether the untouched set-up got what this verdict lacks. Some tasks only ever give a map, with no one reward. */
-export const fallsShortOf = (verdict: Verdict, baseline: Baseline): boolean =>
+export const fallsShortOf = (verdict: VerifierResult, baseline: Baseline): boolean =>
   (verdict.reward === null && baseline === 'reward') || (verdict.rewards === null && baseline === 'map');
 
-export const agentErrorOf = (step: number, { error, output }: Partial<Verdict>, reward = 0): Grade => ({
+export const agentErrorOf = (step: number, { error, output }: Partial<VerifierResult>, reward = 0): Grade => ({
   step,
   outcome: 'agent_error',
   reward,

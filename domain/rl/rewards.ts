@@ -1,9 +1,13 @@
 import { shortMessage } from './excerpts.js';
-import type { Verdict } from './messages.js';
+import type { VerifierResult } from './messages.js';
 
-export const noReward = (error: string): Verdict => ({ reward: null, rewards: null, error: shortMessage(error) });
+export const noReward = (error: string): VerifierResult => ({
+  reward: null,
+  rewards: null,
+  error: shortMessage(error),
+});
 
-export function verdictOf(rewards: Record<string, number>): Verdict {
+export function verdictOf(rewards: Record<string, number>): VerifierResult {
   const values = Object.values(rewards);
   const reward = rewards.reward ?? (values.length === 1 ? values[0] : undefined);
   return {
@@ -21,9 +25,9 @@ function parseJson(text: string): unknown {
   }
 }
 
-export function readReward(name: 'reward.json' | 'reward.txt', content: string): Verdict {
+export function readReward(name: 'reward.json' | 'reward.txt', content: string): VerifierResult {
   const text = content.trim();
-  const wrong = (what: string): Verdict =>
+  const wrong = (what: string): VerifierResult =>
     noReward(`${name} ${text ? `is not ${what}: ${text.slice(0, 200)}` : 'is empty'}`);
   if (name === 'reward.txt') {
     // Python's float(), with which Harbor reads it, allows an underscore between two digits.

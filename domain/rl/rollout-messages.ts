@@ -1,5 +1,5 @@
 /** What a rollout hears from its children, and hands to its activities. */
-import type { BuildInput, BuildRef } from '../build.js';
+import type { BuildInput, BuildRef } from '../templates/build.js';
 
 /** A group's episodes, as they are handed over to be published. */
 export interface FinishedGroup {

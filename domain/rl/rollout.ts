@@ -1,8 +1,8 @@
 /** What callers send to a rollout and get from it. */
 import { z } from 'zod';
 import { jsonBytes } from '../json.js';
-import { idSchema } from '../machine.js';
-import { sealedSchema } from '../template.js';
+import { idSchema } from '../fleet/machine.js';
+import { sealedSchema } from '../templates/template.js';
 import { episodeOptionsSchema, outcomeSchema, timingsSchema } from './episode.js';
 import { rlLimits } from './limits.js';
 import { secondsSchema, taskIdSchema, textSchema } from './task.js';

@@ -2,8 +2,8 @@
 import { z } from 'zod';
 import { jsonBytes } from '../json.js';
 import { limits } from '../limits.js';
-import { egressSchema } from '../network.js';
-import { sealedSchema } from '../template.js';
+import { egressSchema } from '../sandbox/network.js';
+import { sealedSchema } from '../templates/template.js';
 import { rlLimits } from './limits.js';
 
 export const defaultVerifierSeconds = 600;

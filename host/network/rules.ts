@@ -1,6 +1,6 @@
 /** The two nftables rule sets. Every value in them has passed a schema for addresses or ports. */
 import { CoppiceError } from '../../domain/errors.js';
-import { type Allowance, type Egress, egressSchema, isDomain } from '../../domain/network.js';
+import { type Allowance, type Egress, egressSchema, isDomain } from '../../domain/sandbox/network.js';
 import { forbiddenRanges, gatewayAddress, guestAddress, slotRange } from './addresses.js';
 
 export const maxLearnedAddresses = 4096;

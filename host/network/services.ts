@@ -2,7 +2,7 @@ import { lookup } from 'node:dns/promises';
 import { readFileSync } from 'node:fs';
 import { z } from 'zod';
 import { within } from '../../domain/async.js';
-import type { Config } from '../../domain/config.js';
+import type { Config } from '../../domain/process/config.js';
 import { writeAtomically } from '../../storage/files.js';
 import type { Endpoint } from './rules.js';
 

@@ -1,7 +1,7 @@
 import { closeSync } from 'node:fs';
 import { Mutex } from 'async-mutex';
 import { ignore } from '../../domain/async.js';
-import { allowsName, deniesAll, type Egress } from '../../domain/network.js';
+import { allowsName, deniesAll, type Egress } from '../../domain/sandbox/network.js';
 import { addon } from '../../native/addon.js';
 import { gatewayAddress } from './addresses.js';
 import { emptyAnswer, readQuestion, recordTypes, responseCodes, takeAddresses } from './dns-message.js';

@@ -5,7 +5,7 @@ import { ignore } from '../../domain/async.js';
 import { CoppiceError } from '../../domain/errors.js';
 import type { Keys } from '../../domain/keys.js';
 import type { GuestFiles } from '../guest/files.js';
-import type { LiveSandbox } from '../live-sandbox.js';
+import type { LiveSandbox } from '../sandboxes/live-sandbox.js';
 import { unsealRunSettings } from '../templates/container.js';
 import { entrypointOf } from '../templates/image-config.js';
 import { printable } from '../templates/log.js';

@@ -4,14 +4,14 @@ import { CoppiceError, messageOf } from '../../domain/errors.js';
 import type { Keys } from '../../domain/keys.js';
 import { actionOf, nothingRun, observationText, resultOf, toolName, withinPayload } from '../../domain/rl/actions.js';
 import type { Observation } from '../../domain/rl/episode.js';
-import type { Action, StepCall, StepDone, TaskCall, Verdict } from '../../domain/rl/messages.js';
+import type { Action, StepCall, StepDone, TaskCall, VerifierResult } from '../../domain/rl/messages.js';
 import type { Environment, Task } from '../../domain/rl/task.js';
-import type { Sealed } from '../../domain/template.js';
+import type { Sealed } from '../../domain/templates/template.js';
 import type { Entry } from '../../storage/rl/bundles.js';
 import type { RlCatalog } from '../../storage/rl/rl-catalog.js';
-import { sizeOfTurn, turnId } from '../../storage/rl/turns.js';
+import { sizeOfTurn, turnId } from '../../storage/rl/step-store.js';
 import { root } from '../guest/conventions.js';
-import type { Sandboxes } from '../sandboxes.js';
+import type { Sandboxes } from '../sandboxes/sandboxes.js';
 import { unsealRunSettings } from '../templates/container.js';
 import { startEntrypoint } from './entrypoint.js';
 import { awaitHealth, imageHealthcheckOf } from './healthchecks.js';
@@ -180,7 +180,7 @@ export class TaskRunner {
     });
   }
 
-  async verify(call: TaskCall): Promise<Verdict> {
+  async verify(call: TaskCall): Promise<VerifierResult> {
     const { task, shell } = await this.#open(call);
     const { command, user, env, timeoutSeconds } = task.verifier;
     const job = {

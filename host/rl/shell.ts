@@ -5,7 +5,7 @@ import { CoppiceError, hasType, messageOf } from '../../domain/errors.js';
 import type { Observation } from '../../domain/rl/episode.js';
 import { isGuestError } from '../guest/agent.js';
 import { type Command, type Exit, ownTagPrefix } from '../guest/command.js';
-import type { LiveSandbox } from '../live-sandbox.js';
+import type { LiveSandbox } from '../sandboxes/live-sandbox.js';
 import { Keeper, keeperFolder, type Report, shellFolder, shellTag } from './keeper.js';
 import { findOldProcess, oldOutputPath, removeOldFiles } from './old-steps.js';
 import { shellScript } from './shell-script.js';

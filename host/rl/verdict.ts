@@ -3,7 +3,7 @@ import { hasType, messageOf } from '../../domain/errors.js';
 import { observationText } from '../../domain/rl/actions.js';
 import type { Observation } from '../../domain/rl/episode.js';
 import { rlLimits } from '../../domain/rl/limits.js';
-import type { Verdict } from '../../domain/rl/messages.js';
+import type { VerifierResult } from '../../domain/rl/messages.js';
 import { noReward, readReward, verdictOf } from '../../domain/rl/rewards.js';
 import type { Task } from '../../domain/rl/task.js';
 import { whyTestsDidNotRun } from '../../domain/rl/unrun-tests.js';
@@ -32,7 +32,7 @@ async function readVerdict(
   shell: Shell,
   seen: Observation,
   { timeoutSeconds, scoresExitCode }: Task['verifier'],
-): Promise<Verdict> {
+): Promise<VerifierResult> {
   if (seen.timedOut) return noReward(`The verifier was killed; its limit is ${timeoutSeconds} s`);
   for (const name of rewardFiles) {
     const read = await blamingGuest(() =>
@@ -53,7 +53,7 @@ async function wholeOutput(shell: Shell, seen: Observation): Promise<string> {
 }
 
 /** As under Harbor, the verifier's exit status does not matter if it wrote a reward in time. */
-export async function judge(shell: Shell, seen: Observation, verifier: Task['verifier']): Promise<Verdict> {
+export async function judge(shell: Shell, seen: Observation, verifier: Task['verifier']): Promise<VerifierResult> {
   const verdict = await readVerdict(shell, seen, verifier);
   const isZero = verdict.rewards && (verdict.reward ?? Object.values(verdict.rewards).find(Boolean) ?? 0) === 0;
   const warning = isZero ? whyTestsDidNotRun(await wholeOutput(shell, seen)) : undefined;

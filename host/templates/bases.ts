@@ -2,11 +2,17 @@ import { mkdirSync, rmSync } from 'node:fs';
 import { mkdir, rm } from 'node:fs/promises';
 import { join } from 'node:path';
 import { Semaphore } from 'async-mutex';
-import { buildLimits, type GuestKind, type ImageSource, type Stage, type TemplateSource } from '../../domain/build.js';
+import {
+  buildLimits,
+  type GuestKind,
+  type ImageSource,
+  type Stage,
+  type TemplateSource,
+} from '../../domain/templates/build.js';
 import { CoppiceError } from '../../domain/errors.js';
-import type { ImageMap } from '../../domain/image-name.js';
+import type { ImageMap } from '../../domain/templates/image-name.js';
 import { randomId } from '../../domain/keys.js';
-import type { Size } from '../../domain/machine.js';
+import type { Size } from '../../domain/fleet/machine.js';
 import { namedPin } from '../../storage/daemon/protocol.js';
 import type { BuildVmParts, BuildVms } from './build-vms.js';
 import { prepareForSteps, sealRunSettings } from './container.js';

@@ -1,16 +1,16 @@
 import { setTimeout as sleep } from 'node:timers/promises';
 import { within } from '../../domain/async.js';
-import { buildLimits } from '../../domain/build.js';
+import { buildLimits } from '../../domain/templates/build.js';
 import { CoppiceError, hasType, messageOf } from '../../domain/errors.js';
 import { randomId } from '../../domain/keys.js';
-import type { Machine, SnapshotRef } from '../../domain/machine.js';
+import type { Machine, SnapshotRef } from '../../domain/fleet/machine.js';
 import { namedPin } from '../../storage/daemon/protocol.js';
 import type { Fetcher } from '../../storage/remote/fetcher.js';
-import type { Admission } from '../admission.js';
-import type { BootParts } from '../base-template.js';
+import type { Admission } from '../sandboxes/admission.js';
+import type { BootParts } from './base-template.js';
 import { Guest } from '../guest/guest.js';
 import type { Slot } from '../network/slot.js';
-import type { Site } from '../site.js';
+import type { Site } from '../network/site.js';
 import type { StepLog } from './log.js';
 import { Shell } from './shell.js';
 

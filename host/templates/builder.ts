@@ -1,8 +1,8 @@
 import { posix } from 'node:path';
-import type { BaseRecipe, DockerMeaning, Finish, Stage, StageCall, Step } from '../../domain/build.js';
-import { buildLimits } from '../../domain/build.js';
+import type { BaseRecipe, DockerMeaning, Finish, Stage, StageCall, Step } from '../../domain/templates/build.js';
+import { buildLimits } from '../../domain/templates/build.js';
 import { CoppiceError, hasType, problemOf } from '../../domain/errors.js';
-import { sealCause } from '../../domain/sealed-cause.js';
+import { sealCause } from '../../domain/templates/sealed-cause.js';
 import { quotedWords } from '../../domain/shell-words.js';
 import { Bases, type GuestSize, prepareSandbox, type Shape } from './bases.js';
 import { BuildVms } from './build-vms.js';

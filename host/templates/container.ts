@@ -1,7 +1,7 @@
 /** Guests that act as containers of Docker's: those of a Dockerfile's steps, and those of tasks. */
 import { ignore } from '../../domain/async.js';
 import type { Keys } from '../../domain/keys.js';
-import type { Sealed } from '../../domain/template.js';
+import type { Sealed } from '../../domain/templates/template.js';
 import { hiddenFolder, hostName, root } from '../guest/conventions.js';
 import { gatewayAddress, guestAddress } from '../network/addresses.js';
 import type { RunSettings } from './image-config.js';

@@ -1,9 +1,9 @@
 /** What each kind of step does to a guest, with Docker's meaning. What is in doubt is left to BuildKit. */
 import { posix } from 'node:path';
 import { ignore } from '../../domain/async.js';
-import type { Stage, StepType } from '../../domain/build.js';
+import type { Stage, StepType } from '../../domain/templates/build.js';
 import { CoppiceError } from '../../domain/errors.js';
-import { expand } from '../../domain/expand.js';
+import { expand } from '../../domain/templates/expand.js';
 import { defaultPath } from '../guest/conventions.js';
 import type { GuestUser } from '../guest/files.js';
 import { withBusybox, writeNetworkFiles } from './container.js';

@@ -1,7 +1,7 @@
 /** What an image says about how it is run, and built upon. */
 import { posix } from 'node:path';
 import { z } from 'zod';
-import type { Stage } from '../../domain/build.js';
+import type { Stage } from '../../domain/templates/build.js';
 import { CoppiceError, messageOf } from '../../domain/errors.js';
 import { limits } from '../../domain/limits.js';
 

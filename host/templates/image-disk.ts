@@ -1,7 +1,7 @@
 /** Turns a pulled image into a disk. */
 import { lstat, rm } from 'node:fs/promises';
 import { join } from 'node:path';
-import { buildLimits } from '../../domain/build.js';
+import { buildLimits } from '../../domain/templates/build.js';
 import { CoppiceError } from '../../domain/errors.js';
 import { pulledImage } from './image-layout.js';
 import { runProgram, type Workplace } from './programs.js';

@@ -2,7 +2,7 @@
 import { createHash } from 'node:crypto';
 import { mkdir, open, rename, writeFile } from 'node:fs/promises';
 import { join } from 'node:path';
-import { buildLimits } from '../../domain/build.js';
+import { buildLimits } from '../../domain/templates/build.js';
 import { CoppiceError } from '../../domain/errors.js';
 import { sha256 } from '../../domain/keys.js';
 import type { Workplace } from './programs.js';

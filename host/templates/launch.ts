@@ -1,7 +1,7 @@
 /** The end of a build: the guest is brought to the state in which every sandbox will find it. */
 import { setTimeout as sleep } from 'node:timers/promises';
 import { ignore } from '../../domain/async.js';
-import { buildLimits } from '../../domain/build.js';
+import { buildLimits } from '../../domain/templates/build.js';
 import { defaultPath } from '../guest/conventions.js';
 import type { Job } from './build-vms.js';
 import { commandFailed, type Context, type Shell, shortened } from './shell.js';

@@ -2,7 +2,7 @@ import { StringDecoder } from 'node:string_decoder';
 import { stripVTControlCharacters } from 'node:util';
 import { Mutex } from 'async-mutex';
 import { ignore } from '../../domain/async.js';
-import { buildLimits, type LogEntry, type StageCall } from '../../domain/build.js';
+import { buildLimits, type LogEntry, type StageCall } from '../../domain/templates/build.js';
 import type { BuildLogs, NewLogEntry } from '../../storage/catalog/build-logs.js';
 
 const flushEveryMs = 250;

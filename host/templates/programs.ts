@@ -3,7 +3,7 @@ import { type StatsFs, statfsSync } from 'node:fs';
 import { statfs } from 'node:fs/promises';
 import { ignore } from '../../domain/async.js';
 import { CoppiceError } from '../../domain/errors.js';
-import { hideSecrets } from '../../domain/secrets.js';
+import { hideSecrets } from '../../domain/process/secrets.js';
 import { printable } from './log.js';
 
 const reservedDiskBytes = 1 << 30;

@@ -1,13 +1,13 @@
 import { setTimeout as sleep } from 'node:timers/promises';
-import { Turns } from '../../domain/async.js';
-import { buildLimits, type Stage, type StageCall, stageSchema } from '../../domain/build.js';
+import { KeyedMutex } from '../../domain/async.js';
+import { buildLimits, type Stage, type StageCall, stageSchema } from '../../domain/templates/build.js';
 import type { Keys } from '../../domain/keys.js';
-import type { SnapshotRef } from '../../domain/machine.js';
+import type { SnapshotRef } from '../../domain/fleet/machine.js';
 import type { Catalog } from '../../storage/catalog/catalog.js';
 import type { StorageClient } from '../../storage/daemon/client.js';
 import { namedPin } from '../../storage/daemon/protocol.js';
 import { readRoot } from '../../storage/remote/manifest.js';
-import type { Durability } from '../durability.js';
+import type { Uploader } from '../snapshots/uploader.js';
 import type { Job } from './build-vms.js';
 
 /** Raise it when a step comes to mean something else, so that older results are not reused. */
@@ -19,14 +19,14 @@ export type StageJob = Job & StageCall;
 export interface CacheParts {
   readonly catalog: Catalog;
   readonly storage: StorageClient;
-  readonly durability: Durability;
+  readonly durability: Uploader;
   readonly keys: Keys;
 }
 
 /** Makes each stage of a build once, and finds it again by all that went into it. */
 export class StageCache {
   /** Builds that need the same stage wait for the first of them, and then find it cached. */
-  readonly #turns = new Turns();
+  readonly #turns = new KeyedMutex();
 
   constructor(private readonly parts: CacheParts) {}
 

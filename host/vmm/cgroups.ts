@@ -2,7 +2,7 @@
 import { existsSync, mkdirSync, readdirSync, readFileSync, rmdirSync, statSync, writeFileSync } from 'node:fs';
 import { join, relative } from 'node:path';
 import { CoppiceError, errnoOf, messageOf } from '../../domain/errors.js';
-import type { Platform, Size } from '../../domain/machine.js';
+import type { Platform, Size } from '../../domain/fleet/machine.js';
 import { codeCacheMb } from './code-cache.js';
 
 const controllers = ['cpu', 'memory', 'pids'] as const;

@@ -1,5 +1,5 @@
 import type { Duplex } from 'node:stream';
-import type { Platform, Size } from '../../domain/machine.js';
+import type { Platform, Size } from '../../domain/fleet/machine.js';
 import type { Attachment, CaptureRequest } from '../../storage/daemon/protocol.js';
 
 export interface BootFiles {

@@ -8,7 +8,7 @@ import { text } from 'node:stream/consumers';
 import { promisify } from 'node:util';
 import { ignore } from '../../domain/async.js';
 import { CoppiceError, messageOf } from '../../domain/errors.js';
-import type { Platform } from '../../domain/machine.js';
+import type { Platform } from '../../domain/fleet/machine.js';
 import type { Attachment } from '../../storage/daemon/protocol.js';
 import { pagesPerMb } from '../../storage/page-map.js';
 import { guestMac } from '../network/addresses.js';

@@ -6,7 +6,7 @@ import { join } from 'node:path';
 import { setTimeout as sleep } from 'node:timers/promises';
 import { ignore } from '../../domain/async.js';
 import { CoppiceError } from '../../domain/errors.js';
-import { guestFaults } from '../../domain/sandbox-faults.js';
+import { guestFaults } from '../../domain/sandbox/faults.js';
 import { pidOfVm } from '../../storage/vm-process.js';
 import { connectInJail, jailOf } from './jail.js';
 

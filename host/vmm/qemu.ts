@@ -3,7 +3,7 @@ import { dirname, join } from 'node:path';
 import type { Duplex } from 'node:stream';
 import { setTimeout as sleep } from 'node:timers/promises';
 import { CoppiceError } from '../../domain/errors.js';
-import type { Platform } from '../../domain/machine.js';
+import type { Platform } from '../../domain/fleet/machine.js';
 import { addon, nativeBuildDirectory } from '../../native/addon.js';
 import type { Attachment } from '../../storage/daemon/protocol.js';
 import { pagesPerMb } from '../../storage/page-map.js';

@@ -1,6 +1,6 @@
 import { readFileSync } from 'node:fs';
 import { join } from 'node:path';
-import type { Config } from '../../domain/config.js';
+import type { Config } from '../../domain/process/config.js';
 import { sha256 } from '../../domain/keys.js';
 import { packageRoot, withDebianKeys } from './guest-files.js';
 import { makeFolder, run, takeLock } from './steps.js';

@@ -1,7 +1,7 @@
 import { readdirSync, readFileSync } from 'node:fs';
 import { join } from 'node:path';
 import { fileURLToPath } from 'node:url';
-import type { Config } from '../../domain/config.js';
+import type { Config } from '../../domain/process/config.js';
 import { sha256 } from '../../domain/keys.js';
 
 export const packageRoot = fileURLToPath(new URL('../../..', import.meta.url));

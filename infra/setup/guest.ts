@@ -9,7 +9,7 @@ import {
   writeFileSync,
 } from 'node:fs';
 import { basename, dirname, join } from 'node:path';
-import type { Config } from '../../domain/config.js';
+import type { Config } from '../../domain/process/config.js';
 import { nativeBuildDirectory } from '../../native/addon.js';
 import { baseDiskMb, baseImageRecipe, guestFiles, guestModules, withDebianKeys } from './guest-files.js';
 import { makeFolder, run } from './steps.js';

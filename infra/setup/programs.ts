@@ -1,7 +1,7 @@
 /** Programs that no Debian package has. */
 import { existsSync, readFileSync, renameSync, rmSync } from 'node:fs';
 import { basename, dirname, join } from 'node:path';
-import type { Config } from '../../domain/config.js';
+import type { Config } from '../../domain/process/config.js';
 import { sha256 } from '../../domain/keys.js';
 import { downloadedFirecracker, findFirecracker, findOnPath } from '../../host/vmm/choose.js';
 import { pinnedFirecracker } from '../../host/vmm/firecracker.js';

@@ -2,7 +2,7 @@ import { mkdirSync } from 'node:fs';
 import { createRequire } from 'node:module';
 import { availableParallelism } from 'node:os';
 import { dirname, join, relative } from 'node:path';
-import type { Config } from '../../domain/config.js';
+import type { Config } from '../../domain/process/config.js';
 import { chooseDriver } from '../../host/vmm/choose.js';
 import { nativeBuildDirectory } from '../../native/addon.js';
 import { buildKitImage } from './buildkit-image.js';

@@ -5,7 +5,7 @@ import { createServer, type Server } from 'node:net';
 import { dirname } from 'node:path';
 import { setTimeout as sleep } from 'node:timers/promises';
 import { errnoOf, messageOf } from '../../domain/errors.js';
-import { hideSecrets, withoutSecrets } from '../../domain/secrets.js';
+import { hideSecrets, withoutSecrets } from '../../domain/process/secrets.js';
 import { networkVariables, throughSudo } from './sudo.js';
 
 export const isRoot = (): boolean => process.getuid?.() === 0;

@@ -1,7 +1,7 @@
 import { rmSync, writeFileSync } from 'node:fs';
 import { tmpdir } from 'node:os';
 import { join } from 'node:path';
-import type { Variables } from '../../domain/config.js';
+import type { Variables } from '../../domain/process/config.js';
 import { randomId } from '../../domain/keys.js';
 import { quoted } from '../../domain/shell-words.js';
 

@@ -1,5 +1,5 @@
 import { z } from 'zod';
-import { buildLimits, type LogEntry, logEntrySchema } from '../../domain/build.js';
+import { buildLimits, type LogEntry, logEntrySchema } from '../../domain/templates/build.js';
 import type { Listed, ObjectStore } from '../stores/object-store.js';
 import { Records } from '../stores/records.js';
 

@@ -6,7 +6,7 @@ import {
   type BuildRecord,
   buildRecordSchema,
   type BuildRef,
-} from '../../domain/build.js';
+} from '../../domain/templates/build.js';
 import type { ObjectStore } from '../stores/object-store.js';
 import { Records } from '../stores/records.js';
 

@@ -1,5 +1,5 @@
 import { z } from 'zod';
-import { type SnapshotRef, snapshotRefSchema } from '../../domain/machine.js';
+import { type SnapshotRef, snapshotRefSchema } from '../../domain/fleet/machine.js';
 import type { ObjectStore } from '../stores/object-store.js';
 import { Records } from '../stores/records.js';
 
@@ -10,11 +10,11 @@ const checkpointSchema = z.object({
   /** Of a fork's child, which has a checkpoint before it has a workflow, and may never get one. */
   parentId: z.string().optional(),
 });
-export type Checkpoint = z.infer<typeof checkpointSchema>;
+export type CheckpointRecord = z.infer<typeof checkpointSchema>;
 
 /** Each sandbox's newest durable snapshot. */
 export class Checkpoints {
-  readonly #records: Records<Checkpoint>;
+  readonly #records: Records<CheckpointRecord>;
 
   constructor(store: ObjectStore) {
     this.#records = new Records(store, 'checkpoints/', checkpointSchema);
@@ -45,7 +45,7 @@ export class Checkpoints {
     return this.#records.delete(sandboxId);
   }
 
-  all(): Promise<Map<string, Checkpoint>> {
+  all(): Promise<Map<string, CheckpointRecord>> {
     return this.#records.all();
   }
 

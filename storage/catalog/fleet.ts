@@ -4,15 +4,15 @@ import {
   type Host,
   type HostReport,
   hostReportSchema,
-  type HostVerdict,
-  hostVerdictSchema,
-  noVerdict,
-} from '../../domain/fleet.js';
+  type HostStanding,
+  hostStandingSchema,
+  goodStanding,
+} from '../../domain/fleet/fleet.js';
 import type { ObjectStore } from '../stores/object-store.js';
 import { Records, UnreadableRecord } from '../stores/records.js';
 
-const relianceSchema = z.object({ snapshotIds: z.array(z.string()), keys: z.array(z.string()) });
-export type HostReliance = z.infer<typeof relianceSchema>;
+const hostRootsSchema = z.object({ snapshotIds: z.array(z.string()), keys: z.array(z.string()) });
+export type HostRoots = z.infer<typeof hostRootsSchema>;
 
 const freshMs = 1000;
 const patienceMs = 300;
@@ -20,30 +20,30 @@ const patienceMs = 300;
 /** The hosts. Each writes its own report and reliance, and only the cluster writes its verdict. */
 export class Fleet {
   readonly reports: Records<HostReport>;
-  readonly reliances: Records<HostReliance>;
-  readonly #verdicts: Records<HostVerdict>;
+  readonly reliances: Records<HostRoots>;
+  readonly #verdicts: Records<HostStanding>;
   readonly #refresh = new SharedWork<Host[]>();
   #known: { hosts: Host[]; at: number } | undefined;
 
   constructor(store: ObjectStore) {
     this.reports = new Records(store, 'hosts/reports/', hostReportSchema);
-    this.reliances = new Records(store, 'hosts/reliances/', relianceSchema);
-    this.#verdicts = new Records(store, 'hosts/verdicts/', hostVerdictSchema);
+    this.reliances = new Records(store, 'hosts/reliances/', hostRootsSchema);
+    this.#verdicts = new Records(store, 'hosts/verdicts/', hostStandingSchema);
   }
 
-  async verdict(hostId: string): Promise<HostVerdict> {
-    return (await this.#verdicts.get(hostId)) ?? noVerdict;
+  async verdict(hostId: string): Promise<HostStanding> {
+    return (await this.#verdicts.get(hostId)) ?? goodStanding;
   }
 
   /** Generations only rise. */
-  async decide(hostId: string, change: Partial<HostVerdict>): Promise<void> {
+  async decide(hostId: string, change: Partial<HostStanding>): Promise<void> {
     const revokedGeneration = Math.max(change.revokedGeneration ?? 0, change.lostGeneration ?? 0);
     // Whatever a damaged verdict said, it cannot have revoked more than the newest generation. With no report to
     // name that, the caller is the host's watch, which knows it.
     if (revokedGeneration > 0 && revokedGeneration >= ((await this.reports.getIfReadable(hostId))?.generation ?? 0))
-      await this.#verdicts.replaceDamaged(hostId, { ...noVerdict, revokedGeneration });
+      await this.#verdicts.replaceDamaged(hostId, { ...goodStanding, revokedGeneration });
     try {
-      await this.#verdicts.update(hostId, (current = noVerdict) => ({
+      await this.#verdicts.update(hostId, (current = goodStanding) => ({
         revokedGeneration: Math.max(current.revokedGeneration, revokedGeneration),
         lostGeneration: Math.max(current.lostGeneration, change.lostGeneration ?? 0),
         draining: change.draining ?? current.draining,
@@ -78,7 +78,7 @@ export class Fleet {
     const [reports, verdicts] = await Promise.all([this.reports.survey(), this.#verdicts.survey()]);
     const hosts = [...reports.readable].map(([hostId, report]) => ({
       ...report,
-      ...(verdicts.readable.get(hostId) ?? { ...noVerdict, draining: verdicts.unreadable.has(hostId) }),
+      ...(verdicts.readable.get(hostId) ?? { ...goodStanding, draining: verdicts.unreadable.has(hostId) }),
     }));
     if (at >= (this.#known?.at ?? 0)) this.#known = { hosts, at };
     // That of a host which has been forgotten decides nothing.

@@ -1,8 +1,8 @@
 import { LRUCache } from 'lru-cache';
 import { z } from 'zod';
 import { mapLimited } from '../../domain/async.js';
-import { idSchema } from '../../domain/machine.js';
-import type { SandboxRecord } from '../../domain/sandbox.js';
+import { idSchema } from '../../domain/fleet/machine.js';
+import type { SandboxRecord } from '../../domain/sandbox/sandbox.js';
 import type { ObjectStore } from '../stores/object-store.js';
 import { Records } from '../stores/records.js';
 

@@ -1,6 +1,6 @@
 import { z } from 'zod';
 import { mapLimited } from '../../domain/async.js';
-import { buildLimits, dayMs, type Stage, stageSchema } from '../../domain/build.js';
+import { buildLimits, dayMs, type Stage, stageSchema } from '../../domain/templates/build.js';
 import type { ObjectStore } from '../stores/object-store.js';
 import { Records } from '../stores/records.js';
 

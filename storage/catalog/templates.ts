@@ -1,10 +1,16 @@
 import { LRUCache } from 'lru-cache';
-import { buildLimits, dayMs } from '../../domain/build.js';
+import { buildLimits, dayMs } from '../../domain/templates/build.js';
 import { CoppiceError, hasType } from '../../domain/errors.js';
 import { sha256 } from '../../domain/keys.js';
 import { limits } from '../../domain/limits.js';
-import { idSchema } from '../../domain/machine.js';
-import { type Build, defaultTag, type Template, templateSchema, type TemplateTarget } from '../../domain/template.js';
+import { idSchema } from '../../domain/fleet/machine.js';
+import {
+  type Build,
+  defaultTag,
+  type Template,
+  templateSchema,
+  type TemplateTarget,
+} from '../../domain/templates/template.js';
 import type { ObjectStore } from '../stores/object-store.js';
 import { Records } from '../stores/records.js';
 

@@ -1,6 +1,6 @@
 import { createHash } from 'node:crypto';
 import { mapLimited } from '../../domain/async.js';
-import { buildLimits, dayMs, type Upload, uploadSchema } from '../../domain/build.js';
+import { buildLimits, dayMs, type Upload, uploadSchema } from '../../domain/templates/build.js';
 import { CoppiceError } from '../../domain/errors.js';
 import { randomId, sha256 } from '../../domain/keys.js';
 import type { Listed, ObjectStore } from '../stores/object-store.js';

@@ -1,7 +1,7 @@
 import { join } from 'node:path';
 import { setTimeout as sleep } from 'node:timers/promises';
 import { CoppiceError, hasType } from '../../domain/errors.js';
-import type { Logger } from '../../domain/log.js';
+import type { Logger } from '../../domain/process/log.js';
 import { addon } from '../../native/addon.js';
 import { signalVm } from '../vm-process.js';
 import { monotonicMs } from './protocol.js';

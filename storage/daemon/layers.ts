@@ -4,7 +4,7 @@ import { rm } from 'node:fs/promises';
 import { basename, join } from 'node:path';
 import { setImmediate as nextTurn } from 'node:timers/promises';
 import { SharedWork } from '../../domain/async.js';
-import type { Logger } from '../../domain/log.js';
+import type { Logger } from '../../domain/process/log.js';
 import { addon, type NativeImage } from '../../native/addon.js';
 import { writeDurably } from '../files.js';
 import { blockPages, pageBytes, type PageMap, runsOf } from '../page-map.js';

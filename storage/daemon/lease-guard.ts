@@ -1,4 +1,4 @@
-import type { Logger } from '../../domain/log.js';
+import type { Logger } from '../../domain/process/log.js';
 import { signalVm } from '../vm-process.js';
 import { monotonicMs } from './protocol.js';
 

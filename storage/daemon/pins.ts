@@ -3,7 +3,7 @@ import { rm } from 'node:fs/promises';
 import { join } from 'node:path';
 import { setTimeout as sleep } from 'node:timers/promises';
 import { backoffMs, deferred, type Deferred } from '../../domain/async.js';
-import type { Logger } from '../../domain/log.js';
+import type { Logger } from '../../domain/process/log.js';
 import { unwrap, wrap } from '../envelope.js';
 import { temporarySuffix, writeDurably } from '../files.js';
 import { type Pin, pinSchema } from './protocol.js';

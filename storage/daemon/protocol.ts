@@ -1,7 +1,7 @@
 /** What the host worker asks of the storage daemon, as lines of JSON on a Unix socket. Bytes are base64. */
 import { z } from 'zod';
 import type { Problem } from '../../domain/errors.js';
-import { type Durability, idSchema, type Machine } from '../../domain/machine.js';
+import { type Durability, idSchema, type Machine } from '../../domain/fleet/machine.js';
 
 /** A daemon outlives workers, so a worker checks that it speaks the same version. */
 export const daemonProtocol = 1;
@@ -86,7 +86,7 @@ export interface SnapshotFacts {
 }
 
 /** What this host needs the store to keep. */
-export interface Reliance {
+export interface SnapshotsInUse {
   readonly snapshotIds: readonly string[];
   readonly tables: readonly string[];
   readonly layerIds: readonly string[];
@@ -134,7 +134,7 @@ export interface DaemonCalls {
   adopt(snapshotFile: string, knownTables: KnownTables): Promise<void>;
   setOrigin(layerId: string, origin: string): Promise<void>;
   markDurable(snapshotId: string, knownTables: KnownTables): Promise<void>;
-  reliance(): Reliance;
+  reliance(): SnapshotsInUse;
   /** Misses that are waiting, and from now on each new one, are sent to this connection. */
   watchMisses(): void;
   isWanted(miss: Miss): boolean;

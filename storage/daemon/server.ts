@@ -8,7 +8,7 @@ import { createInterface } from 'node:readline';
 import { ignore } from '../../domain/async.js';
 import { CoppiceError, problemOf } from '../../domain/errors.js';
 import { randomId } from '../../domain/keys.js';
-import type { Logger } from '../../domain/log.js';
+import type { Logger } from '../../domain/process/log.js';
 import { addon } from '../../native/addon.js';
 import { lockForLife } from '../files.js';
 import type { HostPaths } from '../host-paths.js';

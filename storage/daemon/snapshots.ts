@@ -5,13 +5,13 @@ import { LRUCache } from 'lru-cache';
 import { z } from 'zod';
 import { backoffMs, deferred, type Deferred } from '../../domain/async.js';
 import { CoppiceError, errnoOf, hasType, messageOf } from '../../domain/errors.js';
-import type { Logger } from '../../domain/log.js';
-import type { Durability } from '../../domain/machine.js';
+import type { Logger } from '../../domain/process/log.js';
+import type { Durability } from '../../domain/fleet/machine.js';
 import { unwrap, wrap } from '../envelope.js';
 import { temporarySuffix, writeDurably } from '../files.js';
 import { decodeSnapshot, encodeSnapshot, isPack, layersOf, type Snapshot } from '../snapshot-file.js';
 import type { Layers } from './layers.js';
-import type { KnownTables, Reliance } from './protocol.js';
+import type { KnownTables, SnapshotsInUse } from './protocol.js';
 
 const durableSuffix = '.durable';
 /** Durable snapshots that nothing uses are kept, up to this many, in case they are wanted again. */
@@ -266,7 +266,7 @@ export class Snapshots {
     return [...this.#entries.values()];
   }
 
-  reliance(): Reliance {
+  reliance(): SnapshotsInUse {
     const used = this.all().filter((entry) => entry.users > 0);
     const unpublished = used.filter((entry) => entry.level !== 'durable');
     return {

@@ -1,5 +1,5 @@
 import { problemOf } from '../../domain/errors.js';
-import { counter } from '../../domain/metrics.js';
+import { counter } from '../../domain/process/metrics.js';
 
 const failures = counter('transfer_failures_total', 'Uploads and fetches that failed', 'direction', 'cause');
 

@@ -6,7 +6,7 @@ import { z } from 'zod';
 import { mapLimited } from '../../domain/async.js';
 import { CoppiceError } from '../../domain/errors.js';
 import { randomId, sha256 } from '../../domain/keys.js';
-import { idSchema, machineSchema } from '../../domain/machine.js';
+import { idSchema, machineSchema } from '../../domain/fleet/machine.js';
 import type { KnownTables } from '../daemon/protocol.js';
 import { unwrap, wrap } from '../envelope.js';
 import { extentBytes, extentsIn, mapFromBytes, type PageMap, PageMapBuilder, pagesPerMb } from '../page-map.js';

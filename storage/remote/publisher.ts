@@ -4,7 +4,7 @@ import { setTimeout as sleep } from 'node:timers/promises';
 import { Mutex } from 'async-mutex';
 import { backoffMs, ignore, mapLimited, SharedWork } from '../../domain/async.js';
 import { CoppiceError, hasType } from '../../domain/errors.js';
-import { storeBytes } from '../../domain/metrics.js';
+import { storeBytes } from '../../domain/process/metrics.js';
 import type { StorageClient } from '../daemon/client.js';
 import type { HostPaths } from '../host-paths.js';
 import { compose, type PageMap } from '../page-map.js';

@@ -1,21 +1,21 @@
 import { z } from 'zod';
 import { mapLimited } from '../../domain/async.js';
 import { sha256 } from '../../domain/keys.js';
-import { idSchema } from '../../domain/machine.js';
-import { unreadableRecords } from '../../domain/metrics.js';
+import { idSchema } from '../../domain/fleet/machine.js';
+import { unreadableRecords } from '../../domain/process/metrics.js';
 import type { Story } from '../../domain/rl/atif.js';
 import { episodeViewSchema } from '../../domain/rl/episode.js';
 import { rlLimits } from '../../domain/rl/limits.js';
 import type { Action, ActionSource, EpisodeRecord, Path, Prepared } from '../../domain/rl/messages.js';
 import { type Result, resultSchema, type RolloutView, rolloutViewSchema } from '../../domain/rl/rollout.js';
-import { episodeWorkflowId, rolloutWorkflowId } from '../../domain/temporal-names.js';
+import { episodeWorkflowId, rolloutWorkflowId } from '../../domain/temporal/names.js';
 import type { ObjectStore } from '../stores/object-store.js';
 import { recordEvents, Records, UnreadableRecord } from '../stores/records.js';
 import { Baselines } from './baselines.js';
 import { Bundles } from './bundles.js';
 import { Scratch, scratchKey } from './scratch.js';
 import { Tasks } from './tasks.js';
-import { Turns } from './turns.js';
+import { StepStore } from './step-store.js';
 
 const episodeRecordSchema = z.object({
   view: episodeViewSchema,
@@ -45,7 +45,7 @@ export class RlCatalog {
   readonly bundles: Bundles;
   readonly scratch: Scratch;
   readonly tasks: Tasks;
-  readonly turns: Turns;
+  readonly turns: StepStore;
   readonly holds: Records<z.infer<typeof holdSchema>>;
   /** Those that have ended. */
   readonly episodes: Records<EpisodeRecord>;
@@ -60,7 +60,7 @@ export class RlCatalog {
     this.bundles = new Bundles(store);
     this.scratch = new Scratch(store);
     this.tasks = new Tasks(store, this.bundles);
-    this.turns = new Turns(store);
+    this.turns = new StepStore(store);
     this.holds = new Records(store, 'rl/holds/', holdSchema);
     this.episodes = new Records<EpisodeRecord>(store, 'rl/episodes/', episodeRecordSchema);
     this.rollouts = new Records(store, 'rl/rollouts/', rolloutViewSchema);

@@ -1,4 +1,4 @@
-import { dayMs } from '../../domain/build-limits.js';
+import { dayMs } from '../../domain/templates/limits.js';
 import { CoppiceError } from '../../domain/errors.js';
 import { randomId } from '../../domain/keys.js';
 import type { Listed, ObjectStore } from '../stores/object-store.js';

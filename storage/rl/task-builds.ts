@@ -1,10 +1,10 @@
 import { mapLimited } from '../../domain/async.js';
-import { buildLimits, type BuildRef, dayMs } from '../../domain/build.js';
+import { buildLimits, type BuildRef, dayMs } from '../../domain/templates/build.js';
 import { CoppiceError, hasType } from '../../domain/errors.js';
 import { sha256 } from '../../domain/keys.js';
 import type { BuildTurn } from '../../domain/rl/messages.js';
 import type { Task } from '../../domain/rl/task.js';
-import { defaultTag } from '../../domain/template.js';
+import { defaultTag } from '../../domain/templates/template.js';
 import { Builds, type DeferredBuild } from '../catalog/builds.js';
 import { splitReference, Templates } from '../catalog/templates.js';
 import { Uploads } from '../catalog/uploads.js';

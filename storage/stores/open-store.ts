@@ -1,5 +1,5 @@
 import { resolve } from 'node:path';
-import { type Config, required } from '../../domain/config.js';
+import { type Config, required } from '../../domain/process/config.js';
 import { CoppiceError } from '../../domain/errors.js';
 import { FolderStore } from './folder-store.js';
 import type { ObjectStore } from './object-store.js';

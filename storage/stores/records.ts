@@ -3,7 +3,7 @@ import { setTimeout as sleep } from 'node:timers/promises';
 import type { z } from 'zod';
 import { backoffMs, mapLimited } from '../../domain/async.js';
 import { CoppiceError } from '../../domain/errors.js';
-import { unreadableRecords } from '../../domain/metrics.js';
+import { unreadableRecords } from '../../domain/process/metrics.js';
 import type { ObjectStore } from './object-store.js';
 
 const format = 1;

@@ -3,7 +3,7 @@ import { CreateBucketCommand, S3Client, S3ServiceException } from '@aws-sdk/clie
 import { loadConfig, NODE_REGION_CONFIG_FILE_OPTIONS, NODE_REGION_CONFIG_OPTIONS } from '@smithy/core/config';
 import { Semaphore, type SemaphoreInterface, withTimeout } from 'async-mutex';
 import { CoppiceError, errnoOf, messageOf } from '../../domain/errors.js';
-import { hideSecrets } from '../../domain/secrets.js';
+import { hideSecrets } from '../../domain/process/secrets.js';
 
 export interface S3Server {
   readonly bucket: string;

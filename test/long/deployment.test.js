@@ -5,7 +5,7 @@ import { mkdirSync, readdirSync, readFileSync, rmSync, writeFileSync } from 'nod
 import { dirname, join } from 'node:path';
 import { before, test } from 'node:test';
 import { parse, parseAllDocuments } from 'yaml';
-import { readConfig } from '../../dist/domain/config.js';
+import { readConfig } from '../../dist/domain/process/config.js';
 import { findTemporal } from '../../dist/infra/setup/programs.js';
 import { addToCounter, Client, startCounter } from '../support/client.js';
 import { requireIsolation } from '../support/isolate.js';

@@ -5,7 +5,7 @@ import { randomBytes } from 'node:crypto';
 import { mkdirSync, readFileSync, statSync, symlinkSync, writeFileSync } from 'node:fs';
 import { join } from 'node:path';
 import { after, afterEach, before, test } from 'node:test';
-import { hostViewSchema, sandboxViewSchema, treeViewSchema } from '../../dist/domain/views.js';
+import { hostViewSchema, sandboxViewSchema, treeViewSchema } from '../../dist/domain/http/views.js';
 import { Catalog } from '../../dist/storage/catalog/catalog.js';
 import { FolderStore } from '../../dist/storage/stores/folder-store.js';
 import { openPage, withoutChromium } from '../support/browser.js';

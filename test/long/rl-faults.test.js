@@ -1,7 +1,7 @@
 /** Episodes and rollouts that meet huge text, a store that fails, and damaged records. */
 import assert from 'node:assert/strict';
 import { after, before, describe, test } from 'node:test';
-import { readConfig } from '../../dist/domain/config.js';
+import { readConfig } from '../../dist/domain/process/config.js';
 import { firstRolloutView } from '../../dist/domain/rl/rollout-view.js';
 import { rolloutPlanSchema } from '../../dist/domain/rl/rollout.js';
 import { openStore } from '../../dist/storage/stores/open-store.js';

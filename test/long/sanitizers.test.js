@@ -4,7 +4,7 @@ import { execFileSync, spawnSync } from 'node:child_process';
 import { appendFileSync, cpSync, mkdirSync, readFileSync, rmSync, symlinkSync, writeFileSync } from 'node:fs';
 import { basename, join } from 'node:path';
 import { after, before, test } from 'node:test';
-import { readConfig } from '../../dist/domain/config.js';
+import { readConfig } from '../../dist/domain/process/config.js';
 import { guestFiles } from '../../dist/infra/setup/guest-files.js';
 import { cleanEnvironment, repository, scratchFolder } from '../support/processes.js';
 

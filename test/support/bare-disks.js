@@ -2,7 +2,7 @@ import { writeFileSync } from 'node:fs';
 import { open } from 'node:fs/promises';
 import { join } from 'node:path';
 import { randomId } from '../../dist/domain/keys.js';
-import { createLogger } from '../../dist/domain/log.js';
+import { createLogger } from '../../dist/domain/process/log.js';
 import { Fetcher } from '../../dist/storage/remote/fetcher.js';
 import { Origins } from '../../dist/storage/remote/origins.js';
 import { Publisher } from '../../dist/storage/remote/publisher.js';

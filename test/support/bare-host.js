@@ -1,14 +1,14 @@
 import { mkdirSync, rmSync } from 'node:fs';
 import { join } from 'node:path';
-import { readConfig } from '../../dist/domain/config.js';
+import { readConfig } from '../../dist/domain/process/config.js';
 import { randomId } from '../../dist/domain/keys.js';
-import { createLogger } from '../../dist/domain/log.js';
-import { bootImage } from '../../dist/host/base-template.js';
+import { createLogger } from '../../dist/domain/process/log.js';
+import { bootImage } from '../../dist/host/templates/base-template.js';
 import { Guest } from '../../dist/host/guest/guest.js';
 import { MachineFirewall } from '../../dist/host/network/machine.js';
 import { Networks } from '../../dist/host/network/networks.js';
 import { createDriver } from '../../dist/host/vmm/choose.js';
-import { Vms } from '../../dist/host/vms.js';
+import { Vms } from '../../dist/host/vmm/vms.js';
 import { guestFiles } from '../../dist/infra/setup/guest-files.js';
 import { StorageClient } from '../../dist/storage/daemon/client.js';
 import { monotonicMs } from '../../dist/storage/daemon/protocol.js';

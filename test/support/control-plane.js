@@ -1,7 +1,7 @@
 import { appendFileSync, rmSync } from 'node:fs';
 import { join } from 'node:path';
 import { Client as TemporalClient, Connection } from '@temporalio/client';
-import { readConfig } from '../../dist/domain/config.js';
+import { readConfig } from '../../dist/domain/process/config.js';
 import { findTemporal } from '../../dist/infra/setup/programs.js';
 import { devServerCommand } from '../../dist/infra/temporal-dev-server.js';
 import { Catalog } from '../../dist/storage/catalog/catalog.js';

@@ -6,7 +6,7 @@ import { execFileSync } from 'node:child_process';
 import { existsSync, rmSync } from 'node:fs';
 import { join } from 'node:path';
 import { within } from '../../dist/domain/async.js';
-import { readConfig } from '../../dist/domain/config.js';
+import { readConfig } from '../../dist/domain/process/config.js';
 import { Guest } from '../../dist/host/guest/guest.js';
 import { findOnPath } from '../../dist/host/vmm/choose.js';
 import { connectTo } from '../../dist/host/vmm/jail.js';

@@ -5,7 +5,7 @@ import { mkdirSync, writeFileSync } from 'node:fs';
 import { join } from 'node:path';
 import { gzipSync } from 'node:zlib';
 import { Header } from 'tar';
-import { readConfig } from '../../dist/domain/config.js';
+import { readConfig } from '../../dist/domain/process/config.js';
 import { readStaticProgram } from '../../dist/host/templates/tools.js';
 import { makeFolder, run } from '../../dist/infra/setup/steps.js';
 import { freePorts } from './local.js';

@@ -2,7 +2,7 @@ import { spawn } from 'node:child_process';
 import { once } from 'node:events';
 import { readFileSync } from 'node:fs';
 import { rerunAsRoot } from '../../dist/cli/root.js';
-import { readConfig } from '../../dist/domain/config.js';
+import { readConfig } from '../../dist/domain/process/config.js';
 import { isRoot } from '../../dist/infra/setup/steps.js';
 
 /** Starts this script again under sudo, unless it is root already. */

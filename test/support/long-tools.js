@@ -1,7 +1,7 @@
 /** What only `npm run test:long` needs. It is fetched here, since the tests themselves have no network. */
 import { cpSync, existsSync, mkdirSync, readdirSync, rmSync, writeFileSync } from 'node:fs';
 import { join } from 'node:path';
-import { readConfig } from '../../dist/domain/config.js';
+import { readConfig } from '../../dist/domain/process/config.js';
 import { findOnPath } from '../../dist/host/vmm/choose.js';
 import { buildKitImage } from '../../dist/infra/setup/buildkit-image.js';
 import { installFromCondaForge } from '../../dist/infra/setup/programs.js';

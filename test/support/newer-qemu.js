@@ -2,7 +2,7 @@
 import { execFileSync } from 'node:child_process';
 import { existsSync, mkdirSync, readdirSync, readFileSync, rmSync, writeFileSync } from 'node:fs';
 import { join } from 'node:path';
-import { readConfig } from '../../dist/domain/config.js';
+import { readConfig } from '../../dist/domain/process/config.js';
 import { makeFolder, run } from '../../dist/infra/setup/steps.js';
 import { requireIsolation } from './isolate.js';
 import { scratchFolder } from './processes.js';

@@ -3,7 +3,7 @@ import { execFileSync } from 'node:child_process';
 import { createReadStream, readdirSync, readFileSync } from 'node:fs';
 import { basename, join } from 'node:path';
 import { Template } from 'e2b';
-import { readConfig } from '../../dist/domain/config.js';
+import { readConfig } from '../../dist/domain/process/config.js';
 import { writeLayout } from '../../dist/host/templates/image-layout.js';
 import { readScript } from '../../dist/host/templates/tools.js';
 import { buildKitImage } from '../../dist/infra/setup/buildkit-image.js';

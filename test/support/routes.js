@@ -1,7 +1,7 @@
 import { createApp } from '../../dist/api/app.js';
 import { createServices } from '../../dist/api/services.js';
-import { readConfig } from '../../dist/domain/config.js';
-import { createLogger } from '../../dist/domain/log.js';
+import { readConfig } from '../../dist/domain/process/config.js';
+import { createLogger } from '../../dist/domain/process/log.js';
 import { Catalog } from '../../dist/storage/catalog/catalog.js';
 
 /** Every [method, path] of the API, from one that is connected to nothing. */

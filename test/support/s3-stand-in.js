@@ -1,6 +1,6 @@
 import { once } from 'node:events';
 import { createServer } from 'node:http';
-import { readConfig } from '../../dist/domain/config.js';
+import { readConfig } from '../../dist/domain/process/config.js';
 import { sha256 } from '../../dist/domain/keys.js';
 import { openStore } from '../../dist/storage/stores/open-store.js';
 

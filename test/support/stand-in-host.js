@@ -4,9 +4,9 @@ import { DefaultLogger, NativeConnection, Runtime, Worker } from '@temporalio/wo
 import { asActivities } from '../../dist/activities/failures.js';
 import { deferred } from '../../dist/domain/async.js';
 import { CoppiceError } from '../../dist/domain/errors.js';
-import { hostQueue } from '../../dist/domain/temporal-names.js';
-import { Fences } from '../../dist/host/fences.js';
-import { Lease } from '../../dist/host/lease.js';
+import { hostQueue } from '../../dist/domain/temporal/names.js';
+import { Fences } from '../../dist/host/sandboxes/fences.js';
+import { Lease } from '../../dist/host/cluster/lease.js';
 import { hostWatchOn } from '../../dist/workers/host-watch.js';
 import { sleep } from './wait.js';
 

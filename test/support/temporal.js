@@ -1,7 +1,7 @@
 import { rmSync } from 'node:fs';
 import { join } from 'node:path';
 import { Connection } from '@temporalio/client';
-import { readConfig } from '../../dist/domain/config.js';
+import { readConfig } from '../../dist/domain/process/config.js';
 import { findTemporal } from '../../dist/infra/setup/programs.js';
 import { devServerCommand } from '../../dist/infra/temporal-dev-server.js';
 import { freePorts } from './local.js';

@@ -2,7 +2,7 @@
 import { spawnSync } from 'node:child_process';
 import { existsSync } from 'node:fs';
 import { join } from 'node:path';
-import { readConfig } from '../../dist/domain/config.js';
+import { readConfig } from '../../dist/domain/process/config.js';
 import { findOnPath } from '../../dist/host/vmm/choose.js';
 import { installFromCondaForge } from '../../dist/infra/setup/programs.js';
 import { makeFolder, run } from '../../dist/infra/setup/steps.js';

@@ -2,7 +2,7 @@
 import assert from 'node:assert/strict';
 import { after, afterEach, before, describe, test } from 'node:test';
 import { CoppiceError } from '../../dist/domain/errors.js';
-import { controlQueue } from '../../dist/domain/temporal-names.js';
+import { controlQueue } from '../../dist/domain/temporal/names.js';
 import { monotonicMs } from '../../dist/storage/daemon/protocol.js';
 import { packKey } from '../../dist/storage/remote/pack.js';
 import { coppiceCommand, runToEnd } from '../support/processes.js';

@@ -3,7 +3,7 @@ import { randomBytes, randomUUID } from 'node:crypto';
 import { rmSync } from 'node:fs';
 import { buffer } from 'node:stream/consumers';
 import { test } from 'node:test';
-import { buildLimits, dayMs } from '../../dist/domain/build.js';
+import { buildLimits, dayMs } from '../../dist/domain/templates/build.js';
 import { Catalog } from '../../dist/storage/catalog/catalog.js';
 import { targetOfName } from '../../dist/storage/catalog/templates.js';
 import { Uploads } from '../../dist/storage/catalog/uploads.js';

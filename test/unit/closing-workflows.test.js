@@ -6,8 +6,8 @@ import proto from '@temporalio/proto';
 import { update as updateEpisode } from '../../dist/api/rl/workflows.js';
 import { callTemporal } from '../../dist/api/temporal/calls.js';
 import { SandboxWorkflows } from '../../dist/api/temporal/sandbox-workflows.js';
-import { controlQueue } from '../../dist/domain/temporal-names.js';
-import { presentationOf } from '../../dist/domain/visibility.js';
+import { controlQueue } from '../../dist/domain/temporal/names.js';
+import { presentationOf } from '../../dist/domain/sandbox/visibility.js';
 import { connectToNewTemporal } from '../support/temporal.js';
 import { until } from '../support/wait.js';
 

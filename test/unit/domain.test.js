@@ -1,9 +1,9 @@
 import assert from 'node:assert/strict';
 import { test } from 'node:test';
-import { readConfig, toVariables } from '../../dist/domain/config.js';
-import { fileSignature } from '../../dist/domain/envd.js';
+import { readConfig, toVariables } from '../../dist/domain/process/config.js';
+import { fileSignature } from '../../dist/domain/http/envd.js';
 import { Keys } from '../../dist/domain/keys.js';
-import { rankHosts } from '../../dist/domain/placement.js';
+import { rankHosts } from '../../dist/domain/fleet/placement.js';
 import { fc } from '../support/property.js';
 
 test('sealed variables open only with the same secret, unaltered', () => {

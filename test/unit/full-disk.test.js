@@ -5,8 +5,8 @@ import { closeSync, openSync, readFileSync, rmSync, truncateSync } from 'node:fs
 import { readFile } from 'node:fs/promises';
 import { join } from 'node:path';
 import { after, afterEach, before, test } from 'node:test';
-import { createLogger } from '../../dist/domain/log.js';
-import { Durability } from '../../dist/host/durability.js';
+import { createLogger } from '../../dist/domain/process/log.js';
+import { Uploader } from '../../dist/host/snapshots/uploader.js';
 import { Catalog } from '../../dist/storage/catalog/catalog.js';
 import { monotonicMs } from '../../dist/storage/daemon/protocol.js';
 import { FolderStore } from '../../dist/storage/stores/folder-store.js';
@@ -128,7 +128,7 @@ test('a snapshot that finds no room is saved later, and who waits meanwhile is t
   const disk = await disks.open(base);
   snapshots.fill();
   const call = { snapshotId: await disks.capture(disk), level: 'local' };
-  const durability = new Durability('h', storage, disks.publisher, new Catalog(store), createLogger('test', 'error'));
+  const durability = new Uploader('h', storage, disks.publisher, new Catalog(store), createLogger('test', 'error'));
   await until('a save has failed', async () => (await storage.call('usage')).saveFailures > 0, 10_000);
   await assert.rejects(durability.await(call, 200), { type: 'Unavailable', message: /no space left/ });
   snapshots.makeRoom();

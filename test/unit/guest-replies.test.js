@@ -4,11 +4,11 @@ import { once } from 'node:events';
 import { constants } from 'node:fs';
 import { createServer } from 'node:http';
 import { test } from 'node:test';
-import { filesystemService } from '../../dist/host/envd/filesystem-service.js';
+import { filesystemService } from '../../dist/host/server/envd/filesystem-service.js';
 import { bytes, FieldReader, text, u32, u64 } from '../../dist/host/guest/fields.js';
 import { GuestFiles } from '../../dist/host/guest/files.js';
 import { Watcher } from '../../dist/host/guest/watcher.js';
-import { proxyToPort } from '../../dist/host/port-proxy.js';
+import { proxyToPort } from '../../dist/host/server/port-proxy.js';
 import { runToEnd, repository } from '../support/processes.js';
 
 const join = (...parts) => Buffer.concat(parts.flat());

@@ -7,9 +7,9 @@ import { join } from 'node:path';
 import { afterEach, beforeEach, test } from 'node:test';
 import { register } from 'prom-client';
 import { CoppiceError } from '../../dist/domain/errors.js';
-import { Captures } from '../../dist/host/captures.js';
-import { Durability } from '../../dist/host/durability.js';
-import { Journal } from '../../dist/host/journal.js';
+import { Captures } from '../../dist/host/snapshots/captures.js';
+import { Uploader } from '../../dist/host/snapshots/uploader.js';
+import { CaptureJournal } from '../../dist/host/snapshots/capture-journal.js';
 import { Catalog } from '../../dist/storage/catalog/catalog.js';
 import { Origins } from '../../dist/storage/remote/origins.js';
 import { Publisher } from '../../dist/storage/remote/publisher.js';
@@ -102,7 +102,7 @@ test('an origin that is damaged while the host runs fails its upload with the ca
   writeFileSync(`${parent.layer}.origin`, 'damage');
   const publisher = new Publisher(store, disks.storage, new Origins(disks.host.paths.layers), disks.host.paths);
   assert.ok((await publisher.reliance()).snapshotIds.includes(snapshotId));
-  const durability = new Durability('h', disks.storage, publisher, new Catalog(store), recordingLog());
+  const durability = new Uploader('h', disks.storage, publisher, new Catalog(store), recordingLog());
   const failure = { type: 'Corrupt', message: /origin of layer image-/ };
   await assert.rejects(durability.await({ snapshotId, level: 'durable' }, 5000), failure);
 });
@@ -110,7 +110,7 @@ test('an origin that is damaged while the host runs fails its upload with the ca
 test('an upload that the store refuses is counted and goes on, and who waits for it gets the cause', async () => {
   const [{ snapshotId }, log] = [await save({}), recordingLog()];
   store.put = () => Promise.reject(new CoppiceError('StoreRefused', 'AccessDenied'));
-  const durability = new Durability('h', disks.storage, disks.publisher, new Catalog(store), log);
+  const durability = new Uploader('h', disks.storage, disks.publisher, new Catalog(store), log);
   const failure = { type: 'StoreRefused', message: /AccessDenied/ };
   await assert.rejects(durability.await({ snapshotId, level: 'durable' }, 5000), failure);
   await disks.storage.call('pin', 'sandbox-s', {
@@ -147,7 +147,7 @@ test('a damaged or newer journal entry is reported, and its VM is thawed and goe
   const [thawed, connected, log] = [[], [], recordingLog()];
   await new Captures({
     log,
-    journal: new Journal(folder),
+    journal: new CaptureJournal(folder),
     vms: {
       survey: async () => ({ whole, dead: [] }),
       handle: (vmId) => vmId,

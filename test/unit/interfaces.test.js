@@ -8,7 +8,7 @@ import { after, test } from 'node:test';
 import { Validator } from '@seriousme/openapi-schema-validator';
 import { parse } from 'yaml';
 import { openApiDocument } from '../../dist/api/openapi/document.js';
-import { configKeys, variableFor } from '../../dist/domain/config.js';
+import { configKeys, variableFor } from '../../dist/domain/process/config.js';
 import { temporalSettings } from '../../dist/infra/temporal-dev-server.js';
 import { coppiceCommand, repository, runToEnd, scratchFolder } from '../support/processes.js';
 import { registeredRoutes } from '../support/routes.js';

@@ -6,8 +6,8 @@ import { readFile } from 'node:fs/promises';
 import { join } from 'node:path';
 import { afterEach, beforeEach, test } from 'node:test';
 import { deferred } from '../../dist/domain/async.js';
-import { createLogger } from '../../dist/domain/log.js';
-import { Durability } from '../../dist/host/durability.js';
+import { createLogger } from '../../dist/domain/process/log.js';
+import { Uploader } from '../../dist/host/snapshots/uploader.js';
 import { addon } from '../../dist/native/addon.js';
 import { Catalog } from '../../dist/storage/catalog/catalog.js';
 import { Layers } from '../../dist/storage/daemon/layers.js';
@@ -217,7 +217,7 @@ test('collection frees what nothing refers to, and spares an upload in progress 
 test('a host that lost its disk after an upload calls a checkpoint durable only if recovery would find it', async () => {
   const [catalog, wiped] = [new Catalog(store), await startHost()];
   const snapshotId = await publishImage(await startHost(), randomBytes(mb));
-  const durability = new Durability('h', wiped.storage, wiped.publisher, catalog, createLogger('test', 'error'));
+  const durability = new Uploader('h', wiped.storage, wiped.publisher, catalog, createLogger('test', 'error'));
   const awaitIt = () => durability.await({ snapshotId, level: 'durable', sandboxId: 's', takenAt: 2 }, 60_000);
   await assert.rejects(awaitIt(), { type: 'SnapshotLost' });
   await catalog.checkpoints.commit('s', 1, { snapshotId: 'older', hostId: 'h', takenAt: 1 });

@@ -6,7 +6,7 @@ import { rmSync } from 'node:fs';
 import { after, before, describe, test } from 'node:test';
 import { z } from 'zod';
 import { mapLimited } from '../../dist/domain/async.js';
-import { readConfig } from '../../dist/domain/config.js';
+import { readConfig } from '../../dist/domain/process/config.js';
 import { Checkpoints } from '../../dist/storage/catalog/checkpoints.js';
 import { openStore } from '../../dist/storage/stores/open-store.js';
 import { Records } from '../../dist/storage/stores/records.js';

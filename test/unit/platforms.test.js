@@ -1,9 +1,9 @@
 import assert from 'node:assert/strict';
 import { test } from 'node:test';
 import { createBuildControlActivities } from '../../dist/activities/build.js';
-import { readConfig } from '../../dist/domain/config.js';
-import { platformSchema } from '../../dist/domain/machine.js';
-import { rankHosts } from '../../dist/domain/placement.js';
+import { readConfig } from '../../dist/domain/process/config.js';
+import { platformSchema } from '../../dist/domain/fleet/machine.js';
+import { rankHosts } from '../../dist/domain/fleet/placement.js';
 import { hardwareOf } from '../../dist/host/vmm/choose.js';
 import { ensureBaseTemplate } from '../../dist/workers/base-template.js';
 import { inActivity } from '../support/activities.js';

@@ -5,7 +5,7 @@ import { test } from 'node:test';
 import { asyncLocalStorage } from '@temporalio/activity';
 import { asActivities } from '../../dist/activities/failures.js';
 import { CoppiceError } from '../../dist/domain/errors.js';
-import { retries } from '../../dist/domain/metrics.js';
+import { retries } from '../../dist/domain/process/metrics.js';
 
 /** The failure of each attempt, up to the one that is final. */
 async function attemptsOf(errorAt, { isCleanUp = false, most = 100 } = {}) {

@@ -8,7 +8,7 @@ import { actionOf, nothingRun } from '../../dist/domain/rl/actions.js';
 import { rlLimits } from '../../dist/domain/rl/limits.js';
 import { noReward } from '../../dist/domain/rl/rewards.js';
 import { firstSchedule, Schedule } from '../../dist/domain/rl/schedule.js';
-import { payloadConverter } from '../../dist/domain/temporal-converters.js';
+import { payloadConverter } from '../../dist/domain/temporal/converters.js';
 import { isWellFormed } from '../../dist/domain/text.js';
 import { Catalog } from '../../dist/storage/catalog/catalog.js';
 import { FolderStore } from '../../dist/storage/stores/folder-store.js';

@@ -5,7 +5,7 @@ import { join } from 'node:path';
 import { test } from 'node:test';
 import { z } from 'zod';
 import { deferred } from '../../dist/domain/async.js';
-import { readConfig, toVariables } from '../../dist/domain/config.js';
+import { readConfig, toVariables } from '../../dist/domain/process/config.js';
 import { Fleet } from '../../dist/storage/catalog/fleet.js';
 import { Records } from '../../dist/storage/stores/records.js';
 import { scratchFolder } from '../support/processes.js';

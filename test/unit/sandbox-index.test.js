@@ -3,7 +3,7 @@ import { test } from 'node:test';
 import { Client } from '@temporalio/client';
 import { SandboxIndex } from '../../dist/api/sandbox-index.js';
 import { SandboxWorkflows } from '../../dist/api/temporal/sandbox-workflows.js';
-import { presentationOf } from '../../dist/domain/visibility.js';
+import { presentationOf } from '../../dist/domain/sandbox/visibility.js';
 import { connectToNewTemporal } from '../support/temporal.js';
 import { until } from '../support/wait.js';
 

@@ -4,7 +4,7 @@ import { EventEmitter } from 'node:events';
 import { test } from 'node:test';
 import { setImmediate as nextTurn } from 'node:timers/promises';
 import { Router } from '../../dist/api/router.js';
-import { fileSignature } from '../../dist/domain/envd.js';
+import { fileSignature } from '../../dist/domain/http/envd.js';
 import { Keys } from '../../dist/domain/keys.js';
 
 const keys = new Keys('s'.repeat(32));

@@ -10,7 +10,7 @@ import { rolloutActivities } from '../../dist/activities/rl/rollouts.js';
 import { judgeTask } from '../../dist/cli/task-verdicts.js';
 import { templateNameOf } from '../../dist/client/tasks/recipe.js';
 import { checkTasks, readTasks } from '../../dist/client/tasks/tasks.js';
-import { dayMs } from '../../dist/domain/build.js';
+import { dayMs } from '../../dist/domain/templates/build.js';
 import { firstRolloutView, withEveryCounter } from '../../dist/domain/rl/rollout-view.js';
 import { Catalog } from '../../dist/storage/catalog/catalog.js';
 import { targetOfName } from '../../dist/storage/catalog/templates.js';

@@ -8,9 +8,9 @@ import { BuildContext } from '../../dist/client/templates/archives.js';
 import { imagesOf } from '../../dist/client/templates/images.js';
 import { readDockerfile, withBuiltInSyntax } from '../../dist/client/templates/instructions.js';
 import { NotQuick, readQuickBuild } from '../../dist/client/templates/quick.js';
-import { expand } from '../../dist/domain/expand.js';
-import { fullNameOf, ImageMap, parseImageName } from '../../dist/domain/image-name.js';
-import { Site } from '../../dist/host/site.js';
+import { expand } from '../../dist/domain/templates/expand.js';
+import { fullNameOf, ImageMap, parseImageName } from '../../dist/domain/templates/image-name.js';
+import { Site } from '../../dist/host/network/site.js';
 import { Lines, printable } from '../../dist/host/templates/log.js';
 import { scratchFolder } from '../support/processes.js';
 

@@ -12,7 +12,7 @@ import {
   readSync,
 } from 'node:fs';
 import { after, before, test } from 'node:test';
-import { describePlatform } from '../../dist/domain/machine.js';
+import { describePlatform } from '../../dist/domain/fleet/machine.js';
 import { Guest } from '../../dist/host/guest/guest.js';
 import { limitsOf } from '../../dist/host/vmm/cgroups.js';
 import { jailOf } from '../../dist/host/vmm/jail.js';

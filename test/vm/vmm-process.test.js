@@ -5,7 +5,7 @@ import { once } from 'node:events';
 import { createReadStream, existsSync, readdirSync, readFileSync, rmSync, statSync, writeFileSync } from 'node:fs';
 import { join } from 'node:path';
 import { test } from 'node:test';
-import { isGuestsDoing } from '../../dist/domain/sandbox-faults.js';
+import { isGuestsDoing } from '../../dist/domain/sandbox/faults.js';
 import { findOnPath } from '../../dist/host/vmm/choose.js';
 import { connectTo } from '../../dist/host/vmm/jail.js';
 import { lastWordsOf, startVmm } from '../../dist/host/vmm/process.js';

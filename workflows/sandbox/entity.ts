@@ -1,11 +1,11 @@
 import { CancellationScope, condition, log, patched, workflowInfo } from '@temporalio/workflow';
 import { Mutex } from 'async-mutex';
 import { CoppiceError, hasType, type Problem, problemOf, sandboxNotFound } from '../../domain/errors.js';
-import type { Durability, SnapshotRef } from '../../domain/machine.js';
-import { expiryOf, hasEnded, type SandboxInput } from '../../domain/sandbox.js';
-import { events } from '../events.js';
-import { Hosts } from '../hosts.js';
-import { Ledger } from './ledger.js';
+import type { Durability, SnapshotRef } from '../../domain/fleet/machine.js';
+import { expiryOf, hasEnded, type SandboxInput } from '../../domain/sandbox/sandbox.js';
+import { events } from '../shared/events.js';
+import { Hosts } from '../shared/host-calls.js';
+import { SandboxLedger } from './ledger.js';
 import { newOperationId, Operations } from './operations.js';
 import { Placer } from './placer.js';
 import { Recovery, Unrecoverable } from './recovery.js';
@@ -17,7 +17,7 @@ const maxEventsPerRun = 2500;
 
 /** One sandbox. Operations take turns; a kill cuts short the one in progress; chores run between them. */
 export class SandboxEntity {
-  readonly ledger: Ledger;
+  readonly ledger: SandboxLedger;
   readonly hosts: Hosts;
   readonly operations: Operations;
   readonly #placer: Placer;
@@ -35,7 +35,7 @@ export class SandboxEntity {
   isWindingDown = false;
 
   constructor(input: SandboxInput) {
-    this.ledger = new Ledger(input);
+    this.ledger = new SandboxLedger(input);
     this.hosts = new Hosts(input.pacing.timeScale);
     this.#placer = new Placer(this.ledger, this.hosts);
     this.#recovery = new Recovery(this.ledger, this.hosts, this.#placer);

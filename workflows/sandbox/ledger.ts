@@ -10,14 +10,14 @@ import {
   type SandboxRecord,
   type SandboxSpec,
   type SandboxStatus,
-} from '../../domain/sandbox.js';
-import { changingAttributes } from '../../domain/visibility.js';
+} from '../../domain/sandbox/sandbox.js';
+import { changingAttributes } from '../../domain/sandbox/visibility.js';
 
 /** Keeps what a run hands to the next well under Temporal's limit on a payload. */
 const maxRememberedChildren = 2000;
 
 /** All that one sandbox's workflow knows. Each change shows at once in its memo and search attributes. */
-export class Ledger {
+export class SandboxLedger {
   readonly spec: SandboxSpec;
   #status: SandboxStatus;
   #epoch: number;

@@ -10,11 +10,11 @@ import {
 } from '@temporalio/workflow';
 import { ignore } from '../../domain/async.js';
 import { CoppiceError, hasType, problemOf, sandboxNotFound } from '../../domain/errors.js';
-import type { CaptureCall, CaptureOutcome } from '../../domain/host-calls.js';
+import type { CaptureCall, CaptureOutcome } from '../../domain/sandbox/host-calls.js';
 import { limits } from '../../domain/limits.js';
-import type { SnapshotRef } from '../../domain/machine.js';
-import type { Egress } from '../../domain/network.js';
-import { resumedSignal } from '../../domain/sandbox-messages.js';
+import type { SnapshotRef } from '../../domain/fleet/machine.js';
+import type { Egress } from '../../domain/sandbox/network.js';
+import { resumedSignal } from '../../domain/sandbox/messages.js';
 import {
   alreadyRunning,
   childId,
@@ -26,12 +26,12 @@ import {
   type SandboxInput,
   type SnapshotRequest,
   type SnapshotResult,
-} from '../../domain/sandbox.js';
-import { sandboxWorkflowId, workflowTaskMs } from '../../domain/temporal-names.js';
-import { presentationOf } from '../../domain/visibility.js';
-import { briefly, withinMs } from '../control.js';
-import type { Hosts } from '../hosts.js';
-import type { Ledger } from './ledger.js';
+} from '../../domain/sandbox/sandbox.js';
+import { sandboxWorkflowId, workflowTaskMs } from '../../domain/temporal/names.js';
+import { presentationOf } from '../../domain/sandbox/visibility.js';
+import { briefly, withinMs } from '../shared/activity-options.js';
+import type { Hosts } from '../shared/host-calls.js';
+import type { SandboxLedger } from './ledger.js';
 import type { Placer } from './placer.js';
 import { type Recovery, Unrecoverable } from './recovery.js';
 
@@ -51,7 +51,7 @@ export class Operations {
   unbornIds: readonly string[] = [];
 
   constructor(
-    private readonly ledger: Ledger,
+    private readonly ledger: SandboxLedger,
     private readonly hosts: Hosts,
     private readonly placer: Placer,
     private readonly recovery: Recovery,

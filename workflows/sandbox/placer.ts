@@ -1,13 +1,13 @@
 import { ActivityFailure, ApplicationFailure, patched, sleep } from '@temporalio/workflow';
 import { backoffMs } from '../../domain/async.js';
 import { CoppiceError, hasType, problemOf } from '../../domain/errors.js';
-import type { SnapshotRef } from '../../domain/machine.js';
-import type { HostLease, Placement } from '../../domain/sandbox.js';
-import { quickly } from '../control.js';
-import type { Hosts } from '../hosts.js';
-import type { Ledger } from './ledger.js';
+import type { SnapshotRef } from '../../domain/fleet/machine.js';
+import type { HostLease, Placement } from '../../domain/sandbox/sandbox.js';
+import { quickly } from '../shared/activity-options.js';
+import type { Hosts } from '../shared/host-calls.js';
+import type { SandboxLedger } from './ledger.js';
 
-export interface Wish {
+export interface PlacementRequest {
   readonly snapshot: SnapshotRef;
   readonly isCheckpoint: boolean;
   /** Tries only this host, whatever the fleet says of it. */
@@ -23,11 +23,11 @@ export class Placer {
   attemptedHostId: string | undefined;
 
   constructor(
-    private readonly ledger: Ledger,
+    private readonly ledger: SandboxLedger,
     private readonly hosts: Hosts,
   ) {}
 
-  async place(wish: Wish): Promise<Placement> {
+  async place(wish: PlacementRequest): Promise<Placement> {
     const { spec, input } = this.ledger;
     const query = { machine: spec.machine, snapshot: wish.snapshot, stayHome: wish.isCheckpoint };
     const deadline = Date.now() + (wish.queueMs ?? input.pacing.queueMs);
@@ -70,7 +70,7 @@ export class Placer {
   }
 
   /** An earlier run of this id, which found no room, has left fences that this run knows nothing of. */
-  async #startPastFence(lease: HostLease, wish: Wish): Promise<Placement> {
+  async #startPastFence(lease: HostLease, wish: PlacementRequest): Promise<Placement> {
     try {
       return await this.#startOn(lease, wish);
     } catch (error) {
@@ -82,7 +82,7 @@ export class Placer {
     }
   }
 
-  async #startOn({ hostId, generation }: HostLease, { snapshot, isCheckpoint }: Wish): Promise<Placement> {
+  async #startOn({ hostId, generation }: HostLease, { snapshot, isCheckpoint }: PlacementRequest): Promise<Placement> {
     const { sandboxId, machine, templateId, ingress } = this.ledger.spec;
     const { defaults, isFromSnapshot } = this.ledger.input;
     const { egress } = this.ledger.status;

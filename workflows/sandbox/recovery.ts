@@ -1,13 +1,13 @@
 import { isCancellation } from '@temporalio/workflow';
 import { CoppiceError, hasType, problemOf } from '../../domain/errors.js';
-import type { Inspection } from '../../domain/host-calls.js';
+import type { Inspection } from '../../domain/sandbox/host-calls.js';
 import { limits } from '../../domain/limits.js';
-import type { SnapshotRef } from '../../domain/machine.js';
-import { eventually } from '../control.js';
-import { events } from '../events.js';
-import type { Hosts } from '../hosts.js';
-import type { Ledger } from './ledger.js';
-import type { Placer, Wish } from './placer.js';
+import type { SnapshotRef } from '../../domain/fleet/machine.js';
+import { eventually } from '../shared/activity-options.js';
+import { events } from '../shared/events.js';
+import type { Hosts } from '../shared/host-calls.js';
+import type { SandboxLedger } from './ledger.js';
+import type { Placer, PlacementRequest } from './placer.js';
 
 /** A checkpoint that dies whenever it is restored is left paused, not restored for ever. */
 const crashLoop = { recoveries: 5, withinMs: 30_000 };
@@ -24,7 +24,7 @@ export class Recovery {
   #failedRestores = 0;
 
   constructor(
-    private readonly ledger: Ledger,
+    private readonly ledger: SandboxLedger,
     private readonly hosts: Hosts,
     private readonly placer: Placer,
   ) {}
@@ -68,7 +68,7 @@ export class Recovery {
   }
 
   /** Starts the sandbox from its checkpoint or, if that is lost, from the one before. */
-  async resume(where: Pick<Wish, 'only' | 'avoid'> = {}, timeoutMs?: number): Promise<void> {
+  async resume(where: Pick<PlacementRequest, 'only' | 'avoid'> = {}, timeoutMs?: number): Promise<void> {
     for (const lostIds = new Set<string>(); ;) {
       const { checkpoint } = this.ledger.status;
       if (!checkpoint) throw new Unrecoverable('The sandbox has no checkpoint');

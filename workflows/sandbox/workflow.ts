@@ -9,11 +9,11 @@ import {
   setHandler,
 } from '@temporalio/workflow';
 import { CoppiceError } from '../../domain/errors.js';
-import type { AnswerOf, RequestOf, ResultOf, SandboxSignals, UpdateName } from '../../domain/sandbox-messages.js';
-import type { SandboxInput, SandboxRecord } from '../../domain/sandbox.js';
-import { presentationOf } from '../../domain/visibility.js';
-import { eventually } from '../control.js';
-import { toFailure } from '../failures.js';
+import type { AnswerOf, RequestOf, ResultOf, SandboxSignals, UpdateName } from '../../domain/sandbox/messages.js';
+import type { SandboxInput, SandboxRecord } from '../../domain/sandbox/sandbox.js';
+import { presentationOf } from '../../domain/sandbox/visibility.js';
+import { eventually } from '../shared/activity-options.js';
+import { toFailure } from '../shared/failures.js';
 import { SandboxEntity } from './entity.js';
 
 type Handlers = { [Name in UpdateName]: (request: RequestOf<Name>) => Promise<ResultOf<Name>> };
@@ -78,7 +78,7 @@ function register<Name extends UpdateName>(entity: SandboxEntity, name: Name, ha
   setHandler(defineUpdate<AnswerOf<Name>, [RequestOf<Name>]>(name), handler, { validator });
 }
 
-/** The life of one sandbox. domain/sandbox-messages.ts lists its updates and signals. */
+/** The life of one sandbox. domain/sandbox/messages.ts lists its updates and signals. */
 export async function sandbox(input: SandboxInput): Promise<SandboxRecord> {
   const entity = new SandboxEntity(input);
   const handlers = handlersOf(entity);

@@ -1,7 +1,7 @@
 /** The routes that the proxy passes on to a sandbox's envd, with schemas made from its protobuf descriptors. */
 import { ScalarType } from '@bufbuild/protobuf';
-import { Filesystem } from '../../../dist/host/envd/gen/filesystem_pb.js';
-import { Process } from '../../../dist/host/envd/gen/process_pb.js';
+import { Filesystem } from '../../../dist/host/server/envd/gen/filesystem_pb.js';
+import { Process } from '../../../dist/host/server/envd/gen/process_pb.js';
 import { objectOf } from './places.js';
 
 const text = { type: 'string' };

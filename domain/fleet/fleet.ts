@@ -1,0 +1,42 @@
+import { z } from 'zod';
+import { hostIdSchema, idSchema, platformSchema } from './machine.js';
+
+/** What a host says of itself, several times in each lease. */
+export const hostReportSchema = z.object({
+  hostId: hostIdSchema,
+  /** Rises each time the host comes back from having its lease revoked. */
+  generation: z.int(),
+  beat: z.int(),
+  reportedAt: z.number(),
+  leaseMs: z.number(),
+  url: z.string(),
+  platform: platformSchema,
+  memory: z.object({ capacityMb: z.number(), usedMb: z.number(), promisedMb: z.number(), roomMb: z.number() }),
+  sandboxes: z.int(),
+  /** Steps of builds under way, pulls included. */
+  builds: z.int().optional(),
+  cpus: z.int().optional(),
+  cache: z.object({ usedMb: z.number(), limitMb: z.number(), snapshotIds: z.array(idSchema) }),
+  snapshotsNotDurable: z.int(),
+});
+export type HostReport = z.infer<typeof hostReportSchema>;
+
+/** What the cluster has decided about a host. */
+export const hostStandingSchema = z.object({
+  /** Generations up to this one may not renew their lease. */
+  revokedGeneration: z.int(),
+  /** Generations up to this one are known to have stopped their VMs. */
+  lostGeneration: z.int(),
+  draining: z.boolean(),
+});
+export type HostStanding = z.infer<typeof hostStandingSchema>;
+export const goodStanding: HostStanding = { revokedGeneration: 0, lostGeneration: 0, draining: false };
+
+export type Host = HostReport & HostStanding;
+export type HostState = 'ready' | 'draining' | 'silent' | 'lost';
+
+export function stateOfHost(host: Host, now: number): HostState {
+  if (host.revokedGeneration >= host.generation) return 'lost';
+  if (now - host.reportedAt > host.leaseMs) return 'silent';
+  return host.draining ? 'draining' : 'ready';
+}

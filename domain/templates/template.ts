@@ -1,0 +1,55 @@
+import { z } from 'zod';
+import { idSchema, machineSchema, snapshotRefSchema } from '../fleet/machine.js';
+
+/** An encrypted value: the only form in which a secret enters a history or the store. */
+export const sealedSchema = z.object({ sealed: z.string() });
+export type Sealed = z.infer<typeof sealedSchema>;
+
+/** What a command gets unless it says otherwise. */
+export const commandDefaultsSchema = z.object({
+  user: z.string(),
+  /** Empty means the user's home. */
+  workdir: z.string(),
+  environment: sealedSchema,
+  /** Set if the guest acts as a container of Docker's. It holds the image's `RunSettings`, each as JSON. */
+  container: sealedSchema.optional(),
+});
+export type CommandDefaults = z.infer<typeof commandDefaultsSchema>;
+
+export const buildSchema = z.object({
+  buildId: z.uuid(),
+  snapshot: snapshotRefSchema,
+  machine: machineSchema,
+  defaults: commandDefaultsSchema,
+  /** Set when the build is a snapshot of a sandbox. */
+  sandboxId: idSchema.optional(),
+  /** Set when Coppice made the build itself, to tell when its inputs have changed. */
+  fingerprint: z.string().optional(),
+  /** Set when it was built from steps. Its snapshot is older if all of them were cached. */
+  createdAt: z.number().optional(),
+  /** The `start` and `ready` commands, which a template built on this one inherits. */
+  launch: sealedSchema.optional(),
+});
+export type Build = z.infer<typeof buildSchema>;
+
+/** A template, or a snapshot that a user asked for: both are names for builds. */
+export const templateSchema = z.object({
+  templateId: idSchema,
+  name: z.string().optional(),
+  createdAt: z.number(),
+  /** Only remembered, for E2B's CLI: every API key may use every template. */
+  isPublic: z.boolean().optional(),
+  tags: z.array(z.object({ tag: z.string(), buildId: z.uuid(), createdAt: z.number().optional() })),
+  /** Oldest first. */
+  builds: z.array(buildSchema),
+});
+export type Template = z.infer<typeof templateSchema>;
+
+export interface TemplateTarget {
+  readonly templateId: string;
+  readonly name?: string;
+  readonly tags: readonly string[];
+}
+
+export const defaultTag = 'default';
+export const baseTemplateName = 'base';

@@ -1,0 +1,79 @@
+import type { LogEntry } from '../../domain/http/envd.js';
+import type { Keys } from '../../domain/keys.js';
+import { defaultPath, hostName } from '../guest/conventions.js';
+import { Guest } from '../guest/guest.js';
+import { HealthCheck } from './health.js';
+import { Metrics } from './metrics.js';
+import type { Slot } from '../network/slot.js';
+import type { Site } from '../network/site.js';
+import type { VmRecord } from '../vmm/vms.js';
+
+const maxLogEntries = 1000;
+const maxLogLength = 300;
+
+interface Cuttable {
+  destroy(): unknown;
+  once(event: 'close', listener: () => void): unknown;
+}
+
+/** A sandbox that runs on this host. Its VMM changes with each capture; its guest, network and clients' streams do not. */
+export class LiveSandbox {
+  readonly guest: Guest;
+  readonly environment: Readonly<Record<string, string>>;
+  readonly metrics: Metrics;
+  readonly health: HealthCheck;
+  /** The latest events, oldest first. */
+  readonly log: LogEntry[] = [];
+  /** Set when it is frozen for a capture. */
+  onRunning: () => void = () => undefined;
+  readonly #streams = new Set<Cuttable>();
+  readonly #closing = new AbortController();
+
+  constructor(
+    public vm: VmRecord,
+    readonly slot: Slot,
+    keys: Keys,
+    site: Site,
+  ) {
+    const { sandboxId, templateId, defaults } = vm.tenant;
+    this.guest = new Guest(sandboxId, async (files) => {
+      if (vm.wasBooted && defaults.container) await this.guest.agent('becomeContainer');
+      await site.equipSandbox(files);
+    });
+    this.health = new HealthCheck(this.guest);
+    this.metrics = new Metrics(this.guest, vm.tenant.machine.cpuCount, this.#closing.signal);
+    const given = { PATH: defaultPath, ...site.variables, ...keys.unseal(defaults.environment) };
+    this.environment = defaults.container
+      ? { HOSTNAME: hostName, ...given }
+      : { ...given, E2B_SANDBOX: 'true', E2B_SANDBOX_ID: sandboxId, E2B_TEMPLATE_ID: templateId };
+  }
+
+  get tenant(): VmRecord['tenant'] {
+    return this.vm.tenant;
+  }
+
+  get isClosed(): boolean {
+    return this.#closing.signal.aborted;
+  }
+
+  get streamCount(): number {
+    return this.#streams.size;
+  }
+
+  note(message: string): void {
+    if (this.log.push({ at: Date.now(), message: message.slice(0, maxLogLength) }) > maxLogEntries) this.log.shift();
+  }
+
+  track(stream: Cuttable): void {
+    this.#streams.add(stream);
+    stream.once('close', () => this.#streams.delete(stream));
+  }
+
+  /** Streams are cut first, with no last event: that is how E2B's clients know that a sandbox has gone. */
+  close(error: Error): void {
+    this.#closing.abort();
+    for (const stream of this.#streams) stream.destroy();
+    this.guest.close(error);
+    this.slot.close();
+  }
+}

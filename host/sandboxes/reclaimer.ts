@@ -1,0 +1,66 @@
+import { readFileSync } from 'node:fs';
+import { ignore, within } from '../../domain/async.js';
+import { megabytesIn } from './admission.js';
+import type { LiveSandbox } from './live-sandbox.js';
+import type { Sandboxes } from './sandboxes.js';
+import type { Vms } from '../vmm/vms.js';
+
+export const reclaimEveryMs = 10_000;
+/** Of a processor, in ticks of 10 ms since the last look: 5%. */
+const idleTicks = reclaimEveryMs / 10 / 20;
+const minGrowthMb = 192;
+/** Roughly what a template has cached, which siblings share and so costs nothing. */
+const keptCacheMb = 96;
+/** The agent answers nothing else during one. */
+const stepMb = 32;
+const root = { uid: 0, gid: 0, home: '/' };
+
+function ticksOf(pid: number): number {
+  const fields = readFileSync(`/proc/${pid}/stat`, 'utf8').split(') ').at(-1)?.split(' ') ?? [];
+  return Number(fields[11]) + Number(fields[12]);
+}
+
+/** A guest reports only pages that are free. This has an idle one free its page cache too, least recently used first. */
+export class Reclaimer {
+  readonly #seen = new WeakMap<LiveSandbox, { pid: number; ticks: number; settledMb: number }>();
+
+  constructor(
+    private readonly sandboxes: Sandboxes,
+    private readonly vms: Vms,
+    private readonly guestWaitMs: number,
+  ) {}
+
+  look(): void {
+    for (const sandbox of this.sandboxes.all()) this.#consider(sandbox).catch(ignore);
+  }
+
+  async #consider(sandbox: LiveSandbox): Promise<void> {
+    const pid = this.vms.pidOf(sandbox.vm.vmId);
+    if (pid === undefined) return;
+    const last = this.#seen.get(sandbox);
+    const [ticks, usedMb] = [ticksOf(pid), megabytesIn(`/proc/${pid}/status`, 'RssAnon')];
+    const seen = { pid, ticks, settledMb: last?.pid === pid ? Math.min(last.settledMb, usedMb) : 0 };
+    this.#seen.set(sandbox, seen);
+    if (last?.pid !== pid || ticks - last.ticks > idleTicks || usedMb - seen.settledMb < minGrowthMb) return;
+    // Asked once for each growth, whatever comes of it.
+    seen.settledMb = usedMb;
+    const { files } = sandbox.guest;
+    const facts = (await within(this.guestWaitMs, 'Reading', files.readSmall('/proc/meminfo', 64 << 10))).toString();
+    const cachedKb = [...facts.matchAll(/^(?:Active|Inactive)\(file\): +(\d+)/gm)].reduce(
+      (sum, [, kb]) => sum + Number(kb),
+      0,
+    );
+    const streams = sandbox.streamCount;
+    for (
+      let leftMb = Math.min(usedMb, cachedKb / 1024 - keptCacheMb);
+      leftMb >= stepMb && sandbox.streamCount <= streams;
+      leftMb -= stepMb
+    ) {
+      await within(
+        this.guestWaitMs,
+        'Reclaiming',
+        files.write('/sys/fs/cgroup/memory.reclaim', root, [Buffer.from(`${stepMb}M`)]),
+      );
+    }
+  }
+}

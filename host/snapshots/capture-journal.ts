@@ -1,0 +1,82 @@
+import { mkdirSync, readdirSync, readFileSync, rmSync } from 'node:fs';
+import { join } from 'node:path';
+import { z } from 'zod';
+import { messageOf } from '../../domain/errors.js';
+import type { CaptureCall, CaptureOutcome } from '../../domain/sandbox/host-calls.js';
+import { temporarySuffix, writeAtomically } from '../../storage/files.js';
+import type { VmRecord } from '../vmm/vms.js';
+
+export interface JournalEntry {
+  readonly format: 1;
+  readonly call: CaptureCall;
+  /** The VM that is captured. */
+  readonly source: VmRecord;
+  /** The storage daemon's. An entry that another one left unfinished is about VMs that are gone. */
+  readonly instance: string;
+  readonly outcome?: CaptureOutcome;
+}
+
+/** What is used of an entry before its capture runs. A fault in the rest fails only that capture. */
+const entrySchema = (sandboxId: string) =>
+  z.object({
+    format: z.literal(1),
+    call: z.object({
+      sandboxId: z.literal(sandboxId),
+      operationId: z.string(),
+      sequence: z.number(),
+      placement: z.object({ epoch: z.number() }),
+      childIds: z.array(z.string()),
+    }),
+    source: z.object({ vmId: z.string(), tenant: z.object({ machine: z.object({}) }) }),
+    instance: z.string(),
+  });
+
+/** Each sandbox's latest capture, written before its VM is touched, so that a restarted worker can finish it. */
+export class CaptureJournal {
+  readonly #entries = new Map<string, JournalEntry>();
+  /** The entries that were damaged or of a newer release at the start, each with the cause. They are dropped. */
+  readonly unreadable = new Map<string, string>();
+
+  constructor(private readonly folder: string) {
+    mkdirSync(folder, { recursive: true });
+    for (const name of readdirSync(folder)) {
+      if (name.endsWith(temporarySuffix)) continue;
+      try {
+        const entry: unknown = JSON.parse(readFileSync(join(folder, name), 'utf8'));
+        const { error } = entrySchema(name).safeParse(entry);
+        if (error) throw new Error(z.prettifyError(error));
+        this.#entries.set(name, entry as JournalEntry);
+      } catch (error) {
+        this.unreadable.set(name, messageOf(error));
+        this.delete(name);
+      }
+    }
+  }
+
+  find(sandboxId: string): JournalEntry | undefined {
+    return this.#entries.get(sandboxId);
+  }
+
+  unfinished(): JournalEntry[] {
+    return [...this.#entries.values()].filter((entry) => !entry.outcome);
+  }
+
+  write(entry: JournalEntry): void {
+    writeAtomically(join(this.folder, entry.call.sandboxId), JSON.stringify(entry));
+    this.#entries.set(entry.call.sandboxId, entry);
+  }
+
+  /** The work is done, so a full disk must not turn it into a failure. */
+  finish(entry: JournalEntry, outcome: CaptureOutcome): void {
+    try {
+      this.write({ ...entry, outcome });
+    } catch {
+      this.#entries.set(entry.call.sandboxId, { ...entry, outcome });
+    }
+  }
+
+  delete(sandboxId: string): void {
+    this.#entries.delete(sandboxId);
+    rmSync(join(this.folder, sandboxId), { force: true, recursive: true });
+  }
+}

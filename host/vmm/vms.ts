@@ -1,0 +1,208 @@
+import { mkdirSync, readdirSync, readFileSync, rmSync } from 'node:fs';
+import { join } from 'node:path';
+import { setTimeout as sleep } from 'node:timers/promises';
+import { CoppiceError, hasType, messageOf } from '../../domain/errors.js';
+import { randomId } from '../../domain/keys.js';
+import { timed } from '../../domain/process/metrics.js';
+import { describePlatform, type Machine, processorAndKernelFit, type Size } from '../../domain/fleet/machine.js';
+import type { Egress } from '../../domain/sandbox/network.js';
+import type { Ingress, Placement } from '../../domain/sandbox/sandbox.js';
+import type { CommandDefaults } from '../../domain/templates/template.js';
+import type { StorageClient } from '../../storage/daemon/client.js';
+import type { Attachment } from '../../storage/daemon/protocol.js';
+import { writeAtomically } from '../../storage/files.js';
+import type { HostPaths } from '../../storage/host-paths.js';
+import { awaitVmExit, pidOfVm, signalVm } from '../../storage/vm-process.js';
+import type { CrashPoint } from '../crash-points.js';
+import type { LinkTarget } from '../guest/link.js';
+import type { Slot } from '../network/slot.js';
+import { Cgroups } from './cgroups.js';
+import type { BootFiles, Confinement, VmHandle, VmmDriver } from './driver.js';
+import { lastWordsOf } from './process.js';
+import { WorkingSets } from '../snapshots/working-sets.js';
+
+export const recordName = 'vm.json';
+const lastThreadsMs = 5000;
+
+/** What a host knows of a sandbox that runs on it. */
+export interface HostedSandbox {
+  readonly sandboxId: string;
+  readonly placement: Placement;
+  readonly machine: Machine;
+  readonly templateId: string;
+  readonly defaults: CommandDefaults;
+  readonly ingress?: Ingress;
+  readonly egress?: Egress;
+  /** Of the call that last changed `egress`. */
+  readonly egressSequence?: number;
+}
+
+export interface VmRecord {
+  readonly format: 1;
+  readonly vmId: string;
+  readonly snapshotId: string;
+  readonly tenant: HostedSandbox;
+  /** From its disk, which takes longer than a restore. */
+  readonly wasBooted?: true;
+}
+
+/** The VMM processes of one host, each in a folder of its own. */
+export class Vms {
+  readonly cgroups = new Cgroups();
+  readonly workingSets = new WorkingSets();
+
+  constructor(
+    readonly driver: VmmDriver,
+    private readonly storage: StorageClient,
+    private readonly paths: HostPaths,
+    private readonly crashPoint: CrashPoint,
+    private readonly bootFiles: BootFiles,
+  ) {}
+
+  #folder(vmId: string): string {
+    return join(this.paths.vms, vmId);
+  }
+
+  #dumpFile(vmId: string): string {
+    return join(this.paths.scratch, `${vmId}.memory`);
+  }
+
+  handle(vmId: string, size: Size): VmHandle {
+    return { folder: this.#folder(vmId), size, dumpFile: this.#dumpFile(vmId) };
+  }
+
+  pidOf(vmId: string): number | undefined {
+    return pidOfVm(this.#folder(vmId));
+  }
+
+  isAlive(vmId: string): boolean {
+    return this.pidOf(vmId) !== undefined;
+  }
+
+  async lastWords(vmId: string): Promise<string> {
+    const words = await lastWordsOf(this.#folder(vmId));
+    return (await this.storage.call('diskFault', vmId).catch(() => undefined)) ?? words;
+  }
+
+  pids(): number[] {
+    return readdirSync(this.paths.vms).flatMap((vmId) => pidOfVm(this.#folder(vmId)) ?? []);
+  }
+
+  linkTarget(vmId: string, size: Size, onExit: () => void): LinkTarget {
+    return {
+      connect: (signal) => this.driver.connectToAgent(this.handle(vmId, size), signal),
+      shouldRetry: () => {
+        if (this.isAlive(vmId)) return true;
+        onExit();
+        return false;
+      },
+    };
+  }
+
+  /** Gives `start` a new folder. If it fails, nothing is left, and the error has the VMM's last words. */
+  async create<Value>(start: (vmId: string) => Promise<Value>): Promise<Value> {
+    const vmId = randomId();
+    mkdirSync(this.#folder(vmId), { mode: 0o700 });
+    try {
+      return await start(vmId);
+    } catch (error) {
+      const lastWords = hasType(error, 'VmFailed', 'Internal', 'Unavailable') && (await this.lastWords(vmId));
+      await this.remove(vmId);
+      throw lastWords ? new CoppiceError('VmFailed', `${messageOf(error)}\n${lastWords}`) : error;
+    }
+  }
+
+  #confine(vmId: string, size: Size, slot: Slot): Confinement {
+    return { cgroups: this.cgroups.create(vmId, size, this.driver.platform), network: slot.path };
+  }
+
+  boot(vmId: string, size: Size, slot: Slot, diskFile: string): Promise<void> {
+    return this.driver.boot(this.handle(vmId, size), this.#confine(vmId, size, slot), this.bootFiles, diskFile);
+  }
+
+  /** What to record of a snapshot that is taken here. Its template may have come from an older kernel. */
+  takenHere(machine: Machine): Machine {
+    const { stepping, hostKernel } = this.driver.platform;
+    return hostKernel === undefined ? machine : { ...machine, platform: { ...machine.platform, stepping, hostKernel } };
+  }
+
+  /** Boots the disk if the snapshot has no memory. */
+  async load(vmId: string, slot: Slot, attachment: Attachment): Promise<void> {
+    const { machine, deviceState, diskFile } = attachment;
+    if (deviceState === '') return this.boot(vmId, machine, slot, diskFile);
+    // Placement knows only the platform of a sandbox's template. On this type of error it tries another host.
+    if (!processorAndKernelFit(this.driver.platform, machine.platform)) {
+      const [here, there] = [this.driver.platform, machine.platform].map(describePlatform);
+      throw new CoppiceError('HostFull', `A host with ${here} cannot restore a snapshot taken on ${there}`);
+    }
+    return this.driver.restore(this.handle(vmId, machine), this.#confine(vmId, machine, slot), attachment);
+  }
+
+  async attachAndLoad(vmId: string, snapshotId: string, slot: Slot): Promise<{ isBooting: boolean }> {
+    const attachment = await this.storage.call('attach', vmId, snapshotId);
+    this.crashPoint('vm-attached');
+    void this.workingSets.prefetch(snapshotId, attachment.memoryFile);
+    await timed('restore', this.load(vmId, slot, attachment));
+    this.crashPoint('vm-loaded');
+    return { isBooting: attachment.deviceState === '' };
+  }
+
+  signal(vmId: string, signal: 'SIGSTOP' | 'SIGCONT'): void {
+    signalVm(this.#folder(vmId), signal);
+  }
+
+  writeRecord(record: VmRecord): void {
+    writeAtomically(join(this.#folder(record.vmId), recordName), JSON.stringify(record));
+  }
+
+  /** The record is written last, so a folder without one is a start that never finished. */
+  restore(tenant: HostedSandbox, snapshotId: string, slot: Slot): Promise<VmRecord> {
+    return this.create(async (vmId) => {
+      const { isBooting } = await this.attachAndLoad(vmId, snapshotId, slot);
+      const record: VmRecord = { format: 1, vmId, snapshotId, tenant, ...(isBooting && { wasBooted: true }) };
+      this.writeRecord(record);
+      this.crashPoint('vm-recorded');
+      return record;
+    });
+  }
+
+  /** A dump that a capture did not take. */
+  dropDump(vmId: string): void {
+    rmSync(this.#dumpFile(vmId), { force: true });
+  }
+
+  async remove(vmId: string): Promise<void> {
+    signalVm(this.#folder(vmId), 'SIGKILL');
+    // Before the wait: detaching fails the reads that could keep the process from exiting.
+    await this.storage.call('detach', vmId);
+    await awaitVmExit(this.#folder(vmId));
+    rmSync(this.#folder(vmId), { recursive: true, force: true, maxRetries: 3 });
+    this.dropDump(vmId);
+    // Its last threads may still be leaving. What outlasts this is swept later.
+    const deadline = performance.now() + lastThreadsMs;
+    while (!this.cgroups.remove(vmId) && performance.now() < deadline) await sleep(10);
+  }
+
+  /** After a worker's start: returns the VMs that are whole, leaves holders to the daemon, and removes the rest. */
+  async survey(): Promise<{ whole: VmRecord[]; dead: VmRecord[] }> {
+    for (const vmId of readdirSync(this.paths.vms)) await this.storage.call('awaitCapture', vmId);
+    const { vmIds, holderIds } = await this.storage.call('status');
+    const found = { whole: [] as VmRecord[], dead: [] as VmRecord[] };
+    for (const vmId of new Set([...readdirSync(this.paths.vms), ...vmIds])) {
+      if (holderIds.includes(vmId)) continue;
+      const record = this.#readRecord(vmId);
+      const isWhole = record !== undefined && vmIds.includes(vmId) && this.isAlive(vmId);
+      if (record) found[isWhole ? 'whole' : 'dead'].push(record);
+      if (!isWhole) await this.remove(vmId);
+    }
+    return found;
+  }
+
+  #readRecord(vmId: string): VmRecord | undefined {
+    try {
+      return JSON.parse(readFileSync(join(this.#folder(vmId), recordName), 'utf8')) as VmRecord;
+    } catch {
+      return undefined;
+    }
+  }
+}

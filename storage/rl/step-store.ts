@@ -1,0 +1,65 @@
+import { LRUCache } from 'lru-cache';
+import { z } from 'zod';
+import { mapLimited } from '../../domain/async.js';
+import { CoppiceError } from '../../domain/errors.js';
+import { Tokens, type Turn } from '../../domain/rl/actions.js';
+import { observationSchema } from '../../domain/rl/episode.js';
+import type { Action, Path } from '../../domain/rl/messages.js';
+import type { ObjectStore } from '../stores/object-store.js';
+import { Records } from '../stores/records.js';
+
+const cachedBytes = 64 << 20;
+const hasTurnShape = z.object({
+  calls: z.array(z.object({ id: z.string() })),
+  observations: z.array(observationSchema),
+});
+
+export const sizeOfTurn = (turn: Turn): number => Buffer.byteLength(JSON.stringify(turn));
+
+export function turnId({ segments }: Path, index: number): string {
+  const segment = segments.findLast(({ from }) => from <= index);
+  if (!segment) throw new CoppiceError('Corrupt', `No episode took step ${index}`);
+  return `${segment.episodeId}/${segment.nonce}-${index}`;
+}
+
+/** The steps of all episodes. Each is written once and never changes, so it can be cached and shared by branches. */
+export class StepStore {
+  readonly #records: Records<Turn>;
+  readonly #cache = new LRUCache<string, Turn>({ maxSize: cachedBytes, sizeCalculation: sizeOfTurn });
+
+  constructor(store: ObjectStore) {
+    this.#records = new Records(
+      store,
+      'rl/steps/',
+      z.custom<Turn>((value) => hasTurnShape.safeParse(value).success),
+    );
+  }
+
+  async find(path: Path, index: number): Promise<Turn | undefined> {
+    const id = turnId(path, index);
+    const turn = this.#cache.get(id) ?? (await this.#records.get(id));
+    if (turn) this.#cache.set(id, turn);
+    return turn;
+  }
+
+  async get(path: Path, index: number): Promise<Turn> {
+    const turn = await this.find(path, index);
+    if (!turn) throw new CoppiceError('Corrupt', `Step ${turnId(path, index)} is not in the store`);
+    return turn;
+  }
+
+  all(path: Path): Promise<Turn[]> {
+    return mapLimited([...Array(path.length).keys()], 16, (index) => this.get(path, index));
+  }
+
+  /** Returns what is stored, which is an earlier writer's if there was one. */
+  async append(path: Path, { promptTokenIds, ...action }: Action, observations: Turn['observations']): Promise<Turn> {
+    const tokens = new Tokens();
+    if (promptTokenIds) for (const turn of await this.all(path)) tokens.advance(turn);
+    const prompt = promptTokenIds && tokens.shorten(promptTokenIds);
+    const turn = { ...action, generation: path.segments.at(-1)?.generation ?? 0, at: Date.now(), prompt, observations };
+    const stored = await this.#records.update(turnId(path, path.length), (current) => current ?? turn);
+    this.#cache.set(turnId(path, path.length), stored);
+    return stored;
+  }
+}

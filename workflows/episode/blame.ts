@@ -1,0 +1,72 @@
+/** Tells the agent's faults from the task's and the cluster's, by trying the set-up that no agent has touched. */
+import { CancellationScope, workflowInfo } from '@temporalio/workflow';
+import { CoppiceError } from '../../domain/errors.js';
+import type { Baseline, EpisodeCheckpoint } from '../../domain/rl/messages.js';
+import { fallsShortOf } from '../../domain/rl/outcomes.js';
+import { control } from '../shared/rl-activities.js';
+import { SandboxLost, type Owner } from './episode-sandbox.js';
+import { type Finding, gradeCheckpoint, setUpTask, tryStarting } from './phases.js';
+
+const attempts = 3;
+
+function baselineOf({ verdict, cause }: Finding): Baseline {
+  if (cause === 'fall') return 'fall';
+  if (verdict.reward !== null) return 'reward';
+  return verdict.rewards ? 'map' : 'nothing';
+}
+
+export class Blame {
+  /** `setUp` is the episode's first checkpoint. */
+  constructor(
+    private readonly owner: Owner,
+    private readonly setUp: EpisodeCheckpoint | undefined,
+  ) {}
+
+  async #onUntouched<Value>(work: (owner: Owner, from: EpisodeCheckpoint) => Promise<Value>): Promise<Value> {
+    for (let attempt = 1; ; attempt++) {
+      try {
+        // After a loss, the snapshot may have gone with its host.
+        const kept = attempt === 1 ? this.setUp : undefined;
+        return await work(this.owner, kept ?? (await setUpTask(this.owner)));
+      } catch (error) {
+        if (!(error instanceof SandboxLost)) throw error;
+        if (attempt === attempts)
+          throw new CoppiceError('VmFailed', `The untouched set-up was lost ${attempt} times. ${error.message}`);
+      }
+    }
+  }
+
+  /** One episode finds it out, and the others wait for that. A failure of the cluster leaves it to the next. */
+  async #baseline(): Promise<Baseline> {
+    const { plan } = this.owner;
+    const { workflowId } = workflowInfo();
+    const known = await control.claimBaseline(plan, workflowId);
+    if (known !== 'yours') return known;
+    let baseline: Baseline | null = null;
+    try {
+      baseline = baselineOf(await this.#onUntouched(gradeCheckpoint));
+      return baseline;
+    } finally {
+      await CancellationScope.nonCancellable(() => control.settleBaseline(plan, workflowId, baseline));
+    }
+  }
+
+  /** A cluster in trouble can make any guest seem to hang, which a baseline from better times would not show. */
+  #requireSoundCluster(): Promise<void> {
+    return this.#onUntouched(tryStarting);
+  }
+
+  /** Of a grading that gave no reward. */
+  async brokeGrading({ verdict, cause }: Finding): Promise<boolean> {
+    if (cause === 'environment' || !fallsShortOf(verdict, await this.#baseline())) return false;
+    if (cause === 'fall') await this.#requireSoundCluster();
+    return true;
+  }
+
+  /** Of an agent whose guest keeps going down. */
+  async brokeGuest(): Promise<boolean> {
+    if ((await this.#baseline()) === 'fall') return false;
+    await this.#requireSoundCluster();
+    return true;
+  }
+}

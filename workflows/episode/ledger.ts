@@ -1,0 +1,116 @@
+import { setCurrentDetails, upsertMemo } from '@temporalio/workflow';
+import type { Opened } from '../../activities/rl/episodes.js';
+import type { EpisodeView, Outcome, Timings } from '../../domain/rl/episode.js';
+import { rlLimits } from '../../domain/rl/limits.js';
+import type {
+  EpisodeCheckpoint,
+  EpisodeInput,
+  EpisodeRecord,
+  EpisodeState,
+  Path,
+  Segment,
+} from '../../domain/rl/messages.js';
+
+import { newOperationId } from '../sandbox/operations.js';
+
+export const nowInIso = (): string => new Date().toISOString();
+
+export function firstState(
+  episodeId: string,
+  { rollout }: EpisodeInput,
+  { plan, options, prepared, promptId }: Opened,
+): EpisodeState {
+  const { policy } = rollout ?? {};
+  const view: EpisodeView = {
+    ...{ episodeId, rootId: episodeId, task: plan.name, taskId: plan.taskId, rolloutId: rollout?.rolloutId ?? null },
+    ...{ state: 'starting', sandboxId: null, parent: null, generation: 0, nextIndex: 0, checkpoints: [] },
+    ...{ grade: null, reason: null, createdAt: nowInIso(), endedAt: null },
+    timings: { setupMs: prepared?.setupMs ?? 0, agentMs: 0, gradeMs: 0, totalMs: 0 },
+  };
+  return {
+    ...{ view, plan, options, promptId, storedBytes: 0 },
+    agent: { name: policy?.type ?? 'external', model: policy?.type === 'chat' ? policy.model : undefined },
+    segments: [{ episodeId, generation: 0, from: 0, nonce: newOperationId() }],
+    checkpoints: prepared ? [prepared.checkpoint] : [],
+  };
+}
+
+/** The state as it was at a checkpoint, with the steps from there on left to `heir`. */
+export function stateAt(
+  state: EpisodeState,
+  checkpoint: EpisodeCheckpoint | undefined,
+  heir: Pick<Segment, 'episodeId' | 'generation'>,
+): EpisodeState {
+  const { step = 0, agentMs = 0, storedBytes = 0 } = checkpoint ?? {};
+  const { view } = state;
+  return {
+    ...state,
+    view: {
+      ...view,
+      ...heir,
+      ...{ state: 'starting', sandboxId: null, nextIndex: step, timings: { ...view.timings, agentMs } },
+      grade: view.grade && view.grade.step <= step ? view.grade : null,
+    },
+    segments: [...state.segments.filter(({ from }) => from < step), { ...heir, from: step, nonce: newOperationId() }],
+    checkpoints: state.checkpoints.slice(0, checkpoint ? state.checkpoints.indexOf(checkpoint) + 1 : 0),
+    storedBytes,
+    ending: undefined,
+  };
+}
+
+/** All that one episode's workflow knows. Each change shows at once in its memo. */
+export class EpisodeLedger {
+  #state: EpisodeState;
+  #shown = '';
+
+  constructor(state: EpisodeState) {
+    this.#state = state;
+    this.set({});
+  }
+
+  get state(): EpisodeState {
+    return this.#state;
+  }
+
+  get view(): EpisodeView {
+    return this.#state.view;
+  }
+
+  get record(): EpisodeRecord {
+    const { view, segments, agent, promptId } = this.#state;
+    return { view, segments, agent, promptId };
+  }
+
+  get path(): Path {
+    return { segments: this.#state.segments, length: this.view.nextIndex };
+  }
+
+  /** What is left of the agent's time: that of its commands, and of its thinking if a rollout does that. */
+  get budgetMs(): number {
+    return (this.#state.plan.agent.timeoutMs ?? 1000 * rlLimits.seconds) - this.view.timings.agentMs;
+  }
+
+  /** Why no further step may be taken, if none may. */
+  get limit(): Outcome | undefined {
+    const { options, storedBytes, view } = this.#state;
+    if (this.budgetMs <= 0) return 'agent_timeout';
+    const maxSteps = options.maxSteps ?? (view.rolloutId === null ? rlLimits.steps : 100);
+    return view.nextIndex >= maxSteps || storedBytes >= rlLimits.trajectoryBytes ? 'truncated' : undefined;
+  }
+
+  set(change: Partial<EpisodeState>, viewChange: Partial<EpisodeView> = {}): void {
+    const state = { ...this.#state, ...change };
+    const checkpoints = [...new Set(state.checkpoints.map(({ step }) => step))];
+    this.#state = { ...state, view: { ...state.view, checkpoints, ...viewChange } };
+    const { view, ...rest } = this.record;
+    const lasting = JSON.stringify(rest);
+    upsertMemo({ view, ...(lasting !== this.#shown && { lasting: rest }) });
+    this.#shown = lasting;
+    setCurrentDetails(`**${view.state}** after ${view.nextIndex} step(s), generation ${view.generation}`);
+  }
+
+  /** The timings with some time added to one of them. */
+  spent(name: keyof Timings, ms: number): Pick<EpisodeView, 'timings'> {
+    return { timings: { ...this.view.timings, [name]: this.view.timings[name] + ms } };
+  }
+}
