@@ -45,10 +45,40 @@ const importRules = Object.entries(layers).map(([folder, { values = [], types = 
   },
 }));
 
+/** Ways to defeat the formatter, or to put several statements on one line. */
+const crowding = [
+  { selector: 'ObjectExpression > SpreadElement > ObjectExpression', message: 'Write these properties in place.' },
+  {
+    selector: 'VariableDeclarator[id.type=ArrayPattern][init.type=ArrayExpression]',
+    message: 'Declare one variable in each statement.',
+  },
+  { selector: 'ReturnStatement > UnaryExpression[operator=void]', message: 'Make the call, then return.' },
+];
+
+/** Allowed in tests, where a callback often only records what it saw. */
+const crowdingOfSource = [
+  {
+    selector: ':not(ExpressionStatement, ForStatement) > AssignmentExpression',
+    message: 'Assign in a statement of its own.',
+  },
+  {
+    selector: 'ForStatement > VariableDeclaration[declarations.length>1]',
+    message: 'Declare the rest above the loop.',
+  },
+];
+
 export default defineConfig(
   { ignores: ['dist', 'build', '**/gen'] },
   js.configs.recommended,
-  { languageOptions: { globals: globals.node } },
+  {
+    languageOptions: { globals: globals.node },
+    rules: {
+      curly: ['error', 'multi-line'],
+      'one-var': ['error', 'never'],
+      'no-sequences': ['error', { allowInParentheses: false }],
+      'no-restricted-syntax': ['error', ...crowding],
+    },
+  },
   {
     files: ['**/*.ts'],
     extends: [typescript.configs.strictTypeChecked],
@@ -57,7 +87,9 @@ export default defineConfig(
     },
     rules: {
       '@typescript-eslint/restrict-template-expressions': ['error', { allowNumber: true }],
-      // These three forbid `Deferred<void>` and `return void socket.destroy()`, which say what they mean.
+      'no-nested-ternary': 'error',
+      'no-restricted-syntax': ['error', ...crowding, ...crowdingOfSource],
+      // These three forbid `Deferred<void>` and `() => void socket.destroy()`, which say what they mean.
       '@typescript-eslint/no-invalid-void-type': 'off',
       '@typescript-eslint/no-confusing-void-expression': 'off',
       '@typescript-eslint/no-meaningless-void-operator': 'off',

@@ -88,8 +88,9 @@ export function fleetActivities(
     /** Effect: if its VMs are known to have stopped, its report and its claims are gone. Says whether they are. */
     async forgetHostIfLost({ hostId, generation }: HostLease): Promise<boolean> {
       const report = await fleet.reports.getIfReadable(hostId);
-      if (report && report.generation > generation)
+      if (report && report.generation > generation) {
         throw new CoppiceError('WrongState', `Host ${hostId} has come back, and stays in the fleet`);
+      }
       if (!(await isHostLost(hostId, generation))) return false;
       await fleet.forget(hostId);
       return true;

@@ -88,7 +88,8 @@ export function createApp(services: Services, log: FastifyBaseLogger): FastifyIn
     if (status < 500) return reply.code(status).send({ code: status, message: messageOf(error) });
     const problem = problemOf(error);
     if (errorTable[problem.type].status >= 500) {
-      const [route, params] = [request.routeOptions.url, request.params as { id?: string }];
+      const route = request.routeOptions.url;
+      const params = request.params as { id?: string };
       log.warn(
         { err: error, route, params, sandboxId: route?.includes('/sandboxes/') ? params.id : undefined },
         'a call failed',

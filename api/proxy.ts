@@ -65,8 +65,9 @@ export class Proxy {
       if (route !== 'wait' && 'sleeper' in route) {
         if (denyAccess(this.keys, route.sleeper, port, request, response)) return;
         // Anyone may ask for these two, so they must not cost the owner a resume.
-        if (port === envdPort && isOpenToAll(request) && !request.headers['x-access-token'])
+        if (port === envdPort && isOpenToAll(request) && !request.headers['x-access-token']) {
           return answer(502, 'The sandbox was not found', { sandboxId });
+        }
         await this.router.wake(route.sleeper).catch((error: unknown) => {
           if (!hasType(error, 'SandboxNotFound')) throw error;
         });
@@ -103,11 +104,12 @@ export class Proxy {
         const isRefusal = hostHeaders.refused in answer.headers && answer.statusCode === 421;
         settle(!isRefusal);
         if (isRefusal) outgoing.destroy();
-        else
+        else {
           relayResponse(
             answer.once('end', () => outgoing.destroy()),
             exchange.response,
           );
+        }
       };
       outgoing.once('response', onEarlyAnswer).once('close', settle.bind(undefined, false));
       outgoing.once('continue', () => {

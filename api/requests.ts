@@ -69,8 +69,9 @@ export function pageOf<Item>(
       .map((part, i) => (i ? part : String(part).padStart(15, '0')))
       .join(' ');
   const after = nextToken ? Buffer.from(nextToken, 'base64url').toString() : undefined;
-  if (after !== undefined && !/^\d{15} \S+$/.test(after))
+  if (after !== undefined && !/^\d{15} \S+$/.test(after)) {
     throw new CoppiceError('BadRequest', 'nextToken is not valid');
+  }
   const isBefore = (a: string, b: string): boolean => (order === 'asc' ? a < b : a > b);
   const rest = items
     .map((item) => ({ item, key: keyOf(item) }))

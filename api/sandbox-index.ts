@@ -29,8 +29,9 @@ export class SandboxIndex {
   note(record: SandboxRecord): void {
     const known = this.find(record.spec.sandboxId);
     const isNewer = !known || record.status.revision >= known.status.revision;
-    if (record.status.placement)
+    if (record.status.placement) {
       this.#entries.set(record.spec.sandboxId, { record: isNewer ? record : known, seenAt: Date.now() });
+    }
     if (Date.now() - this.#sweptAt < rebuildAfterMs) return;
     this.#sweptAt = Date.now();
     for (const [id, { seenAt }] of this.#entries) {

@@ -26,15 +26,18 @@ export class Signers {
   ) {}
 
   async find(query: URLSearchParams, method: string | undefined): Promise<string | undefined> {
-    const [signature, expiry] = [query.get('signature') ?? '', query.get('signature_expiration')];
+    const signature = query.get('signature') ?? '';
+    const expiry = query.get('signature_expiration');
     if (!signaturePattern.test(signature)) return undefined;
-    if (expiry && !(Number(expiry) >= Date.now() / 1000))
+    if (expiry && !(Number(expiry) >= Date.now() / 1000)) {
       throw new CoppiceError('Unauthorized', 'signature is already expired');
-    if (this.#callers >= limits.signedUrlsWaiting)
+    }
+    if (this.#callers >= limits.signedUrlsWaiting) {
       throw new CoppiceError(
         'Busy',
         `${limits.signedUrlsWaiting} signed URLs that name no sandbox are already waiting`,
       );
+    }
 
     const [given, operation] = [Buffer.from(signature), method === 'GET' ? 'read' : 'write'] as const;
     const isSigner = (id: string): boolean =>

@@ -27,7 +27,8 @@ async function withEmptyUpdate<Value>(
 
 export const benchCapture = (rounds: number): Promise<Row[]> =>
   withLocal({ COPPICE_BASE_MEMORY_MB: '2560' }, async (cluster) => {
-    const [template, samples] = [await templateWithNoise(cluster), new Samples()];
+    const template = await templateWithNoise(cluster);
+    const samples = new Samples();
     await withEmptyUpdate(cluster, async (update) => {
       for (let warming = 0; warming < 10; warming++) await update();
       for (let round = 0; round < rounds; round++) {

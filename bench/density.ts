@@ -4,13 +4,15 @@ import { mapLimited } from '../dist/domain/async.js';
 import { type LocalCluster, run, settle, withLocal } from './harness.js';
 import { type Row, Samples, timed } from './rows.js';
 
-const [runningCount, pausedCount] = [100, 1000];
+const runningCount = 100;
+const pausedCount = 1000;
 const batch = 20;
 
 /** In turn on the crowded cluster, and on another that has ten sandboxes. */
 const sampleReads = (crowded: LocalCluster, inCrowd: Sandbox): Promise<Samples> =>
   withLocal({}, async (quiet) => {
-    const [samples, source] = [new Samples(), await quiet.create()];
+    const samples = new Samples();
+    const source = await quiet.create();
     await quiet.fork(source, 9);
     await Promise.all([quiet, crowded].map(settle));
     // Until the last changes have left the index's window of what is recent.
@@ -43,8 +45,9 @@ export const benchDensity = (): Promise<Row[]> =>
       await mapLimited(children, 4, (child) => child.pause());
       if (paused.push(...children) % 100 === 0) console.error(`${paused.length} paused`);
     }
-    while (running.length < runningCount)
+    while (running.length < runningCount) {
       running.push(...(await cluster.fork(source, Math.min(batch, runningCount - running.length))));
+    }
     const samples = await sampleReads(cluster, source);
     const [{ memory }] = (await cluster.call('GET', '/coppice/v1/hosts')) as [{ memory: { usedMb: number } }];
 

@@ -93,11 +93,9 @@ export class BareVm {
     this.guest.detach();
     const { deviceState, memory } = await this.#driver.freeze(this.#handle);
     assert.ok('spans' in memory);
-    const [from, to, buffer] = [
-      openSync(`/proc/${memory.pid}/mem`, 'r'),
-      openSync(memoryFile, 'r+'),
-      Buffer.allocUnsafe(copyStepBytes),
-    ];
+    const from = openSync(`/proc/${memory.pid}/mem`, 'r');
+    const to = openSync(memoryFile, 'r+');
+    const buffer = Buffer.allocUnsafe(copyStepBytes);
     for (const span of memory.spans) {
       for (const [first, pages] of runsOf(
         await addon().findAnonymousPages(memory.pid, span.address, span.pages, true),
@@ -133,16 +131,12 @@ export class Floor {
   /** Copies the template's snapshot out of the cluster. VMs share the copy of its disk, unless one is given its own. */
   static async of(cluster: LocalCluster, template: string): Promise<Floor> {
     const { build } = await new Catalog(new FolderStore(join(cluster.dataDir, 'store'))).templates.resolve(template);
-    const [storage, vmId, folder] = [
-      await StorageClient.connect(cluster.paths.socket, 0),
-      randomId(),
-      mkdtempSync(join(cluster.dataDir, 'floor-')),
-    ];
+    const storage = await StorageClient.connect(cluster.paths.socket, 0);
+    const vmId = randomId();
+    const folder = mkdtempSync(join(cluster.dataDir, 'floor-'));
     const attached = await storage.call('attach', vmId, build.snapshot.snapshotId);
-    const [memoryFile, diskFile] = [
-      copy(attached.memoryFile, join(folder, 'memory')),
-      copy(attached.diskFile, join(folder, 'disk')),
-    ];
+    const memoryFile = copy(attached.memoryFile, join(folder, 'memory'));
+    const diskFile = copy(attached.diskFile, join(folder, 'disk'));
     await storage.call('detach', vmId);
     storage.close();
     execFileSync('sync');

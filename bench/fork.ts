@@ -38,7 +38,9 @@ async function sample(
 }
 
 async function copyFirst(cluster: LocalCluster, floor: Floor, dirtyMb: number): Promise<number> {
-  const [source, child, memoryFile] = [await floor.prepare(), await floor.prepare(), floor.copyOf('memoryFile')];
+  const source = await floor.prepare();
+  const child = await floor.prepare();
+  const memoryFile = floor.copyOf('memoryFile');
   await (await source.start()).run(`noise hold ${dirtyMb}`, 'ready');
   execFileSync('sync');
   await settle(cluster);
@@ -52,7 +54,8 @@ async function copyFirst(cluster: LocalCluster, floor: Floor, dirtyMb: number): 
 export const benchFork = (rounds: number): Promise<Row[]> =>
   withLocal({ COPPICE_BASE_MEMORY_MB: '2560' }, async (cluster) => {
     const template = await templateWithNoise(cluster);
-    const [floor, samples] = [await Floor.of(cluster, template), new Samples()];
+    const floor = await Floor.of(cluster, template);
+    const samples = new Samples();
     await sample(cluster, template, new Samples(), 0, false);
     for (let round = 1; round <= rounds; round++) {
       for (const dirtyMb of dirtySizesMb) {

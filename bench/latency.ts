@@ -44,7 +44,8 @@ async function round(cluster: LocalCluster, floor: Floor, samples: Samples): Pro
   await settle(cluster);
   const bare = await (await floor.prepare()).start();
   for (let repeat = 0; repeat <= 3; repeat++) {
-    const [bareMs, ms] = [await timed(() => bare.run('true')), await timed(() => run(child, 'true'))];
+    const bareMs = await timed(() => bare.run('true'));
+    const ms = await timed(() => run(child, 'true'));
     if (repeat === 0) continue;
     samples.add('bare command', bareMs);
     samples.add('command', ms);
@@ -63,7 +64,8 @@ function rowsOf(samples: Samples, name: string): Row[] {
 
 export const benchLatency = (rounds: number): Promise<Row[]> =>
   withLocal({}, async (cluster) => {
-    const [floor, samples] = [await Floor.of(cluster, 'base'), new Samples()];
+    const floor = await Floor.of(cluster, 'base');
+    const samples = new Samples();
     for (let done = 0; done <= 2 * rounds; done++) await round(cluster, floor, done === 0 ? new Samples() : samples);
     return [
       ...['create', 'resume', 'fork'].flatMap((name) => rowsOf(samples, name)),
@@ -75,7 +77,8 @@ export const benchLatency = (rounds: number): Promise<Row[]> =>
 
 export const benchHot = (rounds: number): Promise<Row[]> =>
   withLocal({ COPPICE_SPARE_VMS: '2' }, async (cluster) => {
-    const [floor, samples] = [await Floor.of(cluster, 'base'), new Samples()];
+    const floor = await Floor.of(cluster, 'base');
+    const samples = new Samples();
     for (let done = -2; done < 2 * rounds; done++) {
       await measure(cluster, done < 0 ? new Samples() : samples, 'hot', () => cluster.create());
       await cluster.killAll();
@@ -90,7 +93,8 @@ export const benchHot = (rounds: number): Promise<Row[]> =>
 
 export const benchWide = (rounds: number): Promise<Row[]> =>
   withLocal({}, async (cluster) => {
-    const [floor, samples] = [await Floor.of(cluster, 'base'), new Samples()];
+    const floor = await Floor.of(cluster, 'base');
+    const samples = new Samples();
     for (let done = 0; done < rounds; done++) {
       const source = await cluster.create();
       await run(source, 'true');

@@ -64,7 +64,8 @@ async function givenBack(
   measure: string,
   free: () => Promise<unknown>,
 ): Promise<Row> {
-  const [beforeMb, startedAt] = [privateMbOf(cluster, sandbox), Date.now()];
+  const beforeMb = privateMbOf(cluster, sandbox);
+  const startedAt = Date.now();
   await free();
   const share = (): number => (beforeMb - privateMbOf(cluster, sandbox)) / freedMb;
   while (share() < 0.8 && Date.now() - startedAt < waitMs) await sleep(250);

@@ -3,7 +3,8 @@ import { setTimeout as sleep } from 'node:timers/promises';
 import { settle, withLocal } from './harness.js';
 import { type Row, Samples, timed } from './rows.js';
 
-const [burstSize, queueSeconds] = [300, 10];
+const burstSize = 300;
+const queueSeconds = 10;
 /** Into the burst: while it arrives and its first VMs start, and once the host is full. */
 const killsAfterMs = [500, 5000];
 

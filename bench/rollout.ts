@@ -4,7 +4,9 @@ import { Coppice, type Result } from 'coppice';
 import { run, withLocal } from './harness.js';
 import { type Row, timed } from './rows.js';
 
-const [groupSize, concurrency, minSetupMs] = [8, 2, 30_000];
+const groupSize = 8;
+const concurrency = 2;
+const minSetupMs = 30_000;
 const burn = (loops: number): string => `for ((i = 0; i < ${loops}; i++)); do :; done`;
 
 export const benchRollout = (): Promise<Row[]> =>
@@ -47,7 +49,8 @@ export const benchRollout = (): Promise<Row[]> =>
         setupMs: Math.min(...results.map(({ timings }) => timings.setupMs)),
       };
     };
-    const [forked, afresh] = [await rate(concurrency, groupSize), await rate(2 * concurrency, 1)];
+    const forked = await rate(concurrency, groupSize);
+    const afresh = await rate(2 * concurrency, 1);
 
     const rollout = await coppice.startRollout({
       tasks: [stuck],

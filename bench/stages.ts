@@ -32,7 +32,8 @@ export class Stages {
     const after = await this.#read();
     let insideMs = 0;
     for (const stage of [...inVmm, 'network', 'standstill']) {
-      const [now, then] = [after.get(stage), this.#before.get(stage) ?? { sum: 0, count: 0 }];
+      const now = after.get(stage);
+      const then = this.#before.get(stage) ?? { sum: 0, count: 0 };
       if (!now || now.count === then.count) continue;
       const ms = (1000 * (now.sum - then.sum)) / (now.count - then.count);
       samples.add(`${name}: ${stage}`, ms);

@@ -24,10 +24,12 @@ async function drain(pieces: AsyncIterable<Uint8Array>): Promise<void> {
 
 export const benchThroughput = (rounds: number): Promise<Row[]> =>
   withLocal({}, async (cluster) => {
-    const [floor, samples] = [await Floor.of(cluster, 'base'), new Samples()];
+    const floor = await Floor.of(cluster, 'base');
+    const samples = new Samples();
     for (let round = 0; round < rounds; round++) {
       const diskFile = floor.copyOf('diskFile');
-      const [bare, sandbox] = [await (await floor.prepare()).start({ diskFile }), await cluster.create()];
+      const bare = await (await floor.prepare()).start({ diskFile });
+      const sandbox = await cluster.create();
       const both = async (name: string, plain: () => Promise<unknown>, ours: () => Promise<unknown>): Promise<void> => {
         for (const [label, work] of [
           [`bare ${name}`, plain],
@@ -39,13 +41,15 @@ export const benchThroughput = (rounds: number): Promise<Row[]> =>
       };
       await Promise.all([bare.run('true'), run(sandbox, 'true')]);
       await settle(cluster);
-      for (const [name, line] of Object.entries(diskLines))
+      for (const [name, line] of Object.entries(diskLines)) {
         await both(
           name,
           () => bare.run(line),
           () => run(sandbox, line),
         );
-      const [path, patient] = ['/home/user/large', { requestTimeoutMs: 0 }];
+      }
+      const path = '/home/user/large';
+      const patient = { requestTimeoutMs: 0 };
       await both(
         'upload',
         () => bare.guest.files.write(path, { uid: 1000, gid: 1000, home: '' }, content()),

@@ -19,8 +19,9 @@ async function listHosts(_options: unknown, command: Command): Promise<void> {
   for (const { hostId, message } of await apiOf(command).call<UnreadableHostView[]>(
     'GET',
     '/coppice/v1/hosts/unreadable',
-  ))
+  )) {
     console.error(`${hostId} takes no sandboxes. ${message}.`);
+  }
 }
 
 const drainPath = (hostId: string): string => `/coppice/v1/hosts/${encodeURIComponent(hostId)}/drain`;
@@ -31,8 +32,9 @@ async function drainHost(hostId: string, _options: unknown, command: Command): P
   print(command, { moved, stuck }, () =>
     console.log(`Moved ${moved} sandbox(es). ${hostId} takes no more until \`coppice hosts undrain ${hostId}\`.`),
   );
-  if (stuck.length > 0)
+  if (stuck.length > 0) {
     throw new Error(`These remain:\n${stuck.map((s) => `  ${s.sandboxId}: ${s.cause}`).join('\n')}`);
+  }
 }
 
 async function removeHost(hostId: string, _options: unknown, command: Command): Promise<void> {

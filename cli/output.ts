@@ -10,13 +10,14 @@ export function printTable(rows: readonly (readonly Cell[])[]): void {
   const widths = (rows[0] ?? []).map((_, column) =>
     rows.reduce((most, row) => Math.max(most, plain(row[column] ?? '').length), 0),
   );
-  for (const row of rows)
+  for (const row of rows) {
     console.log(
       row
         .map((cell, column) => plain(cell).padEnd(widths[column] ?? 0))
         .join('  ')
         .trimEnd(),
     );
+  }
 }
 
 /** `--json` prints the value, and otherwise `show` has its way. */
@@ -30,9 +31,9 @@ export class StatusLine {
   #shown = { text: '', at: 0 };
 
   show(text: string): void {
-    if (process.stderr.isTTY)
+    if (process.stderr.isTTY) {
       process.stderr.write(`\r${plain(text).slice(0, (process.stderr.columns || 80) - 1)}\x1b[K`);
-    else if (text === this.#shown.text || Date.now() - this.#shown.at < 5000) return;
+    } else if (text === this.#shown.text || Date.now() - this.#shown.at < 5000) return;
     else console.error(plain(text));
     this.#shown = { text, at: Date.now() };
   }
@@ -44,7 +45,8 @@ export class StatusLine {
 
 /** Says so only if the work takes more than a second. */
 export async function withProgress<Value>(what: string | (() => string), work: Promise<Value>): Promise<Value> {
-  const [line, startedAt] = [new StatusLine(), Date.now()];
+  const line = new StatusLine();
+  const startedAt = Date.now();
   const timer = setInterval(
     () => line.show(`${typeof what === 'string' ? what : what()} (${Math.round((Date.now() - startedAt) / 1000)} s)`),
     1000,

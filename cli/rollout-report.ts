@@ -127,8 +127,9 @@ export async function follow(rollout: Rollout, file: number | undefined, asJson:
   for (const complaints of [errors, agentErrors, warnings]) complaints.say();
   if (!asJson) printSummary(byTask, view.groupSize);
   const { finished, total, meanReward } = view.progress;
-  if (view.state !== 'completed')
+  if (view.state !== 'completed') {
     throw new Error(`The rollout ended as ${view.state}, after ${finished} of ${total} episodes${causeOf(view)}`);
+  }
   if (view.unread.length > 0) throw unreadGroups(view.unread);
   if (meanReward === null) throw new Error(`None of the ${total} episode(s) got a reward`);
 }

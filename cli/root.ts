@@ -22,8 +22,9 @@ function awsFiles(): Variables {
 
 /** Runs Node with these arguments as root, with the same settings, and exits as it does. */
 export async function rerunAsRoot(config: Config, args: readonly string[]): Promise<never> {
-  if (!findOnPath('sudo'))
+  if (!findOnPath('sudo')) {
     throw new Error('Running VMs needs root, for FUSE mounts and namespaces; sudo is not installed.');
+  }
   const found = { temporalCli: findTemporal(config), firecracker: findFirecracker(config) };
   const variables = {
     ...awsFiles(),

@@ -32,7 +32,8 @@ export async function up(given: Config): Promise<void> {
   if (!isRoot()) await rerunAsRoot(local, process.argv.slice(1));
 
   const { dataDir, port, listen } = local;
-  const [temporalPort, uiPort] = [port + portOffsets.temporal, port + portOffsets.temporalUi];
+  const temporalPort = port + portOffsets.temporal;
+  const uiPort = port + portOffsets.temporalUi;
   const config = {
     ...local,
     temporalUiUrl: local.temporalUiUrl ?? (ownsTemporal ? `http://127.0.0.1:${uiPort}` : undefined),

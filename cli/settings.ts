@@ -74,7 +74,8 @@ export function clientConfigOf(command: Command): Config {
 
 function isLocalUrl(url: string, config: Config): boolean {
   if (!URL.canParse(url)) return false;
-  const [{ hostname, port }, local] = [new URL(url), new URL(apiUrlOf(config))];
+  const { hostname, port } = new URL(url);
+  const local = new URL(apiUrlOf(config));
   return port === local.port && [local.hostname, 'localhost', '127.0.0.1', '[::1]'].includes(hostname);
 }
 

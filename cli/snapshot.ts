@@ -38,8 +38,9 @@ export function addSnapshotCommands(program: Command): void {
         // The route that deletes takes templates too, and a slip here must not cost one.
         const [found, ...others] = await apiOf(command).list<Listed>(`/snapshots?name=${encodeURIComponent(id)}`);
         if (!found) throw new Error(`There is no snapshot ${id}; \`coppice snapshot ls\` shows them`);
-        for (const { snapshotID } of [found, ...others])
+        for (const { snapshotID } of [found, ...others]) {
           await apiOf(command).call('DELETE', `/templates/${encodeURIComponent(snapshotID)}`);
+        }
       }),
     );
 }

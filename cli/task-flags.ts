@@ -50,8 +50,9 @@ export function sayNotes(tasks: readonly LocalTask[]): void {
       else places.set(note, { where, others: 0 });
     }
   }
-  for (const [message, { where, others }] of [...places].slice(0, maxNotesShown))
+  for (const [message, { where, others }] of [...places].slice(0, maxNotesShown)) {
     console.error(`Note on ${lineOf({ where: others > 0 ? `${where} and ${others} more` : where, message })}`);
+  }
   if (places.size > maxNotesShown) console.error(`${places.size - maxNotesShown} more notes are in tasks check --json`);
 }
 

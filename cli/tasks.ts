@@ -72,8 +72,9 @@ async function validate(path: string, options: Options, command: Command): Promi
       const view = await watch(rollout, (result) =>
         byTask.set(result.task, [...(byTask.get(result.task) ?? []), result]),
       );
-      if (view.state !== 'completed')
+      if (view.state !== 'completed') {
         throw new Error(`Rollout ${rollout.rolloutId} ended as ${view.state}${causeOf(view)}`);
+      }
       if (view.unread.length > 0) throw unreadGroups(view.unread);
     }
     return ({ name }) => byTask.get(name) ?? [];

@@ -49,9 +49,12 @@ export class Connection {
     apiKey = process.env.E2B_API_KEY,
     patienceMs = 300_000,
   }: ConnectionOptions = {}) {
-    if (!url || !apiKey)
+    if (!url || !apiKey) {
       throw new Error('Give a url and an apiKey, or set E2B_API_URL and E2B_API_KEY; `coppice env` prints them');
-    [this.url, this.key, this.#patienceMs] = [url.replace(/\/+$/, ''), apiKey, patienceMs];
+    }
+    this.url = url.replace(/\/+$/, '');
+    this.key = apiKey;
+    this.#patienceMs = patienceMs;
   }
 
   async #send(method: string, url: string, headers: Headers, body: string | AsyncIterable<Buffer> | undefined) {

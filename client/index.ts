@@ -51,10 +51,8 @@ export class Coppice {
 
   /** Returns once the task is set up. */
   async reset(task: AddedTask | Reset['task'], options: Omit<Reset, 'task'> = {}): Promise<Episode> {
-    const [body, key] = [
-      { ...options, task: typeof task === 'object' && 'taskId' in task ? task.taskId : task },
-      newKey(),
-    ];
+    const body = { ...options, task: typeof task === 'object' && 'taskId' in task ? task.taskId : task };
+    const key = newKey();
     const view = await this.#api.patiently(() =>
       this.#api.call<EpisodeView & { instruction: string }>('POST', '/coppice/v1/episodes', body, key),
     );
@@ -69,10 +67,8 @@ export class Coppice {
   async startRollout(
     request: Omit<RolloutRequest, 'tasks'> & { readonly tasks: readonly (AddedTask | string)[] },
   ): Promise<Rollout> {
-    const [body, key] = [
-      { ...request, tasks: request.tasks.map((task) => (typeof task === 'string' ? task : task.taskId)) },
-      newKey(),
-    ];
+    const body = { ...request, tasks: request.tasks.map((task) => (typeof task === 'string' ? task : task.taskId)) };
+    const key = newKey();
     const view = await this.#api.patiently(() =>
       this.#api.call<RolloutView>('POST', '/coppice/v1/rollouts', body, key),
     );

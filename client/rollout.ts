@@ -35,8 +35,9 @@ export class Rollout {
     for (let page = { cursor: skip, done: false }; !page.done;) {
       const { results, errors = [] } = (page = await this.page(page.cursor, 30));
       unread.push(...errors);
-      for (const group of new Set(results.map((result) => result.group)))
+      for (const group of new Set(results.map((result) => result.group))) {
         yield results.filter((result) => result.group === group);
+      }
     }
     if (unread.length > 0) throw unreadGroups(unread);
   }

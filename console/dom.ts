@@ -5,8 +5,9 @@ type Attributes = Readonly<Record<string, string | number>>;
 function fill<Made extends Element>(element: Made, attributes: Attributes, children: readonly Child[]): Made {
   for (const [name, value] of Object.entries(attributes)) element.setAttribute(name, String(value));
   for (const child of children) {
-    if (child !== null && child !== undefined && child !== false)
+    if (child !== null && child !== undefined && child !== false) {
       element.append(typeof child === 'number' ? String(child) : child);
+    }
   }
   return element;
 }

@@ -17,8 +17,9 @@ function layOut(nodes: readonly TreeNode[]): Map<string, { x: number; y: number 
     const { node, depth } = next;
     places.set(node.sandboxId, { x: margin + depth * pitch.x, y: margin + row * pitch.y });
     if (node.childIds.length === 0) row++;
-    for (const child of node.childIds.toReversed().flatMap((id) => byId.get(id) ?? []))
+    for (const child of node.childIds.toReversed().flatMap((id) => byId.get(id) ?? [])) {
       stack.push({ node: child, depth: depth + 1 });
+    }
   }
   return places;
 }

@@ -35,7 +35,8 @@ export function rolloutsPage(): Page {
 /** A bar for each reward while there are few, and for each tenth of their range after that. */
 function distribution(results: readonly Result[]): HTMLElement {
   const rewards = results.flatMap(({ reward }) => reward ?? []).sort((a, b) => a - b);
-  const [least = 0, most = 0] = [rewards[0], rewards.at(-1)];
+  const least = rewards[0] ?? 0;
+  const most = rewards.at(-1) ?? 0;
   const width = new Set(rewards).size > maxBars ? (most - least) / maxBars : 0;
   const counts = new Map<string, number>();
   for (const reward of rewards) {
@@ -52,13 +53,16 @@ function distribution(results: readonly Result[]): HTMLElement {
 }
 
 export function rolloutPage(rolloutId: string): Page {
-  const [summary, listing] = [h('div'), h('div')];
+  const summary = h('div');
+  const listing = h('div');
   const results: Result[] = [];
-  let [cursor, rowsShown] = [0, rowsAtOnce];
+  let cursor = 0;
+  let rowsShown = rowsAtOnce;
   const action = (label: string) =>
     button(label, async () => {
-      if (label !== 'Cancel' || confirm('Cancel this rollout? This cannot be undone.'))
+      if (label !== 'Cancel' || confirm('Cancel this rollout? This cannot be undone.')) {
         await call('POST', `/coppice/v1/rollouts/${rolloutId}/${label.toLowerCase()}`);
+      }
     });
 
   const unread: string[] = [];

@@ -77,11 +77,9 @@ function details(node: TreeNode, refresh: () => Promise<void>): Child[] {
 export function treePage(sandboxId: string): Page {
   let nodes: readonly TreeNode[] = [];
   let selectedId = sandboxId;
-  const [heading, panel, search] = [
-    h('h1'),
-    h('aside'),
-    h('input', { type: 'search', placeholder: 'Find by id or metadata', 'aria-label': 'Find' }),
-  ];
+  const heading = h('h1');
+  const panel = h('aside');
+  const search = h('input', { type: 'search', placeholder: 'Find by id or metadata', 'aria-label': 'Find' });
   const select = (id: string): void => {
     selectedId = id;
     graph.update(nodes, selectedId);

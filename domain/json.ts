@@ -10,8 +10,9 @@ export const jsonBytes = (value: unknown): number => Buffer.byteLength(JSON.stri
 function inspect(root: unknown, faultOf?: (text: string, isKey: boolean) => string | undefined): void {
   const path: (string | number)[] = [];
   const refuseIf = (fault: string | undefined): void => {
-    if (fault !== undefined)
+    if (fault !== undefined) {
       throw new CoppiceError('BadRequest', `${abridged(path.join('.'), 80) || 'body'}: ${fault}`);
+    }
   };
   const visit = (value: unknown): void => {
     if (typeof value === 'string') refuseIf(faultOf?.(value, false));

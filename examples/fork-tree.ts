@@ -73,7 +73,8 @@ async function printTree(rootId: string): Promise<void> {
   const tree = (await response.json()) as { nodes: { sandboxId: string; state: string; childIds: string[] }[] };
   assert.equal(tree.nodes.length, nodes.size);
   const print = (id: string, branch: string, indent: string): void => {
-    const [node, listed] = [nodes.get(id), tree.nodes.find(({ sandboxId }) => sandboxId === id)];
+    const node = nodes.get(id);
+    const listed = tree.nodes.find(({ sandboxId }) => sandboxId === id);
     assert.ok(node && listed);
     console.log(
       `${branch}${id}  ${listed.state}  counter ${node.sum}  file "${node.story}"  (${node.timings.join(', ')})`,

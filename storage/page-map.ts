@@ -141,7 +141,8 @@ export function mapFromBytes(pages: number, sources: readonly string[], bytes: U
   if (bytes.length % (fields * 4) !== 0) throw new CoppiceError('Corrupt', 'A list of extents is cut short');
   const extents = new Uint32Array(new Uint8Array(bytes).buffer);
   for (let i = 0, end = 0; i < extents.length; i += fields) {
-    const [page, count] = [at(extents, i), at(extents, i + 1)];
+    const page = at(extents, i);
+    const count = at(extents, i + 1);
     if (page < end || count === 0 || page + count > pages || at(extents, i + 2) >= sources.length) {
       throw new CoppiceError('Corrupt', 'An extent is out of order, outside its image, or names no source');
     }

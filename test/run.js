@@ -46,7 +46,8 @@ async function runJobs(jobs, laneCount) {
   const failed = [];
   const runLane = async (_, lane) => {
     for (let job; (job = jobs.shift());) {
-      const [log, startedAt] = [join(scratch, `lane-${lane}`), Date.now()];
+      const log = join(scratch, `lane-${lane}`);
+      const startedAt = Date.now();
       const output = openSync(log, 'w');
       const status = await runIsolated(
         job.command,

@@ -21,7 +21,8 @@ async function listenWithTls(server: Server, config: Config): Promise<void> {
 }
 
 export async function run(config: Config, log: Logger): Promise<void> {
-  const [temporal, catalog] = [createTemporalClient(config), new Catalog(await openStore(config))];
+  const temporal = createTemporalClient(config);
+  const catalog = new Catalog(await openStore(config));
   const services = createServices(config, temporal, catalog);
   // Commands and files go on through an outage of either, so a replica must then stay in its load balancer.
   readyAfter('temporal', () => temporal.workflowService.describeNamespace({ namespace: config.temporalNamespace }));

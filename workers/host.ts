@@ -63,7 +63,9 @@ export async function run(config: Config, log: Logger): Promise<void> {
   const port = required(config, 'hostPort');
   const paths = hostPaths(config.dataDir, hostId);
   const keys = new Keys(required(config, 'secret'));
-  const [leaseMs, guestWaitMs, saveWaitMs] = [leaseMsOf(config), 30_000 * config.timeScale, 50_000 * config.timeScale];
+  const leaseMs = leaseMsOf(config);
+  const guestWaitMs = 30_000 * config.timeScale;
+  const saveWaitMs = 50_000 * config.timeScale;
   const crashPoint = crashPointsIn(config.crashPoints);
   const driver = createDriver(config);
   const catalog = new Catalog(await openStore(config));
@@ -111,7 +113,10 @@ export async function run(config: Config, log: Logger): Promise<void> {
 
   const buildLoad = { builds: 0 };
   const lease: Lease = new Lease({
-    ...{ hostId, leaseMs, storage, log },
+    hostId,
+    leaseMs,
+    storage,
+    log,
     url: config.hostUrl ?? `http://${config.listen}:${port}`,
     generationFile: paths.generation,
     fleet: catalog.fleet,

@@ -32,8 +32,9 @@ export class Patience {
   async waitOrThrow(error: unknown): Promise<void> {
     const { temporalAddress: address = '', temporalNamespace: namespace, timeScale } = this.config;
     const cause = messageOf(error);
-    if (!(error instanceof Error) || error.name !== 'TransportError')
+    if (!(error instanceof Error) || error.name !== 'TransportError') {
       throw new Error(`The worker cannot start: ${cause}`);
+    }
     if (refusal.test(cause)) throw new Error(`Temporal at ${address} and this worker refuse each other: ${cause}`);
     if (missingNamespace.test(cause)) {
       this.#namespaceMissedAt ??= performance.now();

@@ -81,12 +81,14 @@ class Asking {
   #read(reply: Reply): TimedAnswer {
     if (reply.isTooLarge && /^\s*\{/.test(reply.text)) return cutShort;
     const answer = readAnswer(reply.body, this.question.turns.length);
-    if (!answer)
+    if (!answer) {
       throw new ServerBusy(`The chat server's answer is no finished completion: ${this.question.server.quote(reply)}`);
+    }
     const { usage, completionTokenIds } = answer.action ?? {};
     const tokens = usage?.completionTokens ?? completionTokenIds?.length ?? reply.text.length;
-    if (answer.isCut && this.#isFirstTurn && tokens === 0 && !answer.action?.message)
+    if (answer.isCut && this.#isFirstTurn && tokens === 0 && !answer.action?.message) {
       throw this.#failure(reply, 'The first reply was cut off before its first token');
+    }
     return { ...answer, thinkingMs: thinkingMsOf(reply, tokens) };
   }
 
@@ -94,8 +96,9 @@ class Asking {
   #refit(reply: Reply, refusal: Refusal): boolean {
     const limit = tokenLimitOf(this.#parameters);
     const sizes = sizesIn(refusal);
-    if (sizes && limit !== undefined && limit >= sizes.window)
+    if (sizes && limit !== undefined && limit >= sizes.window) {
       throw this.#failure(reply, `max_tokens (${limit}) can never fit in the model's context`);
+    }
     // Prompts only grow, so no turn could have had what was asked for.
     if (this.#isFirstTurn) {
       const what = limit === undefined ? 'The first prompt does' : `The first prompt and max_tokens (${limit}) do`;

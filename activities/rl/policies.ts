@@ -41,11 +41,13 @@ export const policyActivities = (rl: RlCatalog, keys: Keys) => ({
       if (thinkingMs >= budgetMs) return { thinkingMs: budgetMs, ending: 'agent_timeout' };
       return { source: action && (await rl.sourceOf(action)), thinkingMs, ending: isCut ? 'truncated' : undefined };
     } catch (error) {
-      if (error instanceof EndlessReply)
+      if (error instanceof EndlessReply) {
         return { thinkingMs: Math.min(budgetMs, error.waitedMs), ending: 'agent_timeout' };
+      }
       if (!(error instanceof ServerBusy)) throw error;
-      if (isPatienceOver())
+      if (isPatienceOver()) {
         throw new CoppiceError('PolicyFailed', `${messageOf(error)} (for ${policy.patienceSeconds} s)`);
+      }
       const nextRetryDelay = error.retryAfterMs && Math.ceil(Math.min(error.retryAfterMs, maxRetryAfterMs));
       throw ApplicationFailure.create({ type: error.type, message: error.message, nextRetryDelay });
     }

@@ -24,7 +24,16 @@ export function rolloutActivities(rl: RlCatalog) {
         warning = null,
       } = (view?.reason === null && view.grade) || {};
       return {
-        ...{ task, group, member, episode: episodeId, outcome, reward, rewards, error: fault, warning, attempts },
+        task,
+        group,
+        member,
+        episode: episodeId,
+        outcome,
+        reward,
+        rewards,
+        error: fault,
+        warning,
+        attempts,
         trajectory: view ? trajectoryPath(episodeId) : null,
         sandboxId: view?.sandboxId ?? null,
         steps: view?.nextIndex ?? 0,

@@ -45,8 +45,9 @@ export function taskBuildActivities(tasks: Tasks) {
     /** Effect: the recipes and uploads that these tasks wait for are kept for another while. */
     async keepRecipes(taskIds: readonly string[]): Promise<void> {
       await mapLimited(taskIds, 16, async (taskId) => {
-        for (const { template } of await readableNeeds(tasks, taskId))
+        for (const { template } of await readableNeeds(tasks, taskId)) {
           await tasks.builds.keep(template).catch(asUnreadable);
+        }
       });
     },
 

@@ -51,8 +51,9 @@ export class Episodes {
       stepping?: true;
     };
     if (described && view && lasting) {
-      if (described.isOpen || view.endedAt !== null)
+      if (described.isOpen || view.endedAt !== null) {
         return { ...lasting, view, isStepping: described.isOpen && stepping };
+      }
       return {
         ...lasting,
         view: { ...view, state: 'failed', reason: `Its workflow was ${described.status}`, endedAt: described.closedAt },
@@ -81,8 +82,9 @@ export class Episodes {
   /** Its workflow checks this too, but only after it has stored the task. */
   async #requireTemplates({ task }: Reset): Promise<void> {
     const { rl, templates } = this.services.catalog;
-    for (const { template } of typeof task === 'string' ? needsOf(await rl.tasks.get(task)) : [task])
+    for (const { template } of typeof task === 'string' ? needsOf(await rl.tasks.get(task)) : [task]) {
       await templates.resolve(template);
+    }
   }
 
   /** A call that is refused does not use its key up. */
@@ -109,8 +111,9 @@ export class Episodes {
       return await this.send(episodeId, 'started', undefined);
     } catch (error) {
       // One that failed before anyone waited for it left its cause as the workflow's result.
-      if (hasType(error, 'WrongState', 'NotFound'))
+      if (hasType(error, 'WrongState', 'NotFound')) {
         await throwFailureOf(this.services.temporal, episodeWorkflowId(episodeId), promptMs);
+      }
       throw error;
     }
   }
@@ -129,8 +132,9 @@ export class Episodes {
       if (!('actionId' in source) || result.command === decision.command) return result;
       return resultOf(await this.services.catalog.rl.turns.get(pathOf(await this.read(episodeId)), index), index);
     } catch (error) {
-      if ('actionId' in source && hasType(error, 'BadRequest', 'WrongPosition', 'WrongState'))
+      if ('actionId' in source && hasType(error, 'BadRequest', 'WrongPosition', 'WrongState')) {
         await this.services.catalog.rl.scratch.delete(source.actionId).catch(ignore);
+      }
       throw error;
     }
   }
@@ -188,8 +192,9 @@ export function episodeRoutes(app: FastifyInstance, services: Services): void {
       return view;
     } catch (error) {
       // The key is free once the workflow has closed, and a repeat may come at once.
-      if (idempotency && !hasType(error, 'OutcomeUnknown'))
+      if (idempotency && !hasType(error, 'OutcomeUnknown')) {
         await throwFailureOf(services.temporal, episodeWorkflowId(episodeId), promptMs).catch(ignore);
+      }
       throw error;
     }
   });

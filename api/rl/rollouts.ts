@@ -94,8 +94,9 @@ export function rolloutRoutes(app: FastifyInstance, services: Services): void {
       view = await read(rolloutId);
     }
     const { groupsFinished } = view.progress;
-    if (cursor > groupsFinished)
+    if (cursor > groupsFinished) {
       throw new CoppiceError('BadRequest', `cursor: only ${groupsFinished} group(s) have finished`);
+    }
     const count = Math.min(groupsFinished - cursor, Math.ceil(resultsPerPage / view.groupSize));
     const groups = await mapLimited([...Array(count).keys()], 16, async (at) => {
       const results = await rl.groups.get(`${rolloutId}/${cursor + at}`).catch((error: unknown) => {

@@ -42,12 +42,14 @@ function readArchive(body: Readable): Promise<Bundle> {
       }
     };
   const take = (entry: ReadEntry): void => {
-    const [path, type] = [posix.normalize(entry.path).replace(/(.)\/$/, '$1'), types[entry.type]];
-    if (type === undefined)
+    const path = posix.normalize(entry.path).replace(/(.)\/$/, '$1');
+    const type = types[entry.type];
+    if (type === undefined) {
       throw new CoppiceError(
         'BadRequest',
         `${path} is a ${entry.type}; only files, folders and symbolic links are taken`,
       );
+    }
     if (/^(\/|\.\.(\/|$))/.test(path)) throw new CoppiceError('BadRequest', `${path} is outside the archive's folder`);
     bundle.reserve(entry.size);
     const pieces: Buffer[] = [Buffer.from(entry.linkpath ?? '')];
@@ -70,8 +72,9 @@ export function taskRoutes(app: FastifyInstance, { catalog: { rl, templates }, k
   app.post('/coppice/v1/tasks', async (request, reply) => {
     const task = parse(taskRequestSchema, request.body);
     for (const environment of [task.environment, task.verifier.environment]) {
-      if (environment && !(await rl.tasks.builds.recipeOf(environment.template)))
+      if (environment && !(await rl.tasks.builds.recipeOf(environment.template))) {
         await templates.resolve(environment.template);
+      }
     }
     return reply.code(201).send({ taskId: await rl.tasks.add(task, keys) });
   });
@@ -83,8 +86,9 @@ export function taskRoutes(app: FastifyInstance, { catalog: { rl, templates }, k
     scope.addContentTypeParser('*', (_request, _body, done) => done(null));
     let arrivals = 0;
     scope.post('/coppice/v1/task-files', async ({ raw }, reply) => {
-      if (arrivals >= uploadsAtOnce + uploadsWaiting)
+      if (arrivals >= uploadsAtOnce + uploadsWaiting) {
         throw new CoppiceError('Busy', `${uploadsWaiting} uploads are already waiting`);
+      }
       arrivals++;
       const storing = turns.runExclusive(async () => {
         if (raw.destroyed) throw new CoppiceError('BadRequest', 'The upload was cut short');

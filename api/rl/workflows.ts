@@ -52,7 +52,10 @@ export async function start(
   const { temporal, config } = services;
   const fingerprint = idempotency?.fingerprint ?? null;
   const options = {
-    ...{ workflowId, taskQueue: controlQueue, staticSummary: summary, memo: { ...memo, fingerprint } },
+    workflowId,
+    taskQueue: controlQueue,
+    staticSummary: summary,
+    memo: { ...memo, fingerprint },
     workflowTaskTimeout: workflowTaskMs(config.timeScale),
     workflowIdReusePolicy: replacesFailed ? 'ALLOW_DUPLICATE_FAILED_ONLY' : 'REJECT_DUPLICATE',
   } as const;

@@ -80,8 +80,9 @@ export function lifecycleRoutes(app: FastifyInstance, services: Services): void 
   app.post('/sandboxes/:id/refreshes', async (request, reply) => {
     const { duration } = parse(refreshSchema, request.body);
     const sandboxId = sandboxIdOf(request);
-    if ((await liveRecord(services, sandboxId)).status.state === 'paused')
+    if ((await liveRecord(services, sandboxId)).status.state === 'paused') {
       throw sandboxNotFound(sandboxId, 'it is paused');
+    }
     await workflows.update(sandboxId, 'connect', { timeoutMs: 1000 * duration, onlyIf: 'running' });
     return reply.code(204).send();
   });

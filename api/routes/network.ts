@@ -26,8 +26,9 @@ export function readNetwork(given: unknown, hasInternet = true): { ingress?: Ing
   const network = parse(networkSchema, given);
   if (Object.keys(network.rules ?? {}).length > 0) throw unsupported('header injection (network.rules)');
   if (network.egressProxy) throw unsupported('egressProxy');
-  if (!network.exposeLocalhostPorts)
+  if (!network.exposeLocalhostPorts) {
     throw unsupported("exposeLocalhostPorts: false; ports are reached on the guest's loopback");
+  }
   const { allowPublicTraffic, maskRequestHost, httpsPorts, allowOut, dnsServers } = network;
   const isCutOff = !hasInternet || network.allow_internet_access === false;
   const denyOut = [...new Set([...network.denyOut, ...(isCutOff ? [everywhere] : [])])];

@@ -120,7 +120,8 @@ export function buildRoutes(app: FastifyInstance, services: Services): void {
     const isTagImplied = splitReference(reference).tag === undefined && body.tags.length > 0;
     const tags = [...new Set([...(isTagImplied ? [] : target.tags), ...body.tags.map(checkedTag)])];
     requireRoomForTags(await catalog.templates.find(templateId), tags);
-    const [buildId, now] = [randomUUID(), Date.now()];
+    const buildId = randomUUID();
+    const now = Date.now();
     const asked = { templateId, name, tags, buildId, cpuCount, memoryMb, minFreeDiskMb };
     await catalog.builds.add({ ...asked, status: 'waiting', createdAt: now, updatedAt: now });
     // The name last, since nothing shows a build that has no template.

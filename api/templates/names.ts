@@ -117,9 +117,9 @@ export function nameRoutes(app: FastifyInstance, services: Services): void {
     }
     const records = await catalog.builds.list(template.templateId);
     const isUnderWay = records.some(({ status }) => status === 'waiting' || status === 'building');
-    if (tag !== undefined && (template.tags.length > 1 || isUnderWay))
+    if (tag !== undefined && (template.tags.length > 1 || isUnderWay)) {
       await catalog.templates.removeTags(template, [tag]);
-    else {
+    } else {
       // Builds first: one that has no record does not bring its template back.
       for (const record of records) await cancelBuild(services, record);
       await catalog.templates.delete(template);

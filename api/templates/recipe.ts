@@ -103,8 +103,9 @@ function faultOf(type: StepType, args: readonly string[]): string | undefined {
     case 'RUN':
       return first && args.length <= 2 ? undefined : 'takes a command and, optionally, a user';
     case 'COPY':
-      if (!first || !second || args.length > 4)
+      if (!first || !second || args.length > 4) {
         return 'takes a source, a destination and, optionally, an owner and a mode';
+      }
       if (/(^|\/)\.\.(\/|$)/.test(first)) return 'has a source outside the build context';
       return /^(0?[0-7]{1,4})?$/.test(mode) ? undefined : 'has a mode that is not octal';
     case 'ENV':

@@ -40,14 +40,16 @@ export function uploadRoutes(app: FastifyInstance, { catalog, keys }: Services):
     scope.addContentTypeParser('*', (_request, _body, done) => done(null));
     // Clients send no API key here: the URL is the proof.
     scope.put(path, { config: { isPublic: true } }, async (request, reply) => {
-      const [templateId, hash] = [paramOf(request, 'id'), paramOf(request, 'hash')];
+      const templateId = paramOf(request, 'id');
+      const hash = paramOf(request, 'hash');
       const proofSchema = z.object({ expires: z.string().default(''), signature: z.string().default('') });
       const { expires, signature } = parse(proofSchema, request.query);
       if (!sameSecret(signature, signatureOf(templateId, hash, expires)) || Number(expires) < Date.now()) {
         throw new CoppiceError('Forbidden', 'The upload URL is not valid, or has expired');
       }
-      if (Number(request.headers['content-length']) > buildLimits.uploadBytes)
+      if (Number(request.headers['content-length']) > buildLimits.uploadBytes) {
         throw uploadTooLarge(buildLimits.uploadBytes);
+      }
       if (arrivals >= buildLimits.uploadsAtOnce + buildLimits.uploadsWaiting) {
         throw new CoppiceError('Busy', `${buildLimits.uploadsWaiting} uploads are already waiting`);
       }

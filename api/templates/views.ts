@@ -18,8 +18,9 @@ export async function requireTemplate({ templates }: Catalog, reference: string)
 
 /** The catalog refuses this too, but only once the snapshot has been taken or the build has run. */
 export function requireRoomForTags(template: Template | undefined, tags: readonly string[]): void {
-  if (new Set([...(template?.tags.map(({ tag }) => tag) ?? []), ...tags]).size > limits.tagsPerTemplate)
+  if (new Set([...(template?.tags.map(({ tag }) => tag) ?? []), ...tags]).size > limits.tagsPerTemplate) {
     throw new CoppiceError('BadRequest', `A template may have at most ${limits.tagsPerTemplate} tags`);
+  }
 }
 
 export const namesOf = ({ name }: Pick<Template, 'name'>): string[] => (name === undefined ? [] : [name]);

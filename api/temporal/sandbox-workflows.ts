@@ -122,8 +122,9 @@ export class SandboxWorkflows extends EventEmitter<{ record: [SandboxRecord] }> 
       return (await this.update(sandboxId, 'started', undefined, undefined, 'started')).record;
     } catch (error) {
       // A start that failed before anyone waited for it left its cause as the workflow's result.
-      if (hasType(error, 'SandboxNotFound'))
+      if (hasType(error, 'SandboxNotFound')) {
         await throwFailureOf(this.client, sandboxWorkflowId(sandboxId), readWaitMs);
+      }
       throw error;
     }
   }

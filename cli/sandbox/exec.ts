@@ -15,8 +15,14 @@ export interface Launch {
 }
 
 const signalsByWord: Readonly<Record<string, number>> = {
-  ...{ hangup: 1, interrupt: 2, quit: 3, aborted: 6, killed: 9 },
-  ...{ 'segmentation fault': 11, 'broken pipe': 13, terminated: 15 },
+  hangup: 1,
+  interrupt: 2,
+  quit: 3,
+  aborted: 6,
+  killed: 9,
+  'segmentation fault': 11,
+  'broken pipe': 13,
+  terminated: 15,
 };
 
 function statusOf({ exited, exitCode, status }: Event_End): number {

@@ -78,15 +78,17 @@ export class Guest {
 
   /** `script` gets the arguments as $1 and on. Yields its stdout, and fails with its stderr. */
   async *run(script: string, ...args: string[]): AsyncGenerator<Buffer, void> {
-    let [complaint, hasSucceeded] = ['', false];
+    let complaint = '';
+    let hasSucceeded = false;
     const process = { cmd: '/bin/bash', args: ['-c', `PATH=$PATH:/.coppice/bin; cd; ${script}`, 'bash', ...args] };
     for await (const { event } of this.process.start({ process, stdin: false })) {
       if (!event) continue;
       const { case: kind, value } = event.event;
       if (kind === 'end') hasSucceeded = value.exitCode === 0;
       if (kind === 'data' && value.output.case === 'stdout') yield Buffer.from(value.output.value);
-      if (kind === 'data' && value.output.case === 'stderr')
+      if (kind === 'data' && value.output.case === 'stderr') {
         complaint = (complaint + Buffer.from(value.output.value).toString()).slice(0, 2000);
+      }
     }
     if (!hasSucceeded) throw new Error(complaint.trim() || 'The command in the sandbox failed');
   }

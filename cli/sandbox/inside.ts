@@ -29,8 +29,9 @@ async function run(sandboxId: string, words: string[], command: Command, hasTerm
 async function copy(from: string, to: string, _options: Options, command: Command): Promise<void> {
   const [source, target] = [from, to].map((place) => /^([a-z0-9]+):(.*)$/s.exec(place));
   const [, sandboxId, given] = source ?? target ?? [];
-  if (sandboxId === undefined || (source && target))
+  if (sandboxId === undefined || (source && target)) {
     throw new Error('Give one of the two paths as <sandbox>:<path>, and the other as a path here');
+  }
   const path = given?.replace(/^~(\/|$)/, './') || '.';
   const [{ copyIn, copyOut }, guest] = await Promise.all([import('./copy.js'), openGuest(command, sandboxId)]);
   let bytes = 0;
@@ -72,8 +73,9 @@ export function addInsideCommands(sandbox: Command): void {
   withLaunchFlags(subcommand('shell <id>'))
     .description('open an interactive shell')
     .action((id: string, _options, command: Command) => {
-      if (!process.stdin.isTTY)
+      if (!process.stdin.isTTY) {
         throw new Error('A shell needs a terminal. In a script, use `coppice sandbox exec -i <id> bash`.');
+      }
       return run(id, [], command, true);
     });
 

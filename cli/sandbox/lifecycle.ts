@@ -30,11 +30,12 @@ export async function forEach(
   work: (id: string) => Promise<unknown>,
 ): Promise<void> {
   const [done, faults]: [string[], string[]] = [[], []];
-  for (const id of ids)
+  for (const id of ids) {
     await withProgress(`${what} ${id}`, work(id)).then(
       () => done.push(id),
       (error: unknown) => faults.push(messageOf(error)),
     );
+  }
   print(command, done, () => done.forEach((id) => console.log(id)));
   if (faults.length > 0) throw new Error(faults.join('\n'));
 }

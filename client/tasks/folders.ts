@@ -48,8 +48,9 @@ export class TaskFolder {
     this.#top = join(this.#task, name);
     this.#ignored = new HarborIgnore(this.#task);
     if (!existsSync(this.#top)) return;
-    if (name !== 'environment' && !isWithin(this.#task, realpathSync(this.#top)))
+    if (name !== 'environment' && !isWithin(this.#task, realpathSync(this.#top))) {
       throw new Error(`${name} is a link that leaves the task`);
+    }
     this.#walk('');
     this.#prepareScript();
   }
@@ -71,7 +72,8 @@ export class TaskFolder {
   }
 
   #addLink(path: string, name: string): void {
-    const [target, linkpath] = [targetOf(path), readlinkSync(path)];
+    const target = targetOf(path);
+    const linkpath = readlinkSync(path);
     if (this.name !== 'environment') {
       if (!isWithin(this.#task, target)) throw new Error(`${this.name}/${name} is a link that leaves the task`);
       if (this.#ignored.excludes(target)) return;
@@ -105,8 +107,9 @@ export class TaskFolder {
     if (file?.type !== 'File') throw new Error(`${this.name}/${script.name} is not a file`);
     file.mode |= 0o111;
     this.#mendsScripts = isFromWindows(readFileSync(file.path));
-    if (this.#mendsScripts)
+    if (this.#mendsScripts) {
       this.notes.push(`${this.name}/${script.name} was saved by Windows, so the .sh files there get Unix's line ends`);
+    }
   }
 
   get isEmpty(): boolean {

@@ -63,7 +63,10 @@ async function readEnvironment(
     retries: check.retries,
   };
   return async (sender: Sender): Promise<TaskRequest['environment']> => ({
-    ...{ workdir, env, healthcheck, network: egressOf(table) },
+    workdir,
+    env,
+    healthcheck,
+    network: egressOf(table),
     template: await sender.template(recipe),
     buildTimeoutSeconds: recipe.timeoutSeconds,
     files: files && !files.isEmpty ? await sender.files(files) : undefined,
@@ -75,7 +78,8 @@ export async function readHarborTask(folder: string, options: ReadOptions): Prom
   const { environment, agent, verifier } = toml;
   const name = toml.task?.name ?? basename(resolve(folder));
   const instruction = readInstruction(folder);
-  const [tests, solution] = [new TaskFolder(folder, 'tests'), new TaskFolder(folder, 'solution')];
+  const tests = new TaskFolder(folder, 'tests');
+  const solution = new TaskFolder(folder, 'solution');
   const notes = new Set([...tests.notes, ...solution.notes]);
   const noteUnset = (variable: string) => void notes.add(`it needs the variable ${variable}, which is not set`);
   const onUnset = options.purpose === 'check' ? noteUnset : undefined;

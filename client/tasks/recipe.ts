@@ -21,8 +21,9 @@ export const hasBuildFile = (folder: string): boolean =>
 
 async function planOf(folder: string, image: string | undefined, builder: Builder | undefined): Promise<BuildPlan> {
   const where = basename(folder);
-  if (existsSync(join(folder, 'docker-compose.yaml')))
+  if (existsSync(join(folder, 'docker-compose.yaml'))) {
     throw new Error(`${where}/docker-compose.yaml: Coppice does not support Compose`);
+  }
   if (image !== undefined) {
     parseImageName(image);
     return { from: image, steps: [], docker: { guest: 'container', hasDockerfile: false, startsCommands: false } };

@@ -51,8 +51,9 @@ export async function sendTasks(api: Connection, tasks: readonly LocalTask[], wi
 
 /** Fails with every fault, unless those tasks are to be skipped and some other is left. */
 export function requireAdded({ added, failed }: Sent, skipInvalid = false, onSkip?: (remark: Remark) => void) {
-  if (failed.length > 0 && (!skipInvalid || added.length === 0))
+  if (failed.length > 0 && (!skipInvalid || added.length === 0)) {
     throw errorOfFaults(`${failed.length} of ${added.length + failed.length} task(s) could not be added:`, failed);
+  }
   for (const remark of failed) onSkip?.(remark);
   return added;
 }

@@ -30,7 +30,8 @@ function sourceOfLine(where: string, line: string): Source {
 
 /** `above` holds the real paths of the folders that led here, since a link may lead back. */
 function sourcesInFolder(path: string, above: readonly string[]): Source[] {
-  const [place, real] = [{ where: path, label: basename(resolve(path)) }, realpathSync(path)];
+  const place = { where: path, label: basename(resolve(path)) };
+  const real = realpathSync(path);
   if (existsSync(join(path, 'task.toml'))) return [{ ...place, folder: path }];
   if (above.includes(real) || (above.length > 0 && place.label.startsWith('.'))) return [];
   if (above.length > maxDepth) return [{ ...place, fault: `it is more than ${maxDepth} folders deep` }];
@@ -67,8 +68,9 @@ export function selectSources(from: string | readonly LightTask[], options: Read
   const { includeTaskName: included, excludeTaskName: excluded } = options;
   const all =
     typeof from === 'string' ? sourcesAt(from) : from.map((light, at) => sourceOfLight(`Task ${at + 1}`, light));
-  if (all.length === 0 && typeof from === 'string')
+  if (all.length === 0 && typeof from === 'string') {
     throw new Error(`${from} holds no tasks: no folder with a task.toml, and no line of JSON`);
+  }
   const fits = ({ label }: Source, globs: readonly string[]) =>
     label !== undefined && globs.some((glob) => matches(label, glob));
   if (included.length > 0 && !all.some((source) => fits(source, included))) {

@@ -164,8 +164,9 @@ export function resolveVariables(
     const [, name, fallback] = /^\$\{([^}:]+)(?::-(.*))?\}$/.exec(text) ?? [];
     if (name === undefined) return [key, text] as const;
     const value = process.env[name] ?? fallback;
-    if (value === undefined && !onUnset)
+    if (value === undefined && !onUnset) {
       throw new Error(`${field}.${key}: set the variable ${name} where you run this`);
+    }
     if (value === undefined) onUnset?.(name);
     return [key, value ?? ''] as const;
   });

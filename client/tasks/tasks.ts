@@ -47,8 +47,9 @@ async function readSource(source: Source, options: ReadOptions): Promise<LocalTa
       ? await readHarborTask(source.folder, options)
       : readLightTask(source.where, source.light, options);
   checked(taskRequestSchema, await task.request(standIn));
-  if (options.purpose === 'oracle' && !task.hasSolution)
+  if (options.purpose === 'oracle' && !task.hasSolution) {
     throw new Error('the oracle needs a solution, and it has none');
+  }
   return task;
 }
 
@@ -80,8 +81,9 @@ export async function checkTasks(from: string | readonly LightTask[], wishes: Wi
     try {
       const task = await readSource(source, options);
       const earlier = linesByName.get(task.name);
-      if (earlier !== undefined && typeof from === 'string')
+      if (earlier !== undefined && typeof from === 'string') {
         throw new Error(`the name ${task.name} is also that of ${earlier}`);
+      }
       if ('light' in source) linesByName.set(task.name, source.where);
       accepted.push(task);
     } catch (error) {

@@ -141,8 +141,9 @@ export async function imageArchive(given: string): Promise<Archive> {
     return { hash: await hashOf(dirname(path), [basename(path)], () => ''), open: () => createReadStream(path) };
   }
   const path = realpathSync(given);
-  if (!existsSync(join(path, 'oci-layout')))
+  if (!existsSync(join(path, 'oci-layout'))) {
     throw new Error(`${given} is not an OCI layout: it has no file oci-layout`);
+  }
   const blobs = readdirSync(join(path, 'blobs'), { recursive: true, encoding: 'utf8' }).map((name) =>
     join('blobs', name),
   );

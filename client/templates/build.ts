@@ -62,9 +62,9 @@ async function requestOf({
     if (image) {
       archives.push(image);
       sources.set(source, { fromImageUpload: image.hash });
-    } else if (isPulled(source))
+    } else if (isPulled(source)) {
       sources.set(source, { fromImage: source, fromImageRegistry: credentialsFor(source, all) });
-    else sources.set(source, { fromTemplate: source.slice('template:'.length) });
+    } else sources.set(source, { fromTemplate: source.slice('template:'.length) });
   }
   const request = {
     ...sources.get(from),

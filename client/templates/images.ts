@@ -55,7 +55,8 @@ export function imagesOf(dockerfile: Dockerfile, given: BuildArguments): { first
     else stages.push({ name: name?.toLowerCase(), from: expand(unquoted(from), globals), line, sources: [] });
   }
 
-  const [seen, all] = [new Set<Stage>(), new Set<string>()];
+  const seen = new Set<Stage>();
+  const all = new Set<string>();
   const visit = (stage: Stage | undefined): string | undefined => {
     if (!stage || seen.has(stage)) return undefined;
     seen.add(stage);

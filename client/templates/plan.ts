@@ -69,10 +69,12 @@ async function packSteps({ steps }: QuickBuild, context: BuildContext): Promise<
 export async function planDockerfile(folder: string, wish: DockerfileWish): Promise<BuildPlan> {
   const { guest, file = join(folder, 'Dockerfile'), buildArguments = {}, builder = 'auto' } = wish;
   const text = wish.file === undefined ? readText(file) : readNamedText(file);
-  const [dockerfile, context] = [readDockerfile(text), new BuildContext(folder, file)];
+  const dockerfile = readDockerfile(text);
+  const context = new BuildContext(folder, file);
   const { first, all } = imagesOf(dockerfile, buildArguments);
-  if (wish.from !== undefined && first === undefined)
+  if (wish.from !== undefined && first === undefined) {
     throw new Error('--from needs a last stage that starts from an image');
+  }
   const images = all
     .map((name) => ({ name, from: name === first ? (wish.from ?? name) : name }))
     .filter(({ name }) => isImageName(name));

@@ -59,8 +59,9 @@ function copyOf({ text, flags }: Instruction): QuickStep {
   const sources = jsonList(text) ?? text.split(/[ \t]+/);
   const destination = sources.pop();
   if (destination === undefined || sources.length === 0) throw new NotQuick('a COPY with no source');
-  if (sources.some((source) => /['"\\$?[]|\*\*|(^|\/)\.\.(\/|$)|\*.*\//.test(source)) || /['"]/.test(destination))
+  if (sources.some((source) => /['"\\$?[]|\*\*|(^|\/)\.\.(\/|$)|\*.*\//.test(source)) || /['"]/.test(destination)) {
     throw new NotQuick('this kind of path');
+  }
   const { chown = '', chmod = '' } = Object.fromEntries(flags);
   return { type: 'COPY', args: [unquote(destination), unquote(chown), chmod], sources };
 }
@@ -140,8 +141,9 @@ class Reader implements QuickBuild {
 
 export function readQuickBuild(dockerfile: Dockerfile, given: BuildArguments): QuickBuild {
   const { content } = dockerfile;
-  if (dockerfile.directives.has('escape') || dockerfile.directives.has('syntax'))
+  if (dockerfile.directives.has('escape') || dockerfile.directives.has('syntax')) {
     throw new NotQuick('a parser directive');
+  }
   if (Object.keys(given).some((name) => proxyArgument.test(name))) throw new NotQuick('a proxy as a build argument');
   // Whether this continues a line depends on BuildKit's release.
   if (/\\\\[ \t]*$/m.test(content)) throw new NotQuick('a line that ends in two backslashes');

@@ -10,9 +10,11 @@ export const isOpenToAll = (request: IncomingMessage): boolean =>
 
 function envdRefusal(request: IncomingMessage, token: string): string | undefined {
   const { pathname, searchParams: query } = urlOf(request);
-  const [given, signature] = [headerOf(request, 'x-access-token'), query.get('signature')];
-  if (given !== undefined)
+  const given = headerOf(request, 'x-access-token');
+  const signature = query.get('signature');
+  if (given !== undefined) {
     return sameSecret(given, token) ? undefined : 'access token present in header but does not match';
+  }
   if (isOpenToAll(request)) return undefined;
   if (pathname !== '/files') return 'unauthorized access, please provide a valid access token';
   if (signature === null) return 'missing signature query parameter';

@@ -50,8 +50,9 @@ export class Tokens {
   /** Returns the length of the turn's whole prompt. */
   advance({ prompt, completionTokenIds = [] }: Pick<Turn, 'prompt' | 'completionTokenIds'>): number {
     if (!prompt) return 0;
-    if (prompt.shared > this.#sequence.length)
+    if (prompt.shared > this.#sequence.length) {
       throw new CoppiceError('Corrupt', "A step's tokens do not follow the last");
+    }
     this.#sequence.length = prompt.shared;
     for (const ids of [prompt.added, completionTokenIds]) for (const id of ids) this.#sequence.push(id);
     return prompt.shared + prompt.added.length;

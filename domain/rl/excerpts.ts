@@ -9,7 +9,8 @@ export const shortMessage = (message: string): string => abridged(message, rlLim
 /** At most that many bytes as JSON, where a control character takes six. `maxBytes` must be 100 or more. */
 export function excerpt(text: string, maxBytes: number): string {
   let kept = wellFormed(text);
-  for (let bytes = encodedBytes(kept); bytes > maxBytes; bytes = encodedBytes(kept))
+  for (let bytes = encodedBytes(kept); bytes > maxBytes; bytes = encodedBytes(kept)) {
     kept = abridged(text, Math.floor((kept.length * maxBytes) / bytes));
+  }
   return kept;
 }

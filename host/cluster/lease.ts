@@ -86,10 +86,12 @@ export class Lease {
   async acquire(): Promise<void> {
     const { generationFile } = this.parts;
     this.#generation = existsSync(generationFile) ? Number(readFileSync(generationFile, 'utf8')) : 0;
-    for (let failures = 0; !this.#generation; failures++)
+    for (let failures = 0; !this.#generation; failures++) {
       await this.#join().catch(this.#complain('cannot join the cluster yet', backoffMs(failures, 250, 5000)));
-    if (existsSync(this.#watchedFile))
+    }
+    if (existsSync(this.#watchedFile)) {
       this.#watchedMs = Number(readFileSync(this.#watchedFile, 'utf8')) || shortestLeaseMs;
+    }
     void this.#repeat('cannot renew the lease through the store', this.#askStore.bind(this));
     void this.#repeat('cannot renew the lease through Temporal', this.#askTemporal.bind(this));
     await this.#granted.promise;

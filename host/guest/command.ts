@@ -90,10 +90,14 @@ export class Command {
   async #relay(): Promise<void> {
     for (let offset = 0; ;) {
       const reply = await this.agent('readOutput', bytes(this.id), u64(offset), u32(0));
-      const [start, hasEnded, status, records] = [reply.u64(), reply.u32(), reply.u32(), reply.bytes()];
+      const start = reply.u64();
+      const hasEnded = reply.u32();
+      const status = reply.u32();
+      const records = reply.bytes();
       offset = start + records.length;
       for (const fields = new FieldReader(records); !fields.isEmpty;) {
-        const [channel, data] = [channels[fields.u32()], fields.bytes()];
+        const channel = channels[fields.u32()];
+        const data = fields.bytes();
         if (!channel) throw new GuestProtocolError('The guest sent output on an unknown channel');
         await Promise.all([...this.#listeners].map(async (listener) => listener({ channel, data })));
       }

@@ -78,10 +78,14 @@ export class Commands {
       hasMore = reply.u32() !== 0 && !reply.isEmpty;
       while (!reply.isEmpty) {
         after = reply.u64();
-        const [id, pid, stage, status] = [Buffer.from(reply.bytes()), reply.u32(), reply.u32(), reply.u32()];
+        const id = Buffer.from(reply.bytes());
+        const pid = reply.u32();
+        const stage = reply.u32();
+        const status = reply.u32();
         const label = reply.bytes();
-        if (++seen > 2 * maxCommands || id.length !== 16)
+        if (++seen > 2 * maxCommands || id.length !== 16) {
           throw new GuestProtocolError('The guest lists impossible commands');
+        }
         labelsBytes += label.length;
         const command = new Command(this.agent, id, pid, readLabel(labelsBytes > maxLabelsBytes ? Buffer.of() : label));
         this.#table.set(id.toString('hex'), command);

@@ -30,8 +30,9 @@ export class FieldReader {
   }
 
   #take(length: number): Buffer {
-    if (length > this.data.length - this.#at)
+    if (length > this.data.length - this.#at) {
       throw new GuestProtocolError('The guest sent a message that is cut short');
+    }
     this.#at += length;
     return this.data.subarray(this.#at - length, this.#at);
   }

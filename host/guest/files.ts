@@ -43,15 +43,16 @@ export const listingTooLarge = (): CoppiceError =>
 export const listingBudget = (entries = maxListedEntries) => ({ entries, bytes: maxListedBytes });
 
 function readEntry(fields: FieldReader): FileEntry {
-  const [name, mode, targetMode, size] = [fields.text(), fields.u32(), fields.u32(), fields.i64()];
+  const name = fields.text();
+  const mode = fields.u32();
+  const targetMode = fields.u32();
+  const size = fields.i64();
   const modified = { seconds: fields.i64(), nanos: fields.u32() };
-  const [uid, gid, owner, group, linkTarget] = [
-    fields.u32(),
-    fields.u32(),
-    fields.text(),
-    fields.text(),
-    fields.text(),
-  ];
+  const uid = fields.u32();
+  const gid = fields.u32();
+  const owner = fields.text();
+  const group = fields.text();
+  const linkTarget = fields.text();
   const pairs: [string, string][] = [];
   for (const attributes = new FieldReader(fields.bytes()); !attributes.isEmpty;) {
     pairs.push([attributes.text(), attributes.bytes().toString()]);

@@ -62,7 +62,9 @@ export class Session {
   }
 
   welcome(fields: FieldReader): void {
-    const [version, resumed, agentReceived] = [fields.u32(), fields.u32(), fields.u64()];
+    const version = fields.u32();
+    const resumed = fields.u32();
+    const agentReceived = fields.u64();
     if (version !== agentProtocol) throw new GuestProtocolError(`The guest's agent speaks protocol ${version}`);
     if (!resumed && !this.#isNew) throw new GuestProtocolError("The guest's agent has forgotten its session");
     this.#isNew = false;
@@ -95,7 +97,8 @@ export class Session {
   }
 
   #deliver(message: FieldReader): void {
-    const [id, errno] = [message.u32(), message.u32()];
+    const id = message.u32();
+    const errno = message.u32();
     const reply = this.#pending.get(id);
     if (!reply) throw new GuestProtocolError('The guest answered a request that was never made');
     this.#pending.delete(id);

@@ -115,14 +115,14 @@ export class Watcher {
     }
     if (data.length > readBytes) throw new GuestProtocolError('The guest sent more file events than were asked for');
     const changes: FileChange[] = [];
-    [this.#visits, this.#foundBytes, this.#budget] = [0, 0, listingBudget(maxEntries)];
+    this.#visits = 0;
+    this.#foundBytes = 0;
+    this.#budget = listingBudget(maxEntries);
     for (let at = 0; at < data.length;) {
       if (at + 16 > data.length) throw new GuestProtocolError('The guest sent a file event that is cut short');
-      const [watch, mask, end] = [
-        data.readInt32LE(at),
-        data.readUInt32LE(at + 4),
-        at + 16 + data.readUInt32LE(at + 12),
-      ];
+      const watch = data.readInt32LE(at);
+      const mask = data.readUInt32LE(at + 4);
+      const end = at + 16 + data.readUInt32LE(at + 12);
       const base = data.toString('utf8', at + 16, end).split('\0')[0] ?? '';
       at = end;
       if (mask & inotify.overflow) throw tooManyChanges();

@@ -51,7 +51,8 @@ export function takeAddresses(answer: Buffer, { query }: Question): string[] {
     while ((length = answer[at] ?? 0) > 0 && length < 0xc0) at += 1 + length;
     at += length === 0 ? 1 : 2;
     if (at + 10 > answer.length) break;
-    const [type, end] = [answer.readUInt16BE(at), at + 10 + answer.readUInt16BE(at + 8)];
+    const type = answer.readUInt16BE(at);
+    const end = at + 10 + answer.readUInt16BE(at + 8);
     if (end > answer.length) break;
     answer.writeUInt32BE(0, at + 4);
     if (type === recordTypes.ipv4 && end === at + 14) addresses.push(answer.subarray(at + 10, end).join('.'));

@@ -63,7 +63,8 @@ export class Slot {
 
   async #replace(egress: Egress | undefined, learned: Map<string, string>): Promise<void> {
     await this.#nft(slotRules(this.policy, egress, [...learned.keys()]));
-    [this.egress, this.#learned] = [egress, learned];
+    this.egress = egress;
+    this.#learned = learned;
   }
 
   #nft(script: string): Promise<string> {

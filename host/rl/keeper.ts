@@ -67,7 +67,8 @@ function readReport(printed: Buffer): Report | undefined {
   );
   if (!header) return undefined;
   const [ending = 0, status = 0, pid = 0, keptBytes = 0, omittedBytes = 0] = header.slice(1).map(Number);
-  const [output, name] = [printed.subarray(header[0].length), endings[ending]];
+  const output = printed.subarray(header[0].length);
+  const name = endings[ending];
   return name && output.length === keptBytes ? { ending: name, status, pid, output, omittedBytes } : undefined;
 }
 
@@ -133,8 +134,9 @@ export class Keeper {
     try {
       return await this.#spawn(launch, listener);
     } catch (error) {
-      if (!mayInstall || !hasType(error, 'BadRequest') || (await this.guest.files.stat(keeperPath).catch(ignore)))
+      if (!mayInstall || !hasType(error, 'BadRequest') || (await this.guest.files.stat(keeperPath).catch(ignore))) {
         throw error;
+      }
       await this.#install();
       return this.#spawn(launch, listener);
     }
@@ -151,8 +153,9 @@ export class Keeper {
   async arrange(changes: readonly Change[], mayInstall = true): Promise<void> {
     if (changes.length === 0) return;
     const fields = changes.flatMap(({ kind, value, path }) => [kind, value, path]);
-    if (fields.some((field) => field.includes('\0')))
+    if (fields.some((field) => field.includes('\0'))) {
       throw new CoppiceError('BadRequest', 'A path may not hold a NUL byte');
+    }
     let complaint = '';
     const hear: Listener = ({ data }) => void (complaint = (complaint + data.toString()).slice(0, maxComplaintBytes));
     const { command } = await this.#start({ args: ['arrange'], timeoutMs: choreMs }, hear, mayInstall);
@@ -181,7 +184,8 @@ export class Keeper {
     if (step) await this.#holdPipe();
 
     const answer = deferred<Report | 'notBegun' | 'unanswered'>();
-    let [printed, complaint] = [Buffer.of(), ''];
+    let printed = Buffer.of();
+    let complaint = '';
     const hear: Listener = ({ channel, data }) => {
       if (channel === 'stderr') complaint = (complaint + data.toString()).slice(0, maxComplaintBytes);
       else if (printed.length < maxHeaderBytes + outputBytes) printed = Buffer.concat([printed, data]);
@@ -191,9 +195,9 @@ export class Keeper {
     const { command, stopListening } = await this.#start({ args, environment: environment ?? {} }, hear);
     command.exit.then(({ code }) => {
       if (code === exitNotBegun) answer.resolve('notBegun');
-      else if (code > 0)
+      else if (code > 0) {
         answer.reject(new CoppiceError('BadRequest', `The command cannot be run: ${complaint.trim()}`));
-      else answer.resolve('unanswered');
+      } else answer.resolve('unanswered');
     }, answer.reject);
     const timer = setTimeout(() => answer.resolve('unanswered'), patienceMs);
     try {

@@ -44,8 +44,9 @@ export class TaskRunner {
   }: TaskCall): Promise<{ task: Task; environment: Environment; shell: Shell }> {
     const task = await this.rl.tasks.get(taskId);
     const sandbox = this.sandboxes.find(sandboxId);
-    if (sandbox?.tenant.placement.epoch !== placement.epoch)
+    if (sandbox?.tenant.placement.epoch !== placement.epoch) {
       throw new CoppiceError('VmLost', `The VM of sandbox ${sandboxId} is gone`);
+    }
     await sandbox.guest.ready;
     const environment = (phase === 'verifier' && task.verifier.environment) || task.environment;
     const workdir = environment.workdir ?? sandbox.tenant.defaults.workdir;
@@ -95,11 +96,13 @@ export class TaskRunner {
     if ('action' in source) return source.action;
     if ('decision' in source) return actionOf(source.decision, path.length);
     if ('actionId' in source) return this.rl.readAction(source.actionId);
-    if (!task.solution)
+    if (!task.solution) {
       throw new CoppiceError('PolicyFailed', `Task ${task.name} has no solution for the oracle to run`);
+    }
     // A repeat must not write over a script that is running.
-    if (!shell.hasStarted({ key: keyOfCall(path, 0), command: task.solution.command }))
+    if (!shell.hasStarted({ key: keyOfCall(path, 0), command: task.solution.command })) {
       await this.#put(shell, '/solution', task.solution.files);
+    }
     return { calls: [{ id: 'solution', name: toolName, command: task.solution.command }] };
   }
 

@@ -71,7 +71,8 @@ export class Shell {
 
   /** Of a job that keeps no state. */
   hasStarted(job: Pick<Job, 'key' | 'command'>): boolean {
-    const [{ guest }, id] = [this.sandbox, idOf(job)];
+    const { guest } = this.sandbox;
+    const id = idOf(job);
     return (guest.commands.find((command) => command.id.equals(id)) ?? findOldProcess(guest, job)) !== undefined;
   }
 
@@ -131,8 +132,9 @@ export class Shell {
         const result = await this.#resultOf(answer);
         return late >= maxLateWatches && answer.ending === 'shellEnded' ? { ...result, timedOut: true } : result;
       }
-      if (answer === 'notBegun' && ++starts === maxShellStarts)
+      if (answer === 'notBegun' && ++starts === maxShellStarts) {
         throw new CoppiceError('BadRequest', 'The command cannot be run: /bin/bash ends as soon as it starts');
+      }
       if (Date.now() > deadline) late++;
       await sleep(backoffMs(attempt, 10, 1000));
     }
@@ -173,7 +175,8 @@ export class Shell {
   async forget(job: Job): Promise<void> {
     const { folder, name } = placeOf(job);
     await this.files.remove(job.keepsState ? `${folder}/${name}` : folder).catch(ignore);
-    if (this.#hasStartedShell && (await this.files.stat(`${shellFolder}/saved/state`).catch(ignore)))
+    if (this.#hasStartedShell && (await this.files.stat(`${shellFolder}/saved/state`).catch(ignore))) {
       await removeOldFiles(this.sandbox.guest);
+    }
   }
 }

@@ -38,8 +38,9 @@ async function readVerdict(
     const read = await blamingGuest(() =>
       shell.files.readSmall(`${verifierLogs}/${name}`, rlLimits.rewardFileBytes).catch(unlessGuestError('ENOENT')),
     );
-    if (read)
+    if (read) {
       return 'fault' in read ? noReward(`Cannot read ${name}: ${read.fault}`) : readReward(name, read.toString());
+    }
   }
   if (scoresExitCode) return verdictOf({ reward: Number(seen.exitCode === 0) });
   return noReward(`The verifier wrote no reward file. It printed: ${observationText(seen)}`);

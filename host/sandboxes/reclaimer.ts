@@ -38,7 +38,8 @@ export class Reclaimer {
     const pid = this.vms.pidOf(sandbox.vm.vmId);
     if (pid === undefined) return;
     const last = this.#seen.get(sandbox);
-    const [ticks, usedMb] = [ticksOf(pid), megabytesIn(`/proc/${pid}/status`, 'RssAnon')];
+    const ticks = ticksOf(pid);
+    const usedMb = megabytesIn(`/proc/${pid}/status`, 'RssAnon');
     const seen = { pid, ticks, settledMb: last?.pid === pid ? Math.min(last.settledMb, usedMb) : 0 };
     this.#seen.set(sandbox, seen);
     if (last?.pid !== pid || ticks - last.ticks > idleTicks || usedMb - seen.settledMb < minGrowthMb) return;

@@ -124,7 +124,8 @@ export class Spares {
 
   async #make(snapshotId: string, { machine, defaults: { user } }: Demand['tenant']): Promise<Spare> {
     const { vms, networks, guestWaitMs } = this.parts;
-    const [guest, slot] = [new Guest('spare'), await networks.take(cutOff, undefined, true)];
+    const guest = new Guest('spare');
+    const slot = await networks.take(cutOff, undefined, true);
     try {
       return await vms.create(async (vmId) => {
         await vms.attachAndLoad(vmId, snapshotId, slot);

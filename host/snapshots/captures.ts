@@ -109,8 +109,9 @@ export class Captures {
       const { entry, takenAt } = begun
         ? { entry: begun, takenAt: await this.#take(begun) }
         : await this.#takeInTurn(call);
-      if (answersEarly)
+      if (answersEarly) {
         early.resolve({ snapshot: { snapshotId: call.operationId, hostId, takenAt }, sourceRuns: true, children: [] });
+      }
       const outcome = await this.#restoreAll(entry, takenAt);
       if (answersEarly && !outcome.sourceRuns) sandboxes.emit('lost', call.sandboxId);
       crashPoint('capture-restored');

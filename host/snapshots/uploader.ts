@@ -55,7 +55,8 @@ export class Uploader {
       this.#changed.set(name, false);
       try {
         await this.#secure(name);
-        [failures, pauseMs] = [0, uploadDelayMs];
+        failures = 0;
+        pauseMs = uploadDelayMs;
       } catch (err) {
         // Once is usual: the snapshot was replaced meanwhile.
         if (failures > 0 || !hasType(err, 'SnapshotLost', 'SnapshotNotHere')) {

@@ -25,8 +25,9 @@ function worthPrefetching(mapped: Iterable<readonly [number, number]>): PageRuns
 async function scan(pid: number, spans: readonly MemorySpan[]): Promise<PageRuns> {
   const mapped: [number, number][] = [];
   for (const { address, page, pages } of spans.filter(({ anonymous }) => !anonymous)) {
-    for (const [first, count] of runsOf(await addon().findMappedPages(pid, address, pages)))
+    for (const [first, count] of runsOf(await addon().findMappedPages(pid, address, pages))) {
       mapped.push([page + first, count]);
+    }
   }
   return worthPrefetching(mapped);
 }

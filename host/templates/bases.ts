@@ -86,7 +86,8 @@ export class Bases {
   async withWorkspace<Value>({ signal }: StageJob, work: (space: Workspace) => Promise<Value>): Promise<Value> {
     const { keys, catalog, imageMap } = this.parts;
     const id = randomId();
-    const [place, logins] = [{ folder: join(this.#scratch, id), signal }, join(this.#logins, id)];
+    const place = { folder: join(this.#scratch, id), signal };
+    const logins = join(this.#logins, id);
     const imageParts = { keys, imageMap, uploads: catalog.uploads };
     try {
       for (const path of [place.folder, logins]) await mkdir(path);
@@ -139,8 +140,9 @@ export class Bases {
       const title = `[base] FROM ${source.kind === 'image' ? source.name : 'the uploaded image'} (${image.digest})`;
       return this.cache.get(job, title, [image.digest, shape.kind, shape.minFreeDiskMb, this.bootInputs], async () => {
         const config = await this.unpacking(space, (guarded) => image.pull(guarded, `oci:${pulledImage}`));
-        if (shape.kind === 'sandbox' && config.entrypoint.length > 0)
+        if (shape.kind === 'sandbox' && config.entrypoint.length > 0) {
           job.log.say("The image's ENTRYPOINT is not run; only a start command is", 'warn');
+        }
         return this.boot(job, space, config, shape);
       });
     });

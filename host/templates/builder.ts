@@ -38,8 +38,9 @@ export class Builder {
     const { source, fallback, docker } = recipe;
     const shape = this.#shapeOf(recipe);
     return this.#job(call, signal, source.kind === 'dockerfile', async (job) => {
-      if (source.kind === 'template')
+      if (source.kind === 'template') {
         return this.#withRunSettings(await this.#bases.fromTemplate(job, source, shape), docker);
+      }
       const stage =
         source.kind === 'dockerfile'
           ? await this.#buildKit.build(job, source, shape)

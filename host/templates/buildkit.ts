@@ -53,7 +53,8 @@ export class BuildKit {
 
   build(job: StageJob, source: DockerfileSource, shape: Shape): Promise<Stage> {
     const { keys, buildKitFiles } = this.parts;
-    const [{ text = '' }, buildArguments] = [keys.unseal(source.dockerfile), keys.unseal(source.buildArguments)];
+    const { text = '' } = keys.unseal(source.dockerfile);
+    const buildArguments = keys.unseal(source.buildArguments);
     return this.bases.withWorkspace(job, async (space) => {
       const images: (FoundImage & { name: string })[] = [];
       for (const { name, source: from } of source.images) {
@@ -129,8 +130,9 @@ export class BuildKit {
     const { buildKitFiles, site } = this.parts;
     const { files } = shell.guest;
     const modules = readdirSync(buildKitFiles.modules, { recursive: true, encoding: 'utf8' });
-    for (const path of modules.filter((name) => basename(name).startsWith('overlay.ko')))
+    for (const path of modules.filter((name) => basename(name).startsWith('overlay.ko'))) {
       await files.write(`/${basename(path)}`, root, [readFileSync(join(buildKitFiles.modules, path))]);
+    }
     await writeNetworkFiles(shell);
     if (Object.keys(site.variables).length > 0) {
       await files.makeDirectory(siteFolder, root).catch(ignore);

@@ -46,8 +46,9 @@ export function applySetting(settings: Settings, type: StepType, args: readonly 
   if (type !== 'ENV' && type !== 'ARG') return undefined;
   const pairs = args.flatMap((name, at): [string, string][] => (at % 2 ? [] : [[name, expanded(args[at + 1])]]));
   // Which of the two then holds depends on BuildKit's release.
-  if (type === 'ARG' && pairs.some(([name]) => name === 'PATH' || Object.hasOwn(settings.environment, name)))
+  if (type === 'ARG' && pairs.some(([name]) => name === 'PATH' || Object.hasOwn(settings.environment, name))) {
     throw needsBuildKit('An ARG with the name of a variable');
+  }
   const field = type === 'ENV' ? 'environment' : 'buildArguments';
   return { ...settings, [field]: { ...settings[field], ...Object.fromEntries(pairs) } };
 }
@@ -87,8 +88,9 @@ export async function applyDockerStep(
   if (type === 'WORKDIR') {
     const hasChangedGuest = await ensureWorkdir(shell, absolute, () => ownerOf(shell, settings.user));
     // Such a folder keeps its parent's group only if no USER was ever named, and settings say `root` either way.
-    if (hasChangedGuest && settings.user === 'root' && (await shell.guest.files.stat(absolute)).mode & setGroupId)
+    if (hasChangedGuest && settings.user === 'root' && (await shell.guest.files.stat(absolute)).mode & setGroupId) {
       throw needsBuildKit('A WORKDIR in a set-group-id folder');
+    }
     return { settings: { ...settings, workdir: absolute }, hasChangedGuest };
   }
 
@@ -97,7 +99,8 @@ export async function applyDockerStep(
   const owner = ownerName === '' ? undefined : await ownerOf(shell, ownerName);
   const script = readScript('docker-copy.sh').toString();
   const call = withBusybox(script, destination, owner ? `${owner.uid}:${owner.gid}` : '', ...args.slice(2));
-  if ((await shell.attempt(...call, { input: asTar(archive) })) !== undefined)
+  if ((await shell.attempt(...call, { input: asTar(archive) })) !== undefined) {
     throw needsBuildKit('A COPY onto a link, or one that fails,');
+  }
   return { settings, hasChangedGuest: true };
 }

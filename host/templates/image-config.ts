@@ -67,8 +67,9 @@ function parse(json: Buffer): z.infer<typeof configSchema> {
 export function readImageConfig(json: Buffer): ImageConfig {
   const { os, architecture, config } = parse(json);
   const platform = `${os || 'linux'}/${architecture || 'amd64'}`.slice(0, 100);
-  if (platform !== 'linux/amd64')
+  if (platform !== 'linux/amd64') {
     throw new CoppiceError('Unsupported', `The image is for ${platform}, not linux/amd64`);
+  }
   const pairs = (config?.Env ?? []).flatMap((entry): [string, string][] => {
     const equals = entry.indexOf('=');
     return equals > 0 ? [[entry.slice(0, equals), entry.slice(equals + 1)]] : [];

@@ -33,14 +33,16 @@ export async function writeLayout(
   };
 
   await mkdir(blobs, { recursive: true });
-  const [file, digest] = [await open(join(blobs, 'partial'), 'w'), createHash('sha256')];
+  const file = await open(join(blobs, 'partial'), 'w');
+  const digest = createHash('sha256');
   const written: { bytes: number; fault?: Error } = { bytes: 0 };
   const sink: Sink = async (data) => {
     if (written.fault) return;
     try {
       signal.throwIfAborted();
-      if ((written.bytes += data.length) > buildLimits.imageMb * 2 ** 20)
+      if ((written.bytes += data.length) > buildLimits.imageMb * 2 ** 20) {
         throw new CoppiceError('BadRequest', `The image has more than ${buildLimits.imageMb} MiB`);
+      }
       digest.update(data);
       await file.appendFile(data);
     } catch (error) {

@@ -61,12 +61,14 @@ async function pullUpload(
   upload: Upload,
   destination: string,
 ): Promise<ImageConfig> {
-  const [file, cwd] = [join(place.folder, 'upload.tar'), join(place.folder, 'upload')];
+  const file = join(place.folder, 'upload.tar');
+  const cwd = join(place.folder, 'upload');
   const failure = 'The upload is not an OCI or Docker archive of one image';
   await pipeline(uploads.read(upload), createWriteStream(file), { signal: place.signal });
   await mkdir(cwd);
   const room = spareDiskBytes(place);
-  let [files, bytes] = [0, 0];
+  let files = 0;
+  let bytes = 0;
   await extract({
     file,
     cwd,

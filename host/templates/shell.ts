@@ -75,7 +75,8 @@ export class Shell {
 
   /** As a sandbox runs commands. The errors have E2B's words, which its clients' tests look for. */
   async start(line: string, context: Context, options?: Options): Promise<Running> {
-    const [cmd, args] = ['/bin/bash', ['-l', '-c', line]];
+    const cmd = '/bin/bash';
+    const args = ['-l', '-c', line];
     const environment = {
       PATH: defaultPath,
       ...loginVariables(cmd, args),

@@ -43,7 +43,8 @@ export class StageCache {
   /** For a stage that a build can do without: gives nothing if another build is long in making it. */
   async getSoon(...call: Parameters<StageCache['get']>): Promise<Stage | undefined> {
     const [job, , inputs] = call;
-    const [key, deadline] = [this.#keyOf(job, inputs), Date.now() + buildLimits.sharingWaitMs];
+    const key = this.#keyOf(job, inputs);
+    const deadline = Date.now() + buildLimits.sharingWaitMs;
     while (this.#turns.isBusy(key)) {
       if (Date.now() > deadline) return undefined;
       await sleep(lookEveryMs, undefined, { signal: job.signal });

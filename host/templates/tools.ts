@@ -15,8 +15,9 @@ export function findStaticProgram(name: string): string | undefined {
 
 export function readStaticProgram(name: 'busybox' | 'bash-static'): Buffer {
   const path = findStaticProgram(name);
-  if (path === undefined)
+  if (path === undefined) {
     throw new CoppiceError('Unsupported', `The host has no static ${name}; run \`coppice setup\``);
+  }
   return readFileSync(path);
 }
 

@@ -33,8 +33,9 @@ export function kvmObstacle(): string | undefined {
     closeSync(openSync('/dev/kvm', 'r+'));
   } catch (error) {
     // Hosts run as root, so a user's lack of permission says nothing.
-    if (errnoOf(error) !== 'EACCES' || process.getuid?.() === 0)
+    if (errnoOf(error) !== 'EACCES' || process.getuid?.() === 0) {
       return `/dev/kvm does not open (${errnoOf(error) ?? ''})`;
+    }
   }
   return undefined;
 }
@@ -67,8 +68,9 @@ export function findFirecracker(config: Config): string | undefined {
 function jailerOf(firecracker: string): string {
   const beside = join(dirname(firecracker), basename(firecracker).replace(/^(.*?firecracker|.*)/, 'jailer'));
   const jailer = existsSync(beside) ? beside : findOnPath('jailer');
-  if (jailer === undefined)
+  if (jailer === undefined) {
     throw new CoppiceError('BadRequest', `Firecracker's jailer is neither at ${beside} nor on PATH`);
+  }
   return jailer;
 }
 
@@ -102,8 +104,9 @@ export function createDriver(config: Config): VmmDriver {
     );
   }
   const program = findFirecracker(config);
-  if (program === undefined)
+  if (program === undefined) {
     throw new CoppiceError('BadRequest', 'Firecracker is not on PATH; set COPPICE_FIRECRACKER');
+  }
   return new FirecrackerDriver(
     { driver, ...hardware, vmmVersion: versionOf(program, /v(\d+\.\d+\.\d+)/) },
     program,

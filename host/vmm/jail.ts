@@ -65,8 +65,9 @@ export function readDeviceState(folder: string): Buffer {
   );
   try {
     const facts = fstatSync(file);
-    if (!facts.isFile() || facts.size > maxStateBytes)
+    if (!facts.isFile() || facts.size > maxStateBytes) {
       throw new CoppiceError('VmFailed', 'The VMM wrote no usable state');
+    }
     const state = Buffer.alloc(facts.size);
     return state.subarray(0, readSync(file, state));
   } finally {

@@ -74,8 +74,9 @@ export async function ensureFirecracker(config: Config): Promise<void> {
   await makeFolder(dirname(downloadedFirecracker(config)), `Downloading Firecracker ${version}`, async (folder) => {
     await downloadRelease(url, `${url}.sha256.txt`, folder);
     const unpacked = join(folder, `release-${version}-x86_64`);
-    for (const name of ['firecracker', 'jailer'])
+    for (const name of ['firecracker', 'jailer']) {
       renameSync(join(unpacked, `${name}-${version}-x86_64`), join(folder, name));
+    }
     rmSync(unpacked, { recursive: true });
   });
 }

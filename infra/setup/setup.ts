@@ -57,8 +57,9 @@ export async function setUp(config: Config, needs: Needs): Promise<void> {
   try {
     await ensurePackages(requirementsFor(config, needs));
     if (needs.temporal) await ensureTemporal(config);
-    if (needs.image || (needs.vms && chooseDriver(config.vmm).driver === 'firecracker'))
+    if (needs.image || (needs.vms && chooseDriver(config.vmm).driver === 'firecracker')) {
       await ensureFirecracker(config);
+    }
     await ensureNativeBuild();
     if (needs.vms && !needs.image) await ensureGuestFiles(config);
     if (needs.buildKit) await buildKitImage(config).ensure();

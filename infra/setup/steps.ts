@@ -28,7 +28,8 @@ async function runNamed(name: string, [program = '', ...args]: readonly string[]
   const [output, errors] = [child.stdout, child.stderr].map((stream) => stream.toArray() as Promise<Buffer[]>);
   child.stdin.on('error', () => undefined).end(input);
   const [status] = (await once(child, 'close')) as [number | null];
-  const [said, complained] = [Buffer.concat((await output) ?? []), Buffer.concat((await errors) ?? [])];
+  const said = Buffer.concat((await output) ?? []);
+  const complained = Buffer.concat((await errors) ?? []);
   if (status === 0) return said;
   const tail = (complained.length > 0 ? complained : said).toString().trim().split('\n').slice(-15).join('\n');
   throw new Error(`${name} ${status === null ? 'was interrupted' : `exited with ${status}`}\n${hideSecrets(tail)}`);

@@ -40,8 +40,9 @@ export class Fleet {
     const revokedGeneration = Math.max(change.revokedGeneration ?? 0, change.lostGeneration ?? 0);
     // Whatever a damaged verdict said, it cannot have revoked more than the newest generation. With no report to
     // name that, the caller is the host's watch, which knows it.
-    if (revokedGeneration > 0 && revokedGeneration >= ((await this.reports.getIfReadable(hostId))?.generation ?? 0))
+    if (revokedGeneration > 0 && revokedGeneration >= ((await this.reports.getIfReadable(hostId))?.generation ?? 0)) {
       await this.#verdicts.replaceDamaged(hostId, { ...goodStanding, revokedGeneration });
+    }
     try {
       await this.#verdicts.update(hostId, (current = goodStanding) => ({
         revokedGeneration: Math.max(current.revokedGeneration, revokedGeneration),

@@ -33,8 +33,9 @@ function layerSync(path: string): () => Promise<void> {
     try {
       await syncPath(path);
     } catch (error) {
-      if (error instanceof Error && 'syscall' in error && error.syscall === 'fsync')
+      if (error instanceof Error && 'syscall' in error && error.syscall === 'fsync') {
         throw new CoppiceError('SnapshotLost', `the host's disk failed to write it (${messageOf(error)})`);
+      }
       if (errnoOf(error) === 'ENOENT') throw new CoppiceError('SnapshotLost', `its file ${path} has been removed`);
       syncing = undefined;
       throw error;
@@ -154,9 +155,9 @@ export class Attachments {
     await this.disks.flush(vmId);
     try {
       if (!memory) memoryMap = emptyMap(machine.memoryMb * pagesPerMb);
-      else if ('dumpFile' in memory)
+      else if ('dumpFile' in memory) {
         memoryMap = await takeRawFile(memory.dumpFile, machine.memoryMb * pagesPerMb, layer);
-      else if (!vm.parent) throw new Error('A VM that booted has no memory file to compare with');
+      } else if (!vm.parent) throw new Error('A VM that booted has no memory file to compare with');
       else memoryMap = await holdMemory(this.snapshots.read(vm.parent).memory, memory.pid, memory.spans, layer);
     } catch (error) {
       rmSync(layer.path, { force: true });
@@ -171,7 +172,8 @@ export class Attachments {
       throw new CoppiceError('VmLost', `VM ${vmId} was removed during its capture`);
     }
     const disk = overlay(vm.baseDisk, inPlace(addon().sealDisk(diskName(vmId)), diskName(vmId)));
-    const [syncDump, syncDisk] = [layerSync(layer.path), layerSync(this.layers.path(diskName(vmId)))];
+    const syncDump = layerSync(layer.path);
+    const syncDisk = layerSync(this.layers.path(diskName(vmId)));
     const draining = new SharedWork<void>();
     const drain = async (): Promise<void> => {
       await (!memory || 'dumpFile' in memory ? syncDump() : addon().drainLayer(layer.path));

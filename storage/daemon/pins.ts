@@ -129,7 +129,10 @@ export class Pins {
       let unneeded = claim;
       try {
         if (claim) this.snapshots.use(claim.entry);
-        if (await this.#store(name, slot, claim)) [unneeded, slot.stored] = [slot.stored, claim];
+        if (await this.#store(name, slot, claim)) {
+          unneeded = slot.stored;
+          slot.stored = claim;
+        }
         settleUpTo(slot, claim);
       } catch (err) {
         this.saveFailures++;

@@ -7,8 +7,9 @@ const prefix = 'rl/scratch/';
 const keepMs = 7 * dayMs;
 
 export function scratchKey(id: string): string {
-  if (!/^\d+-[0-9a-f]+$/.test(id))
+  if (!/^\d+-[0-9a-f]+$/.test(id)) {
     throw new CoppiceError('BadRequest', `'${id.slice(0, 40)}' names nothing in the store`);
+  }
   return prefix + id;
 }
 

@@ -80,7 +80,8 @@ export class TaskBuilds {
 
   /** A build whose workflow was terminated may read `building` for ever, so none is waited for past its time. */
   async #isBusy({ asked, claim }: DeferredBuild, { timeoutSeconds }: Need): Promise<boolean> {
-    const [records, now] = [await this.#builds.list(asked.templateId), Date.now()];
+    const records = await this.#builds.list(asked.templateId);
+    const now = Date.now();
     if (claim && !records.some(({ buildId }) => buildId === claim.buildId) && now - claim.at < graceMs) return true;
     return records.some(({ status, buildId, updatedAt }) => {
       const until = buildId === claim?.buildId ? claim.until : updatedAt + 1000 * timeoutSeconds;
@@ -111,7 +112,9 @@ export class TaskBuilds {
   async claim(need: Need, claimant: Claimant): Promise<BuildTurn> {
     const standing = await this.standingOf(need, claimant);
     if (standing.state !== 'free') return standing;
-    const [{ recipe, build }, { timeoutSeconds }, at] = [standing, need, Date.now()];
+    const { recipe, build } = standing;
+    const { timeoutSeconds } = need;
+    const at = Date.now();
     const claim = { owner: claimant.owner, buildId: build.buildId, at, until: at + 1000 * timeoutSeconds };
     const updated = await this.#builds.deferred.update(build.templateId, (current) =>
       current && JSON.stringify(current.claim) === JSON.stringify(recipe.claim) ? { ...current, claim } : current,

@@ -47,8 +47,9 @@ export class Tasks {
     const { environment, solution, verifier } = request;
     const fileIds = [environment, solution, verifier, verifier.environment].flatMap((part) => part?.files ?? []);
     await mapLimited(fileIds, 4, async (id) => {
-      if (!(await this.bundles.has(id)))
+      if (!(await this.bundles.has(id))) {
         throw new CoppiceError('BadRequest', `No files with the id ${id} were uploaded`);
+      }
     });
     const taskId = keys.digest(`task ${JSON.stringify(request)}`);
     await this.#records.replaceDamaged(taskId, sealed(request, keys));

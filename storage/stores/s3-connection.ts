@@ -102,8 +102,9 @@ export class S3Connection {
         this.#hasSeenBucket = true;
         return value;
       } catch (error) {
-        if (isRefusal(error, this.#hasSeenBucket))
+        if (isRefusal(error, this.#hasSeenBucket)) {
           throw this.#failure('StoreRefused', `${error.name}: ${error.message}`);
+        }
         const cause = abortSignal.aborted ? 'it did not answer in time' : messageOf(error) || errnoOf(error);
         throw this.#failure('Unavailable', cause ?? '');
       }

@@ -44,8 +44,9 @@ export class S3Store implements ObjectStore {
     return this.#request(key, expectedBytes, async (client, options) => {
       try {
         const reply = await client.send(new GetObjectCommand({ ...this.#locate(key), Range: range }), options);
-        if (!reply.Body || (reply.ContentLength ?? 0) > maxObjectBytes)
+        if (!reply.Body || (reply.ContentLength ?? 0) > maxObjectBytes) {
           throw new Error(`${key} has an impossible size`);
+        }
         const bytes = await reply.Body.transformToByteArray();
         return { data: Buffer.from(bytes.buffer, bytes.byteOffset, bytes.length), version: reply.ETag ?? '' };
       } catch (error) {

@@ -19,8 +19,9 @@ async function assertNothingLeaked(fleet) {
     const open = [];
     for await (const { workflowId } of temporal.workflow.list({
       query: "WorkflowType = 'sandbox' AND ExecutionStatus = 'Running'",
-    }))
+    })) {
       open.push(workflowId);
+    }
     return assert.deepEqual(open, []) ?? true;
   };
   await fleet.withTemporal((temporal) => until('no workflow is stuck', () => noneOpen(temporal), 90_000));
@@ -38,8 +39,9 @@ async function assertNothingLeaked(fleet) {
   }
 
   const { store, templates } = fleet.catalog;
-  for (const { templateId, name } of await templates.all())
+  for (const { templateId, name } of await templates.all()) {
     if (name !== 'base') await fleet.call('DELETE', `/templates/${templateId}`);
+  }
   const roots = await Promise.all(
     (await templates.find('base')).builds.map(({ snapshot }) => readRoot(store, snapshot.snapshotId)),
   );
@@ -78,7 +80,8 @@ export async function runChaos({ seed, operations, faults, firstFaults = [], onP
   try {
     await Promise.all([fleet.addMachine(), fleet.addMachine()]);
     const log = (line) => appendFileSync(join(fleet.folder, 'chaos.log'), `${new Date().toISOString()} ${line}\n`);
-    const [workload, random] = [new Workload(fleet, seededRandom(seed), log), seededRandom(seed + 1)];
+    const workload = new Workload(fleet, seededRandom(seed), log);
+    const random = seededRandom(seed + 1);
     const stopWatching = watchForLiveCopies(fleet.machines);
     const injected = {};
     let faultCount = 0;

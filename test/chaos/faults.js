@@ -63,7 +63,8 @@ export function faultsOf(fleet, random, leaseMs, log) {
   const damageRecord = async () => {
     const { store } = fleet.catalog;
     const lists = await Promise.all(recordPrefixes.map((prefix) => store.list(prefix)));
-    const [{ key }, damage] = [pick(pick(lists.filter(({ length }) => length > 0))), pick(Object.keys(damages))];
+    const { key } = pick(pick(lists.filter(({ length }) => length > 0)));
+    const damage = pick(Object.keys(damages));
     const sound = await store.get(key);
     const damaged = sound && damages[damage](sound.data);
     if (!sound || !(await store.putIf(key, damaged, sound.version))) return;

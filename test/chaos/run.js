@@ -11,8 +11,9 @@ const options = Object.fromEntries(
 const plan = Object.fromEntries(
   Object.entries(parseArgs({ options }).values).map(([name, text]) => [name, Number(text)]),
 );
-if (!Object.values(plan).every(Number.isSafeInteger))
+if (!Object.values(plan).every(Number.isSafeInteger)) {
   throw new Error('--seed, --operations and --faults take whole numbers');
+}
 
 if (!process.env.TEST_IS_ISOLATED) {
   await installTools();

@@ -73,8 +73,9 @@ export class Workload {
     if (status !== 200) return undefined;
     if (body.state !== 'killed' && body.state !== 'failed') return body;
     this.sandboxes.delete(tracked);
-    if (body.state === 'killed' ? !tracked.mayBeKilled : tracked.isDurable)
+    if (body.state === 'killed' ? !tracked.mayBeKilled : tracked.isDurable) {
       this.violations.push(`${tracked.sandboxId} is ${body.state}: ${body.reason}`);
+    }
     if (body.state === 'failed') this.counts.failedWithoutCheckpoint++;
     return undefined;
   }
@@ -103,7 +104,8 @@ export class Workload {
     for (const [index, path] of paths.entries()) {
       const changed = (values, to) => [...values].map((value) => value.split('/').with(index, to).join('/'));
       // A write truncates first, and may land on a sandbox that has just been rolled back.
-      const [now, past] = [[...tracked.now], [...tracked.past]];
+      const now = [...tracked.now];
+      const past = [...tracked.past];
       for (const value of [...changed(now, next), ...changed(now, '')]) tracked.mayHold(value);
       const isWritten = (await this.#file(tracked, path, next)) !== undefined;
       if (!isWritten || (await this.#record(tracked))?.recoveryCount !== tracked.recoveryCount) {

@@ -16,7 +16,8 @@ test('of 14 pauses at once, no more than 8 hold memory at any time', async (t) =
   await Promise.all(sandboxes.map((sandbox) => sh(sandbox, 'dd if=/dev/zero of=/dev/shm/dirty bs=1M count=140')));
   const storage = await StorageClient.connect(local.paths.socket, 1000);
   t.after(() => storage.close());
-  let [most, isOver] = [0, false];
+  let most = 0;
+  let isOver = false;
   const pausing = Promise.all(sandboxes.map((sandbox) => sandbox.pause())).finally(() => (isOver = true));
   for (; !isOver; await sleep(10)) most = Math.max(most, (await storage.call('status')).holderIds.length);
   await pausing;
@@ -35,7 +36,8 @@ test('a snapshot that is much in demand gets no spare, where a template does', a
   for (let spares = 0; spares < 3; spares++) {
     await until('the template gives a spare', async () => {
       await sleep(5000);
-      const [ofSnapshot, ofTemplate] = [await wasSpare(snapshotId), await wasSpare('base')];
+      const ofSnapshot = await wasSpare(snapshotId);
+      const ofTemplate = await wasSpare('base');
       return ofTemplate && { ofSnapshot };
     }).then(({ ofSnapshot }) => assert.equal(ofSnapshot, false));
   }

@@ -12,7 +12,8 @@ import { Child, repository, runToEnd, scratchFolder } from '../support/processes
 import { findPython, pythonSdks, withoutPython } from '../support/tools.js';
 import { until } from '../support/wait.js';
 
-let local, domain;
+let local;
+let domain;
 const dataDir = scratchFolder();
 const [certFile, keyFile] = ['cert.pem', 'key.pem'].map((name) => join(dataDir, name));
 
@@ -96,7 +97,8 @@ test('over TLS too, the stream of a killed sandbox ends in a TCP reset', async (
 });
 
 test('a recursive watcher reports a write in a folder that was made just before', async () => {
-  const [sandbox, events] = [await local.create(), []];
+  const sandbox = await local.create();
+  const events = [];
   const watch = await sandbox.files.watchDir('.', ({ type, name }) => events.push(`${type} ${name}`), {
     recursive: true,
   });

@@ -103,7 +103,9 @@ test('a crash at any step of a resume keeps the snapshot, and the resume finishe
 });
 
 test('killing the storage daemon loses no local snapshot, and its VMs are reported as lost', async () => {
-  const [paused, saved, unsaved] = [await countingSandbox(1), await countingSandbox(2), await countingSandbox(3)];
+  const paused = await countingSandbox(1);
+  const saved = await countingSandbox(2);
+  const unsaved = await countingSandbox(3);
   await local.call('POST', `/sandboxes/${paused.sandbox.sandboxId}/pause?wait=local`);
   const { snapshotID } = await local.call('POST', `/sandboxes/${saved.sandbox.sandboxId}/snapshots?wait=local`);
   const { checkpoint } = await local.record(saved.sandbox);
@@ -135,8 +137,9 @@ test('Ctrl-C pauses running sandboxes to disk and leaves no process, and the nex
   const pids = ['api', 'worker', 'temporal', 'host-local-1', 'storage-local-1'].map((name) => local.pidOf(name));
   pids.push(...local.vms().map((vm) => vm.pid));
   assert.equal((await local.supervisor.kill('SIGINT')).status, 0);
-  for (const gone of pids)
+  for (const gone of pids) {
     await until('the process is gone', () => assert.throws(() => process.kill(gone, 0)) ?? true, 5000);
+  }
 
   const { stdout } = await runToEnd([...coppiceCommand, 'env', '--data-dir', local.dataDir]);
   assert.ok(local.supervisor.stdout.includes(stdout) && stdout.includes(`E2B_API_URL=${local.url}\n`));

@@ -90,8 +90,9 @@ async function deploy(t, services) {
     execFileSync('ip', ['-batch', '-'], { input });
   };
   t.after(async () => {
-    for (const [name, child] of Object.entries(running))
+    for (const [name, child] of Object.entries(running)) {
       await child.kill().then(() => killEverythingIn(join(folder, name)));
+    }
     rmSync(folder, { recursive: true });
   });
   // As each deployment does, whatever exits before its servers are up is started again.

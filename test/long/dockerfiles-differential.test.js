@@ -17,7 +17,8 @@ import { RealDocker, writeDockerImage } from '../support/real-docker.js';
 const wanted = Number(process.env.TEST_DOCKERFILES ?? 5);
 const home = scratchFolder();
 const context = join(home, 'context');
-let local, docker;
+let local;
+let docker;
 
 before(async () => {
   writeContext(context);

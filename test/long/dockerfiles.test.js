@@ -26,7 +26,10 @@ requireIsolation();
 const home = scratchFolder();
 const [certificate, key] = ['certificate.pem', 'key.pem'].map((name) => join(home, name));
 const mirror = `${outsideAddress}:8443`;
-let local, coppice, registry, privateImage;
+let local;
+let coppice;
+let registry;
+let privateImage;
 
 /** Has a private authority of its own. */
 async function startMirror() {

@@ -10,7 +10,9 @@ import { SmallDisk } from '../support/small-disk.js';
 import { sleep, timeScale, until } from '../support/wait.js';
 
 const waitSeconds = 20 * timeScale;
-let local, disk, monitorPort;
+let local;
+let disk;
+let monitorPort;
 
 before(async () => {
   const dataDir = scratchFolder();
@@ -64,7 +66,8 @@ test('a guest that writes and syncs while the disk is full for a moment notices 
 });
 
 test('a held write shows, refuses a pause or a fork, and leaves the neighbours alone', async () => {
-  const [sandbox, neighbour] = [await local.create(), await local.create()];
+  const sandbox = await local.create();
+  const neighbour = await local.create();
   const { writing } = await startHeldWrite(sandbox);
   assert.ok((await metric('vms_waiting_for_disk')) >= 1);
   await until('it is logged', () => /holding the writes/.test(local.logs()));

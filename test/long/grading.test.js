@@ -9,7 +9,8 @@ import { coppiceCommand, runToEnd } from '../support/processes.js';
 import { allResults, byTask, rlClient } from '../support/rl.js';
 import { until } from '../support/wait.js';
 
-let local, coppice;
+let local;
+let coppice;
 before(async () => {
   local = await Local.start();
   coppice = rlClient(local);
@@ -36,8 +37,9 @@ async function rollOut(t, tasks, request) {
 async function assertRecordsAgree({ episode, trajectory, outcome, reward }) {
   const { grade } = await local.call('GET', `/coppice/v1/episodes/${episode}`);
   const stored = JSON.parse(readFileSync(join(local.dataDir, `store/rl/trajectories/${episode}.json`), 'utf8'));
-  for (const record of [grade, stored.extra, (await local.call('GET', trajectory)).extra])
+  for (const record of [grade, stored.extra, (await local.call('GET', trajectory)).extra]) {
     assert.deepEqual([record.outcome, record.reward], [outcome, reward]);
+  }
 }
 
 test("an agent that breaks its verifier or its guest gets the rollout's reward for that, and a broken task none", async (t) => {

@@ -159,14 +159,16 @@ test("every route refuses a caller with no key, a wrong one, or a sandbox's toke
 });
 
 test('the API and a host each refuse a peer without the secret, or with the key of another host', async () => {
-  const [right, wrong] = [new Keys(secret), new Keys('another secret')];
+  const right = new Keys(secret);
+  const wrong = new Keys('another secret');
   const shake = (options) => {
     const socket = connect({ host: '127.0.0.1', port: local.port + 3, ...options });
     return once(socket, 'secureConnect').finally(() => socket.destroy());
   };
   await shake(apiSide(right, 'local-1'));
-  for (const options of [apiSide(wrong, 'local-1'), apiSide(right, 'local-2'), { rejectUnauthorized: false }])
+  for (const options of [apiSide(wrong, 'local-1'), apiSide(right, 'local-2'), { rejectUnauthorized: false }]) {
     await assert.rejects(shake(options));
+  }
   const plain = await fetch(`http://127.0.0.1:${local.port + 3}/sandboxes`).catch(() => undefined);
   assert.ok(!plain?.ok);
 

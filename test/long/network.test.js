@@ -10,8 +10,12 @@ import { Local } from '../support/local.js';
 import { until } from '../support/wait.js';
 import { dnsAddress, machineAddress, probeScript, reachable, startWorld } from '../support/world.js';
 
-const [a, b, far, store] = ['198.51.100.10', '198.51.100.11', '198.51.100.200', '198.51.100.30'];
-const [mirror, modelServer] = ['10.50.0.5', '10.60.0.5'];
+const a = '198.51.100.10';
+const b = '198.51.100.11';
+const far = '198.51.100.200';
+const store = '198.51.100.30';
+const mirror = '10.50.0.5';
+const modelServer = '10.60.0.5';
 /** The machine's own, in a range that is allowed. */
 const besideMirror = '10.50.0.77';
 const privateAddresses = ['10.9.9.9', '172.16.0.9', '192.168.0.9', '100.64.0.9', '169.254.169.254'];
@@ -141,7 +145,8 @@ test('each rule allows and blocks: at first, in a fork and its source, on anothe
 });
 
 test('a guest reaches no other sandbox, no published port and no service of the cluster', async () => {
-  const [listener, prober] = [await local.create(), await local.create()];
+  const listener = await local.create();
+  const prober = await local.create();
   const server = "import socket; s = socket.create_server(('', 8080))\nwhile 1: s.accept()[0].send(b'x')";
   await listener.commands.run('python3 -c "$S"', { background: true, timeoutMs: 0, envs: { S: server } });
   await until('it listens', async () => (await reachable(listener, at('10.192.0.2'))).length === 1);
@@ -158,8 +163,9 @@ test('with no network, no name leaves the host; with a list, only its names do, 
   const listed = await local.create({ network: { allowOut: ['a.test', 'b.test'], denyOut: [everywhere] } });
   assert.deepEqual(await reachable(listed, at('a.test')), at('a.test'));
   await local.killAndAwaitRestart(`host-${(await local.record(listed)).hostId}`);
-  for (const sandbox of [closed, listed])
+  for (const sandbox of [closed, listed]) {
     assert.deepEqual(await reachable(sandbox, [...at('secret.leak.test', far), `${dnsAddress}:53`]), []);
+  }
   assert.deepEqual(await reachable(listed, at(a)), at(a));
   assert.match(await sh(listed, 'RES_OPTIONS=use-vc getent ahostsv4 b.test'), new RegExp(`^${b} `));
   assert.match(world.servers.stdout, /asked b\.test/);

@@ -14,7 +14,8 @@ import { Child, coppiceCommand, repository, runToEnd } from '../support/processe
 import { allResults, rlClient } from '../support/rl.js';
 import { until } from '../support/wait.js';
 
-let local, monitorPort;
+let local;
+let monitorPort;
 before(async () => {
   monitorPort = await freePorts(3);
   local = await Local.start({ COPPICE_MONITOR_PORT: String(monitorPort) });

@@ -23,7 +23,8 @@ for (const [source, node] of [
     `installed from its ${source}, on ${source === 'git' ? 'Node 24' : 'this Node'}, the package forks a sandbox`,
     { skip },
     async (t) => {
-      const [project, dataDir] = [installedFrom(source), scratchFolder()];
+      const project = installedFrom(source);
+      const dataDir = scratchFolder();
       const variables = { PATH: `${dirname(node)}:${process.env.PATH}`, COPPICE_DATA_DIR: dataDir };
       const coppice = join(project, 'node_modules/.bin/coppice');
       const awsCore = 'node_modules/@aws-sdk/core/package.json';

@@ -14,7 +14,8 @@ const onQemu = { COPPICE_VMM: 'qemu' };
 
 /** A VMM's user can read the folder. */
 async function startHost(t) {
-  const [host, folder] = [await BareHost.start(onQemu), scratchFolder()];
+  const host = await BareHost.start(onQemu);
+  const folder = scratchFolder();
   chmodSync(folder, 0o755);
   t.after(() => host.destroy().finally(() => rmSync(folder, { recursive: true })));
   return { host, folder };

@@ -12,7 +12,9 @@ import { sleep, until } from '../support/wait.js';
 const leaseMs = 8000;
 
 describe('a cluster', { skip: !findSeaweed() && withoutSeaweed }, () => {
-  let fleet, small, large;
+  let fleet;
+  let small;
+  let large;
   before(async () => {
     fleet = await Fleet.start({ COPPICE_GC_GRACE_SECONDS: '0' });
     // Room for six sandboxes.
@@ -48,14 +50,16 @@ describe('a cluster', { skip: !findSeaweed() && withoutSeaweed }, () => {
         if (outage === 'S3') fleet.s3.mode = 'down';
         else await fleet.children.temporal.kill();
         let sum = 0;
-        for (const end = Date.now() + 3 * leaseMs; Date.now() < end; await sleep(1000))
+        for (const end = Date.now() + 3 * leaseMs; Date.now() < end; await sleep(1000)) {
           assert.equal(await addToCounter(sandbox, pid, 1), ++sum);
+        }
 
         if (outage === 'S3') {
           await fleet.call('POST', `/sandboxes/${sandbox.sandboxId}/pause?wait=local`);
           await fleet.connect(sandbox.sandboxId);
-          for (const other of [...(await fleet.fork(sandbox)), await fleet.create()])
+          for (const other of [...(await fleet.fork(sandbox)), await fleet.create()]) {
             assert.equal(await sh(other, 'echo works'), 'works');
+          }
           assert.equal((await fleet.record(sandbox, 'local')).checkpoint.level, 'local');
           fleet.s3.mode = 'flaky';
         } else {
@@ -219,7 +223,8 @@ describe('a cluster', { skip: !findSeaweed() && withoutSeaweed }, () => {
   // Last, since it leaves one host.
   test('`hosts remove` retires dead hosts with no heir, collection runs, and a new host takes their sandbox', async () => {
     const coppice = (...args) => runToEnd([...coppiceCommand, ...args], fleet.variables);
-    const [sandbox, garbage] = [await fleet.create(), await fleet.create()];
+    const sandbox = await fleet.create();
+    const garbage = await fleet.create();
     const pid = await startCounter(sandbox);
     await addToCounter(sandbox, pid, 4);
     await Promise.all([fleet.checkpoint(sandbox), fleet.checkpoint(garbage)]);
@@ -228,8 +233,9 @@ describe('a cluster', { skip: !findSeaweed() && withoutSeaweed }, () => {
     await Promise.all(fleet.machines.map((machine) => machine.powerOff({ wipe: true })));
     assert.match((await coppice('gc')).stderr, /Nothing was deleted.*coppice hosts remove/);
 
-    for (const removal of await Promise.all([small, large].map(({ hostId }) => coppice('hosts', 'remove', hostId))))
+    for (const removal of await Promise.all([small, large].map(({ hostId }) => coppice('hosts', 'remove', hostId)))) {
       assert.match(removal.stdout, /Removed host-/, removal.stderr);
+    }
     assert.deepEqual(await fleet.hostStates(), {});
     assert.match((await coppice('gc')).stdout, /Deleted [1-9]/);
     await fleet.addMachine();

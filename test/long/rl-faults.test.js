@@ -14,7 +14,10 @@ import { findSeaweed, withoutSeaweed } from '../support/tools.js';
 import { until } from '../support/wait.js';
 
 describe('RL on a bucket', { skip: !findSeaweed() && withoutSeaweed }, () => {
-  let s3, store, local, coppice;
+  let s3;
+  let store;
+  let local;
+  let coppice;
   before(async () => {
     s3 = await S3.start();
     Object.assign(process.env, s3.variables);
@@ -41,8 +44,9 @@ describe('RL on a bucket', { skip: !findSeaweed() && withoutSeaweed }, () => {
     assert.ok(first.command === command && first.output.replaceAll(/[^\0]/g, '').length === 262_144);
     // Together they would take one run past Temporal's 50 MiB.
     const repeatFiveTimes = async () => {
-      for (let round = 0; round < 5; round++)
+      for (let round = 0; round < 5; round++) {
         assert.ok(JSON.stringify(await send({ index: 0, command })) === JSON.stringify(first));
+      }
     };
     await Promise.all(Array.from({ length: 8 }, repeatFiveTimes));
     await assert.rejects(send({ index: 0, command: 'true' }), /another command/);

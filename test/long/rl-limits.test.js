@@ -18,7 +18,8 @@ function requireSmallRuns(t, workflowId) {
     const most = { runs: 0, events: 0, bytes: 0, eventBytes: 0 };
     for await (const { runId } of temporal.workflow.list({ query: `WorkflowId = '${workflowId}'` })) {
       const handle = temporal.workflow.getHandle(workflowId, runId);
-      const [{ historySize }, { events }] = [await handle.describe(), await handle.fetchHistory()];
+      const { historySize } = await handle.describe();
+      const { events } = await handle.fetchHistory();
       most.runs++;
       most.events = Math.max(most.events, events.length);
       most.bytes = Math.max(most.bytes, historySize);
@@ -67,11 +68,12 @@ test("a rollout of 5,000 episodes stays inside Temporal's limits", async (t) => 
     recordRolloutEnd: async () => {},
     findClosed: async () => [],
     async publishGroups(_rolloutId, cursor, groups) {
-      for (const [at, { members }] of groups.entries())
+      for (const [at, { members }] of groups.entries()) {
         published.set(
           cursor + at,
           members.map(({ episodeId }) => episodeId),
         );
+      }
       return groups.flatMap(({ members }) => members.map(() => ({ outcome: 'completed', reward: 1 })));
     },
   };

@@ -12,7 +12,8 @@ import { connectToNewTemporal } from '../support/temporal.js';
 import { until } from '../support/wait.js';
 
 Runtime.install({ logger: new DefaultLogger('ERROR') });
-const [taskQueue, workflowsPath] = ['stand-in', join(repository, 'test/support/stand-in-workflows.js')];
+const taskQueue = 'stand-in';
+const workflowsPath = join(repository, 'test/support/stand-in-workflows.js');
 
 async function withWorker(t, activities, work) {
   const client = new Client({ connection: await connectToNewTemporal(t) });

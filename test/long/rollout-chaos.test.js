@@ -7,7 +7,8 @@ import { allResults, rlClient } from '../support/rl.js';
 import { findSeaweed, withoutSeaweed } from '../support/tools.js';
 import { until } from '../support/wait.js';
 
-const [groups, groupSize] = [8, 8];
+const groups = 8;
+const groupSize = 8;
 
 /** Each command depends on the last one's output, on a file and on a variable, so a lost or repeated step shows. */
 function script({ instruction, outputs }) {
@@ -21,7 +22,8 @@ test(
   async (t) => {
     const fleet = await Fleet.start({ COPPICE_BASE_MEMORY_MB: '256' });
     t.after(() => fleet.destroy());
-    const [kept, doomed] = [await fleet.addMachine(), await fleet.addMachine()];
+    const kept = await fleet.addMachine();
+    const doomed = await fleet.addMachine();
     const chat = await startChatServer(script);
     t.after(chat.stop);
     const coppice = rlClient(fleet);

@@ -11,7 +11,8 @@ import { allResults, byTask, rlClient } from '../support/rl.js';
 import { sleep, until } from '../support/wait.js';
 
 const examples = join(repository, 'examples/tasks');
-let local, coppice;
+let local;
+let coppice;
 before(async () => {
   local = await Local.start();
   coppice = rlClient(local);
@@ -213,8 +214,9 @@ test('an episode goes on, and is graded, whatever the model says', async (t) => 
   const scripts = {
     signed: ({ body: { messages }, outputs }) => {
       if (outputs.length === 0) return completion({ content: parts, tool_calls: [bashCall('true', signed)] });
-      if (messages[2].tool_calls[0].extra_content?.google.thought_signature !== 'c2lnbg==')
+      if (messages[2].tool_calls[0].extra_content?.google.thought_signature !== 'c2lnbg==') {
         return { status: 400, body: 'Function call is missing a thought_signature in functionCall parts.' };
+      }
       return outputs.length === 1 ? 'touch done' : undefined;
     },
     odd: ({ body }) => odd[body.messages.filter(({ role }) => role === 'assistant').length],
@@ -238,8 +240,9 @@ test("a policy of the user's own runs on its queue; a pause stops it being asked
   const asked = [];
   const act = async (input) => {
     asked.push(input);
-    if (input.task === 'quick')
+    if (input.task === 'quick') {
       return input.nextIndex === 0 ? { command: 'echo hi | tee said' } : { message: input.history[0].output };
+    }
     return { command: isStuck ? 'sleep 600' : 'sleep 1' };
   };
   let isStuck = false;
@@ -284,7 +287,8 @@ test("a policy of the user's own runs on its queue; a pause stops it being asked
 });
 
 test('an episode that goes back to a checkpoint taken after its last turn gets no further turn', async (t) => {
-  const [asked, paused] = [deferred(), deferred()];
+  const asked = deferred();
+  const paused = deferred();
   const chat = await startChatServer(() => (asked.resolve(), paused.promise));
   t.after(chat.stop);
   const tasks = await coppice.addTasks([{ id: 'brief', instruction: 'Stop.', verify: 'true' }]);

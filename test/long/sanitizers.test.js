@@ -19,7 +19,8 @@ const char *__asan_default_options(void) { return "detect_leaks=0:quarantine_siz
 
 /** ASan cannot be linked statically. A second archive overlays the first with that agent and its libraries. */
 function packAgent() {
-  const [usual, own] = [guestFiles(readConfig(process.env)), guestFiles({ cacheDir })];
+  const usual = guestFiles(readConfig(process.env));
+  const own = guestFiles({ cacheDir });
   mkdirSync(own.initramfsFolder, { recursive: true });
   symlinkSync(usual.imageFolder, own.imageFolder);
   const tree = join(copy, 'tree');

@@ -7,7 +7,8 @@ import { Local } from '../support/local.js';
 import { until } from '../support/wait.js';
 import { dnsAddress, probeScript, startWorld } from '../support/world.js';
 
-const [a, b] = ['198.51.100.10', '198.51.100.11'];
+const a = '198.51.100.10';
+const b = '198.51.100.11';
 
 test('200 sandboxes in turn through a pool of one slot: no stall, never the wrong guest or rules, no leak', async (t) => {
   const world = await startWorld([a, b], {});

@@ -9,7 +9,8 @@ import { allResults, byTask, rlClient } from '../support/rl.js';
 import { scoring, writeSet } from '../support/task-sets.js';
 import { until } from '../support/wait.js';
 
-let local, coppice;
+let local;
+let coppice;
 before(async () => {
   local = await Local.start({ COPPICE_IMAGE_MAP: 'nonesuch=template:absent' });
   coppice = rlClient(local);
@@ -61,8 +62,9 @@ test('with its client gone, a rollout builds each template once, and a bad build
     byTask(results, ({ reward }) => reward),
     { 'b-broken': null, 'c-broken-too': null, 'd-good': 1, 'e-good-too': 1 },
   );
-  for (const { outcome, error } of results.filter(({ reward }) => reward === null))
+  for (const { outcome, error } of results.filter(({ reward }) => reward === null)) {
     assert.match(`${outcome}: ${error}`, /^infrastructure_error: The build of task-\w+ failed: [^]*the-cause/);
+  }
   assert.equal((await rollout.describe()).progress.building, 1);
   for (const state of ['ready', 'error', 'building']) assert.equal((await buildsOf(state)).length, 1, state);
 

@@ -16,7 +16,10 @@ import { until } from '../support/wait.js';
 requireIsolation();
 
 const home = scratchFolder();
-let local, registry, image, layout;
+let local;
+let registry;
+let image;
+let layout;
 
 before(async () => {
   const lower = [
@@ -141,8 +144,9 @@ test('credentials are checked even for a cached image, and are kept nowhere', as
   assert.ok(payloads.join().includes(image), 'the history is readable');
   const everything = [...payloads, ...lines, local.logs()].join();
   const basic = Buffer.from(`builder:${registry.login.password}`).toString('base64');
-  for (const secret of [registry.login.password, basic, 'wrong-password', 'hush-0815'])
+  for (const secret of [registry.login.password, basic, 'wrong-password', 'hush-0815']) {
     assert.ok(!everything.includes(secret), secret);
+  }
   assert.deepEqual(readdirSync(join(local.paths.run, 'logins')), []);
 });
 

@@ -74,7 +74,8 @@ test('a worker exits with the cause when waiting cannot help', async (t) => {
   }
 
   await t.test("it does not trust the server's certificate", async (t) => {
-    const [key, cert] = [join(folder, 'key.pem'), join(folder, 'cert.pem')];
+    const key = join(folder, 'key.pem');
+    const cert = join(folder, 'cert.pem');
     const request = ['req', '-x509', '-newkey', 'rsa:2048', '-nodes', '-subj', '/CN=stranger'];
     execFileSync('openssl', [...request, '-keyout', key, '-out', cert], { stdio: 'ignore' });
     const server = createSecureServer({ key: readFileSync(key), cert: readFileSync(cert) });

@@ -32,7 +32,8 @@ export class BareDisks {
   }
 
   async fromImage(image) {
-    const [vmId, file] = [randomId(), join(this.host.paths.scratch, 'image')];
+    const vmId = randomId();
+    const file = join(this.host.paths.scratch, 'image');
     writeFileSync(file, image);
     return { vmId, diskMb: image.length / 2 ** 20, file: await this.storage.call('attachImage', vmId, file) };
   }

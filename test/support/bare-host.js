@@ -97,8 +97,9 @@ export class BareHost {
     for (const guest of this.#guests) guest.close(new Error('The test is over'));
     await this.daemon.kill();
     clearRemains(this.paths);
-    for (const folder of [this.paths.run, this.dataDir])
+    for (const folder of [this.paths.run, this.dataDir]) {
       rmSync(folder, { recursive: true, force: true, maxRetries: 5 });
+    }
   }
 }
 

@@ -27,10 +27,11 @@ export function watchForLiveCopies(machines) {
       // A holder's process is alive, but its guest is not.
       const isHolder = (await holdersOf(older.machine).catch(() => [])).includes(older.vmId);
       const isStillThere = older.machine.vms().some(({ pid }) => pid === older.pid) && !isStopped(older.pid);
-      if (!isHolder && isStillThere)
+      if (!isHolder && isStillThere) {
         violations.push(
           `${older.sandboxId} runs on ${older.hostId} (epoch ${older.epoch}) and ${newer.hostId} (epoch ${newer.epoch})`,
         );
+      }
     }
   };
   const timer = setInterval(() => void look().catch(() => {}), 100).unref();

@@ -139,9 +139,14 @@ export class EmulatedHost {
       COPPICE_NETWORK_SLOTS: '2',
     };
     const launch = {
-      ...{ cmd: '/bin/sh', args: ['-c', script, 'sh', ...command.map(String)], envs: { ...machine, ...variables } },
+      cmd: '/bin/sh',
+      args: ['-c', script, 'sh', ...command.map(String)],
+      envs: { ...machine, ...variables },
       environment: { PATH: `${process.env.PATH}:/usr/sbin:/sbin` },
-      ...{ user: 'root', directory: repository, stdin: false, timeoutMs: 0 },
+      user: 'root',
+      directory: repository,
+      stdin: false,
+      timeoutMs: 0,
     };
     return (await (await this.guest.commands.start(launch, onOutput)).command.exit).code;
   }

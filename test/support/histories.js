@@ -4,7 +4,8 @@ import { gzipSync } from 'node:zlib';
 import { historyToJSON } from '@temporalio/common/lib/proto-utils';
 import { sha256 } from '../../dist/domain/keys.js';
 
-const [maxEvents, maxBytes] = [3000, 2 << 20];
+const maxEvents = 3000;
+const maxBytes = 2 << 20;
 
 const featureOf = (event) =>
   event.workflowExecutionUpdateAcceptedEventAttributes?.acceptedRequest.input.name ??

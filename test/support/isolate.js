@@ -24,6 +24,7 @@ export function requireIsolation() {
   const hasRoute = readFileSync('/proc/net/route', 'utf8')
     .split('\n')
     .some((line) => line.split('\t')[1] === '00000000');
-  if (!process.env.TEST_IS_ISOLATED || hasRoute)
+  if (!process.env.TEST_IS_ISOLATED || hasRoute) {
     throw new Error('Run this through `npm test -- <file>`, which isolates it');
+  }
 }

@@ -47,8 +47,9 @@ export const installPackage = () =>
     const names = String(
       await run(['git', 'ls-files', '-z', '--cached', '--others', '--exclude-standard'], { cwd: repository }),
     );
-    for (const name of names.split('\0').filter((each) => each && existsSync(join(repository, each))))
+    for (const name of names.split('\0').filter((each) => each && existsSync(join(repository, each)))) {
       cpSync(join(repository, name), join(copy, name));
+    }
     await run(
       ['sh', '-c', 'git init -q && git add -A && git -c user.name=test -c user.email=test@localhost commit -qm copy'],
       { cwd: copy },

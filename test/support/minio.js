@@ -8,7 +8,8 @@ import { until } from './wait.js';
 
 /** A real MinIO, with no proxy before it, so that a client meets its way with connections. */
 export async function startMinio() {
-  const [folder, address] = [scratchFolder(), `127.0.0.1:${await freePorts()}`];
+  const folder = scratchFolder();
+  const address = `127.0.0.1:${await freePorts()}`;
   const server = new Child([findMinio(), 'server', '--quiet', '--address', address, join(folder, 'data')], {
     HOME: folder,
     MINIO_ROOT_USER: awsVariables.AWS_ACCESS_KEY_ID,

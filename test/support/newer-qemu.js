@@ -34,14 +34,16 @@ async function unpack(folder) {
   await run([...aptGet, 'update']);
   const wanted = ['--target-release', 'bookworm-backports', 'qemu-system-x86'];
   await run([...aptGet, 'install', '--download-only', '--reinstall', '--no-install-recommends', ...wanted]);
-  for (const name of readdirSync(join(apt, 'archives')).filter((each) => each.endsWith('.deb')))
+  for (const name of readdirSync(join(apt, 'archives')).filter((each) => each.endsWith('.deb'))) {
     await run(['dpkg-deb', '--extract', join(apt, 'archives', name), folder]);
+  }
   rmSync(apt, { recursive: true });
 }
 
 export async function installNewerQemu() {
-  if (!/^VERSION_CODENAME=bookworm$/m.test(readFileSync('/etc/os-release', 'utf8')))
+  if (!/^VERSION_CODENAME=bookworm$/m.test(readFileSync('/etc/os-release', 'utf8'))) {
     return console.error(`\n!!! ${withoutNewerQemu}\n`);
+  }
   await makeFolder(home(), 'Unpacking QEMU 10', unpack);
 }
 

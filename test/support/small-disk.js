@@ -13,7 +13,8 @@ export class SmallDisk {
   }
 
   fill() {
-    const [file, block] = [openSync(join(this.folder, 'ballast'), 'a'), Buffer.alloc(1 << 20)];
+    const file = openSync(join(this.folder, 'ballast'), 'a');
+    const block = Buffer.alloc(1 << 20);
     try {
       for (;;) writeSync(file, block);
     } catch (error) {

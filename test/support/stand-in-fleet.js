@@ -55,8 +55,9 @@ export class StandInFleet extends ControlPlane {
 
   async sandboxWorkflows(query = '') {
     const ids = [];
-    for await (const { workflowId } of this.temporal.workflow.list({ query: `WorkflowType = 'sandbox' ${query}` }))
+    for await (const { workflowId } of this.temporal.workflow.list({ query: `WorkflowType = 'sandbox' ${query}` })) {
       ids.push(workflowId.replace('sandbox-', ''));
+    }
     return ids.sort();
   }
 
@@ -67,7 +68,8 @@ export class StandInFleet extends ControlPlane {
   /** Returns a way to read the new process's metrics. */
   async restartWorker(variables) {
     await this.children.worker.kill();
-    const [usual, port] = [this.settings, await freePorts()];
+    const usual = this.settings;
+    const port = await freePorts();
     this.settings = { ...usual, ...variables, COPPICE_MONITOR_PORT: String(port) };
     this.start('worker');
     this.settings = usual;

@@ -13,7 +13,9 @@ import { sleep } from './wait.js';
 Runtime.install({ logger: new DefaultLogger('ERROR'), shutdownSignals: [] });
 
 export const standInMachine = {
-  ...{ cpuCount: 1, memoryMb: 128, diskMb: 1 },
+  cpuCount: 1,
+  memoryMb: 128,
+  diskMb: 1,
   platform: { driver: 'qemu', vmmVersion: 'stand-in', cpu: 'emulated' },
 };
 
@@ -46,7 +48,10 @@ export class StandInHost {
   #describe() {
     const [capacityMb, usedMb] = [this.room, this.sandboxes.size].map((count) => count * standInMachine.memoryMb);
     return {
-      ...{ platform: standInMachine.platform, sandboxes: this.sandboxes.size, cpus: 2, snapshotsNotDurable: 0 },
+      platform: standInMachine.platform,
+      sandboxes: this.sandboxes.size,
+      cpus: 2,
+      snapshotsNotDurable: 0,
       memory: { capacityMb, usedMb, promisedMb: usedMb, roomMb: capacityMb - usedMb },
       cache: { usedMb: 0, limitMb: 0, snapshotIds: [] },
     };
@@ -94,7 +99,10 @@ export class StandInHost {
     this.running = this.worker.run().catch(() => {});
     const revoked = deferred();
     this.lease = new Lease({
-      ...{ hostId, leaseMs, url: 'http://127.0.0.1:1', generationFile: join(this.folder, 'generation') },
+      hostId,
+      leaseMs,
+      url: 'http://127.0.0.1:1',
+      generationFile: join(this.folder, 'generation'),
       fleet: this.#cutOffAtStop(plane.catalog.fleet),
       watch: this.#cutOffAtStop(hostWatchOn(plane.temporal, hostId, leaseMs)),
       storage: { call: async (_, untilMs) => void (this.mayRunUntilMs = untilMs) },

@@ -10,7 +10,8 @@ import { until } from './wait.js';
 
 /** A Temporal server with no workers, which lasts as long as the test. */
 export async function connectToNewTemporal(t) {
-  const [folder, port] = [scratchFolder(), await freePorts(2)];
+  const folder = scratchFolder();
+  const port = await freePorts(2);
   const place = { databaseFile: join(folder, 'temporal.sqlite'), ip: '127.0.0.1', port, uiPort: port + 1 };
   const server = new Child(devServerCommand({ ...place, program: findTemporal(readConfig(process.env)) }));
   t.after(() => server.kill().then(() => rmSync(folder, { recursive: true })));

@@ -26,7 +26,11 @@ const registered = await registeredRoutes();
 const routes = [...controlRoutes(registered), ...envdRoutes];
 const tallies = new Map();
 
-let local, things, chat, registry, firstPids;
+let local;
+let things;
+let chat;
+let registry;
+let firstPids;
 before(async () => {
   requireIsolation();
   chat = await startChatServer(({ outputs }) => (outputs.length === 0 ? 'true' : undefined));
@@ -119,7 +123,8 @@ async function exercise(route) {
 
 test('values that once gave a 500 or wedged a workflow are refused by name', async (t) => {
   const deep = nested(50_000);
-  const [episodes, rollouts] = ['/coppice/v1/episodes', '/coppice/v1/rollouts'];
+  const episodes = '/coppice/v1/episodes';
+  const rollouts = '/coppice/v1/rollouts';
   const tasks = [await things.task()];
   const onQueue = (taskQueue) => ({ tasks, policy: { type: 'activity', taskQueue } });
   const build = `/v2${(await things.build()).path}`;
@@ -158,8 +163,9 @@ test("what the guest's kernel refuses is the caller's fault, and not a 500", asy
     [move, { source: '/home/user', destination: '/etc' }],
     ['/filesystem.Filesystem/Remove', { path: '/proc/version' }],
     ['/files?path=/sys/new', 'x'],
-  ])
+  ]) {
     answers.push(await send(local, { method: 'POST', path }, { body, headers }));
+  }
   assert.deepEqual(
     answers.map(({ status }) => status),
     [400, 400, 409, 403, 403],
@@ -176,8 +182,9 @@ async function check(some) {
   assert.ok(faults.length === 0, `With TEST_SEED=${seed}:\n${faults.join('\n')}`);
 }
 
-for (const route of routes.filter(({ isDocumented }) => isDocumented))
+for (const route of routes.filter(({ isDocumented }) => isDocumented)) {
   test(`${route.isEnvd ? 'envd ' : ''}${route.name}`, () => check([route]));
+}
 
 test('HEAD, the console, and the features that Coppice lacks', () =>
   check(routes.filter(({ isDocumented }) => !isDocumented)));
@@ -202,8 +209,9 @@ test('no process was restarted, and no workflow task failed', async () => {
       const { events } = await temporal.workflow.getHandle(workflowId, runId).fetchHistory();
       for (const { workflowTaskFailedEventAttributes: failed } of events) {
         // A healthy workflow meets this one, if an event arrives as it closes.
-        if (failed && failed.failure?.message !== 'UnhandledCommand')
+        if (failed && failed.failure?.message !== 'UnhandledCommand') {
           found.push(`${workflowId}: ${brief(failed.toJSON())}`);
+        }
       }
     }
     return found;

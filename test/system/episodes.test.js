@@ -6,7 +6,8 @@ import { signalIfAlive } from '../support/processes.js';
 import { rlClient } from '../support/rl.js';
 import { sleep, until } from '../support/wait.js';
 
-let local, coppice;
+let local;
+let coppice;
 before(async () => {
   local = await Local.start();
   coppice = rlClient(local);
@@ -82,7 +83,8 @@ test('an episode is graded midway in a fork, pauses when idle, and branches now 
   await until('it is paused', async () => (await episode.describe()).state === 'paused');
   await until('it has no process', () => local.vms().length === 0);
 
-  const [[early], [left, right]] = [await episode.branch(1, 1), await episode.branch(2)];
+  const [early] = await episode.branch(1, 1);
+  const [left, right] = await episode.branch(2);
   assert.equal(await outputOf(early, 'kill -0 $(pidof sleep) && echo $mark $(cat log)'), 'first 1');
   await left.step('echo 3 >> log');
   assert.deepEqual([(await left.grade()).reward, await outputOf(right, 'echo $mark $(cat log)')], [1, 'second 1 2']);

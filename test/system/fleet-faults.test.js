@@ -13,7 +13,8 @@ import { sleep, until } from '../support/wait.js';
 const damages = { damaged: '{"format":1,"val', newer: '{"format":2,"value":{}}' };
 
 describe('a fleet', { skip: !findSeaweed() && withoutSeaweed }, () => {
-  let fleet, store;
+  let fleet;
+  let store;
   before(async () => {
     fleet = await StandInFleet.start(undefined, { COPPICE_GC_GRACE_SECONDS: '0', COPPICE_QUEUE_SECONDS: '1' });
     store = fleet.catalog.store;
@@ -37,7 +38,9 @@ describe('a fleet', { skip: !findSeaweed() && withoutSeaweed }, () => {
     await leaveOrphan();
     const { workflowService, options } = fleet.temporal;
     const hourly = await fleet.temporal.workflow.start('collectGarbageHourly', {
-      ...{ workflowId: 'set-long-ago', taskQueue: controlQueue, args: [3600_000] },
+      workflowId: 'set-long-ago',
+      taskQueue: controlQueue,
+      args: [3600_000],
     });
     // Answers the first task as a worker would, but with a shorter hour. A replay does not compare durations.
     const queue = { namespace: options.namespace, taskQueue: { name: controlQueue } };
@@ -133,7 +136,8 @@ describe('a fleet', { skip: !findSeaweed() && withoutSeaweed }, () => {
   }
 
   test('places nothing on a host whose verdict is damaged, lets it run on, and takes it over when it dies', async () => {
-    const [marked, sound] = [await fleet.addHost('marked'), await fleet.addHost('sound', { room: 8 })];
+    const marked = await fleet.addHost('marked');
+    const sound = await fleet.addHost('sound', { room: 8 });
     await store.put('hosts/verdicts/marked', Buffer.from(damages.damaged));
     await sleep(3 * marked.leaseMs);
     for (let count = 0; count < 6; count++) await fleet.createOne();
@@ -147,8 +151,9 @@ describe('a fleet', { skip: !findSeaweed() && withoutSeaweed }, () => {
   test('takes over a dead host whose report and verdict are both damaged', async () => {
     const [dead] = [await fleet.addHost('twice-damaged'), await fleet.addHost('its-heir')];
     await dead.stop();
-    for (const kind of ['reports', 'verdicts'])
+    for (const kind of ['reports', 'verdicts']) {
       await store.put(`hosts/${kind}/${dead.hostId}`, Buffer.from(damages.damaged));
+    }
     await awaitTakeover(dead);
   });
 

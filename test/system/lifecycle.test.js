@@ -190,8 +190,9 @@ test('on a full host each child succeeds or fails alone, a create queues and the
   const sandbox = await local.create();
   const forks = await local.call('POST', `${pathOf(sandbox)}/fork`, { count: 7 });
   assert.equal(forks.filter((fork) => fork.sandbox).length, 5);
-  for (const { error } of forks.filter((fork) => fork.error))
+  for (const { error } of forks.filter((fork) => fork.error)) {
     assert.match(`${error.code} ${error.message}`, /^503 .*no room for 512 MiB/);
+  }
   const refused = await local.request('POST', '/v2/sandboxes', { templateID: 'base' });
   assert.deepEqual([refused.status, refused.headers.get('retry-after')], [503, '2']);
   assert.equal((await local.call('GET', '/v2/sandboxes')).length, 6);
@@ -207,8 +208,9 @@ test('an Idempotency-Key makes a create, a fork and a snapshot happen once', asy
   const twice = async (path, body, other) => {
     const headers = { 'idempotency-key': `once-${path.split('/').at(-1)}` };
     const answers = await Promise.all([0, 1].map(() => local.call('POST', path, body, headers)));
-    for (const answer of [answers[1], await local.call('POST', path, body, headers)])
+    for (const answer of [answers[1], await local.call('POST', path, body, headers)]) {
       assert.deepEqual(answer, answers[0]);
+    }
     assert.equal((await local.request('POST', path, other, headers)).body.error_code, 'idempotency_request_mismatch');
     return answers[0];
   };

@@ -9,7 +9,8 @@ import { findSeaweed, withoutSeaweed } from '../support/tools.js';
 import { sleep, timeScale, until } from '../support/wait.js';
 
 describe('a control plane', { skip: !findSeaweed() && withoutSeaweed }, () => {
-  let fleet, host;
+  let fleet;
+  let host;
   before(async () => {
     fleet = await StandInFleet.start(undefined, { COPPICE_QUEUE_SECONDS: '4' });
     host = await fleet.addHost('only');
@@ -29,7 +30,8 @@ describe('a control plane', { skip: !findSeaweed() && withoutSeaweed }, () => {
 
   /** Stops each such activity on the host until `release` is called. */
   function hold(activity) {
-    const [reached, released] = [deferred(), deferred()];
+    const reached = deferred();
+    const released = deferred();
     host.before[activity] = () => (reached.resolve(), released.promise);
     return { reached: reached.promise, release: released.resolve };
   }
@@ -53,8 +55,9 @@ describe('a control plane', { skip: !findSeaweed() && withoutSeaweed }, () => {
 
     const answers = await burst;
     const refused = answers.filter(({ status }) => status !== 201);
-    for (const { status, headers, body } of refused)
+    for (const { status, headers, body } of refused) {
       assert.ok([429, 503].includes(status) && headers.has('retry-after'), `${status} ${body.message}`);
+    }
     const acknowledged = answers.flatMap(({ body }) => body.sandboxID ?? []);
     assert.equal(acknowledged.length, 4, "the kill's room was used");
     await onlyTheseRemain(acknowledged);

@@ -13,7 +13,8 @@ import { Local } from '../support/local.js';
 import { sleep, until } from '../support/wait.js';
 
 const guestMb = 192;
-let local, sandbox;
+let local;
+let sandbox;
 before(async () => {
   local = await Local.start({ COPPICE_BASE_MEMORY_MB: String(guestMb) });
   sandbox = await local.create({ envs: { SHARED: 'sandbox' } });
@@ -92,8 +93,9 @@ test('under load, and across a fork, every stream has all its output and ends wi
   await sleep(300);
   await (await local.fork(sandbox))[0].kill();
   const expected = `${Array.from({ length: 40000 }, (_, index) => index + 1).join('\n')}\n`;
-  for (const [n, { exitCode, stdout }] of (await Promise.all(runs)).entries())
+  for (const [n, { exitCode, stdout }] of (await Promise.all(runs)).entries()) {
     assert.deepEqual([exitCode, stdout === expected], [n + 1, true]);
+  }
 });
 
 test('an idle stream gets keepalives, and one whose sandbox is killed is cut', async () => {
@@ -148,7 +150,9 @@ test("a file larger than the guest's memory goes up and down, with flat memory i
     () => (growthMb = Math.max(growthMb, ...Object.keys(before).map((name) => rssMb(name) - before[name]))),
     100,
   );
-  const [up, down, headers] = [createHash('md5'), createHash('md5'), await envd(sandbox)];
+  const up = createHash('md5');
+  const down = createHash('md5');
+  const headers = await envd(sandbox);
   function* blocks() {
     for (let count = 0, block; count < sizeMb; count++) {
       up.update((block = randomBytes(1 << 20)));

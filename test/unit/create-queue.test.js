@@ -23,7 +23,8 @@ function queueOver(reportedAt, timeScale = 0.1) {
 
 test('a report that is out of date refuses nobody, and more go at once as they find room', async () => {
   const longAgo = Date.now() - 1000;
-  let [underWay, most] = [0, 0];
+  let underWay = 0;
+  let most = 0;
   const outcomes = await queueOver(() => longAgo)(40, async () => {
     most = Math.max(most, ++underWay);
     await sleep(100);

@@ -23,6 +23,7 @@ test('doctor advises favordynmods where it is off and would help, in the way tha
     [hybrid(), '6.12.32', false, /^ok /],
     [hybrid(',favordynmods'), '6.12.32', true, /^ok /],
     [others, '6.1.0', true, /^note no cgroups/],
-  ])
+  ]) {
     assert.match(cgroupMoves(mounts, release, usesKvm).join(' '), expected, `${release}\n${mounts}`);
+  }
 });

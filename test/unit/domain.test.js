@@ -51,7 +51,13 @@ test('settings survive the trip to a child process, and a bad one is named', () 
 test('placement weighs compatibility, room, cached data and where a paused sandbox lies', () => {
   const platform = { driver: 'qemu', vmmVersion: '7.2', cpu: 'emulated' };
   const host = (hostId, { roomMb = 8000, cached = [], ...rest } = {}) => ({
-    ...{ hostId, platform, generation: 1, revokedGeneration: 0, draining: false, reportedAt: 100_000, leaseMs: 8000 },
+    hostId,
+    platform,
+    generation: 1,
+    revokedGeneration: 0,
+    draining: false,
+    reportedAt: 100_000,
+    leaseMs: 8000,
     memory: { roomMb, promisedMb: 8000 - roomMb },
     cache: { snapshotIds: cached },
     sandboxes: 0,

@@ -19,7 +19,11 @@ const mb = 2 ** 20;
 const folder = scratchFolder();
 const store = new FolderStore(folder);
 const image = randomBytes(4 * mb);
-let disks, storage, layers, snapshots, base;
+let disks;
+let storage;
+let layers;
+let snapshots;
+let base;
 
 before(async () => {
   disks = await BareDisks.start(store, { COPPICE_DISK_WAIT_SECONDS: String(3 * timeScale) });
@@ -55,7 +59,9 @@ async function hold(disk, position, data) {
 const patched = (position, data) => Buffer.from(image).fill(data, position, position + data.length);
 
 test('a write waits for room, shows meanwhile, and holds up no read and no lease', async () => {
-  const [disk, other, data] = [await disks.open(base), await disks.open(base), randomBytes(300_000)];
+  const disk = await disks.open(base);
+  const other = await disks.open(base);
+  const data = randomBytes(300_000);
   layers.fill();
   const { writing } = await hold(disk, 1000, data);
   assert.equal((await storage.call('usage')).vmsWaitingForDisk, 1);
@@ -78,7 +84,8 @@ test('removing a VM ends its held write', async () => {
 });
 
 test('a freeze lets a held write finish, and its capture fails until there is room, losing nothing', async () => {
-  const [disk, data] = [await disks.open(base), randomBytes(300_000)];
+  const disk = await disks.open(base);
+  const data = randomBytes(300_000);
   layers.fill();
   const { writing } = await hold(disk, 1000, data);
   await storage.call('expectFreeze', disk.vmId, 60_000);
@@ -95,7 +102,8 @@ test('a freeze lets a held write finish, and its capture fails until there is ro
 });
 
 test('past the limit the VM that wrote most is given up, and the room that it leaves saves the others', async () => {
-  const [small, large] = [await disks.open(base), await disks.open(base)];
+  const small = await disks.open(base);
+  const large = await disks.open(base);
   await writeAt(large, 0, randomBytes(3 * mb));
   layers.fill();
   const doomed = await hold(large, 3 * mb, randomBytes(4096));
@@ -116,7 +124,8 @@ test('any other error of a disk ends its VM, which cannot then be captured', asy
 });
 
 test('pages from the store are read with no room to cache them', { timeout: 60_000 * timeScale }, async () => {
-  const [elsewhere, content] = [await BareDisks.start(store), randomBytes(4 * mb)];
+  const elsewhere = await BareDisks.start(store);
+  const content = randomBytes(4 * mb);
   const snapshotId = await elsewhere.capture(await elsewhere.fromImage(content));
   await elsewhere.publisher.publish(snapshotId).finally(() => elsewhere.host.destroy());
   const disk = await disks.open(snapshotId);

@@ -41,7 +41,9 @@ function retainedMb() {
 
 /** A run in which nearly all inputs go one way has tested little. */
 async function fuzz(t, isRefusal, feed) {
-  const [counts, before, peakBefore] = [{ accepted: 0, refused: 0 }, retainedMb(), process.resourceUsage().maxRSS];
+  const counts = { accepted: 0, refused: 0 };
+  const before = retainedMb();
+  const peakBefore = process.resourceUsage().maxRSS;
   for (let index = 0; index < inputs; index++) {
     try {
       await feed();

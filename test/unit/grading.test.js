@@ -14,16 +14,18 @@ test('a verifier is said not to have run its tests only on evidence', () => {
     '/usr/bin/python3: No module named pytest',
     '\x1b[33m===== no tests ran in 0.01s =====\x1b[0m',
     `Collecting pytest\n${noPackage}`,
-  ])
+  ]) {
     assert.match(whyTestsDidNotRun(output), /not to have run its tests: \S/, output);
+  }
   for (const output of [
     '',
     'solve.sh: line 1: frobnicate: command not found',
     'bash: cargo: command not found\n==== 2 failed, 1 passed in 0.31s ====',
     'FAIL\texample.com/pkg [build failed]',
     `${noPackage}\n${'checking\n'.repeat(30)}`,
-  ])
+  ]) {
     assert.equal(whyTestsDidNotRun(output), undefined, output);
+  }
 });
 
 test('an agent is blamed only for lacking what the untouched set-up got', () => {

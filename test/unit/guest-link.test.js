@@ -18,8 +18,9 @@ test('frames are read the same however the stream is cut, and whatever came befo
       const stream = Buffer.concat([stale, nonce, ...payloads.map((payload) => frame(frameTypes.data, payload))]);
       const reader = new FrameReader(nonce);
       const read = [];
-      for (const piece of cut(stream, pieces))
+      for (const piece of cut(stream, pieces)) {
         for (const { fields } of reader.read(piece)) read.push(Uint8Array.from(fields.rest()));
+      }
       assert.deepEqual(read, payloads);
     }),
   );
@@ -63,7 +64,9 @@ test('each request is handled once and answered once, wherever the connection is
   const step = fc.record({ action: fc.constantFrom('request', 'send', 'reply', 'cut'), size: fc.nat(40_000) });
   await fc.assert(
     fc.asyncProperty(fc.array(step, { maxLength: 40, size: 'max' }), async (steps) => {
-      const [session, agent, calls] = [new Session(), new EchoAgent(), []];
+      const session = new Session();
+      const agent = new EchoAgent();
+      const calls = [];
       agent.reconnect(session, 0);
       for (const { action, size } of steps) {
         const body = Buffer.alloc(size, calls.length + 1);

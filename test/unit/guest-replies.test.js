@@ -16,7 +16,8 @@ const entry = (name, mode, size = 0) =>
   join(text(name), u32(mode), u32(mode), u64(size), u64(0), u32(0), u32(0), u32(0), ['', '', ''].map(text), u32(0));
 const listing = (entries) => join(u64(0), entries);
 const event = (mask, name) => join(u32(1), u32(mask), u32(0), bytes(Buffer.from(`${name}\0`)));
-const [madeFolder, movedFolder] = [0x40000100, 0x40000080];
+const madeFolder = 0x40000100;
+const movedFolder = 0x40000080;
 
 /** An operation with a list of replies gives them in turn, and then the last for ever. */
 function guestThatReplies(replies) {

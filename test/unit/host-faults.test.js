@@ -18,7 +18,9 @@ import { BareDisks, writeAt } from '../support/bare-disks.js';
 import { scratchFolder } from '../support/processes.js';
 import { until } from '../support/wait.js';
 
-let folder, store, disks;
+let folder;
+let store;
+let disks;
 beforeEach(() => {
   [folder, disks] = [scratchFolder()];
   store = new FolderStore(folder);
@@ -56,7 +58,9 @@ function recordingLog() {
 }
 
 test('a damaged or newer pin stops nothing, is reported, and keeps what it may claim', async () => {
-  const [damaged, newer, sound] = [await save({}), await save({}), await save({})];
+  const damaged = await save({});
+  const newer = await save({});
+  const sound = await save({});
   const pinOf = ({ snapshotId }) => join(disks.host.paths.pins, snapshotId);
   writeFileSync(pinOf(damaged), 'damage');
   writeFileSync(pinOf(newer), readFileSync(pinOf(newer)).fill('2', 'coppice pin '.length, 'coppice pin 1'.length));
@@ -70,7 +74,8 @@ test('a damaged or newer pin stops nothing, is reported, and keeps what it may c
 });
 
 test('a damaged snapshot file keeps its layers, while newer layers are still freed', async () => {
-  const [damaged, sound] = [await save({}), await save({})];
+  const damaged = await save({});
+  const sound = await save({});
   writeFileSync(join(disks.host.paths.snapshots, damaged.snapshotId), 'damage');
   await disks.restartDaemon();
   await assertReadable(sound);
@@ -108,7 +113,8 @@ test('an origin that is damaged while the host runs fails its upload with the ca
 });
 
 test('an upload that the store refuses is counted and goes on, and who waits for it gets the cause', async () => {
-  const [{ snapshotId }, log] = [await save({}), recordingLog()];
+  const { snapshotId } = await save({});
+  const log = recordingLog();
   store.put = () => Promise.reject(new CoppiceError('StoreRefused', 'AccessDenied'));
   const durability = new Uploader('h', disks.storage, disks.publisher, new Catalog(store), log);
   const failure = { type: 'StoreRefused', message: /AccessDenied/ };
@@ -144,7 +150,9 @@ test('a damaged or newer journal entry is reported, and its VM is thawed and goe
   mkdirSync(join(folder, 'folder'));
   const damaged = [...Object.keys(entries), 'folder'].sort();
   const whole = [...damaged, 'sound'].map((sandboxId) => ({ vmId: sandboxId, tenant: { sandboxId } }));
-  const [thawed, connected, log] = [[], [], recordingLog()];
+  const thawed = [];
+  const connected = [];
+  const log = recordingLog();
   await new Captures({
     log,
     journal: new CaptureJournal(folder),

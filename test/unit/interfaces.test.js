@@ -65,8 +65,9 @@ test('--port and --data-dir pick the local server, whatever the E2B variables na
     COPPICE_DATA_DIR: join(scratch, 'own'),
     COPPICE_PORT: String(own),
   };
-  for (const flags of [[], ['--port', shared], ['--port', own], ['--data-dir', join(scratch, 'own')]])
+  for (const flags of [[], ['--port', shared], ['--port', own], ['--data-dir', join(scratch, 'own')]]) {
     await runToEnd([...coppiceCommand, 'template', 'ls', ...flags], variables);
+  }
   assert.deepEqual(calls, [
     ['shared', true],
     ['shared', true],

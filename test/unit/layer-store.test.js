@@ -20,7 +20,9 @@ import { seededRandom } from '../support/property.js';
 import { sleep, until } from '../support/wait.js';
 
 const mb = 2 ** 20;
-let folder, store, hosts;
+let folder;
+let store;
+let hosts;
 
 async function startHost(variables) {
   hosts.push(await BareDisks.start(store, variables));
@@ -28,7 +30,8 @@ async function startHost(variables) {
 }
 
 beforeEach(() => {
-  [folder, hosts] = [scratchFolder(), []];
+  folder = scratchFolder();
+  hosts = [];
   store = new FolderStore(folder);
 });
 afterEach(async () => {
@@ -57,7 +60,8 @@ test('a random tree of writes and snapshots reads back right: here, after a cras
   const tree = [{ snapshotId: await home.capture(await home.fromImage(image)), model: image }];
   for (let count = 0; count < 30; count++) {
     const parent = tree[random() < 0.7 ? tree.length - 1 : below(tree.length)];
-    const [disk, model] = [await home.open(parent.snapshotId), Buffer.from(parent.model)];
+    const disk = await home.open(parent.snapshotId);
+    const model = Buffer.from(parent.model);
     for (let writes = below(8); writes > 0; writes--) {
       const data = (random() < 0.3 ? Buffer.alloc : randomBytes)(1 + below(random() < 0.5 ? 5000 : 400_000));
       const position = below(model.length - data.length);
@@ -94,13 +98,16 @@ test('an upload holds only what changed, once, compressed, and shares unchanged 
   await host.publisher.publish(child);
   const uploaded = (await storedBytes()) - before;
   assert.ok(uploaded > 1.5 * mb && uploaded < 1.6 * mb, `uploaded ${uploaded}`);
-  const [old, young] = [(await readRoot(store, parent)).disk, (await readRoot(store, child)).disk];
+  const old = (await readRoot(store, parent)).disk;
+  const young = (await readRoot(store, child)).disk;
   assert.notDeepEqual(young[0], old[0]);
   assert.deepEqual(young[1], old[1]);
 });
 
 test('a manifest appears only after all that it needs, whichever upload fails', async () => {
-  const [host, away, image] = [await startHost(), await startHost(), randomBytes(20 * mb)];
+  const host = await startHost();
+  const away = await startHost();
+  const image = randomBytes(20 * mb);
   const snapshotId = await host.capture(await host.fromImage(image));
   for (const failing of ['packs/', 'tables/', 'manifests/']) {
     store.put = (key, data) =>
@@ -118,7 +125,8 @@ test('a manifest appears only after all that it needs, whichever upload fails', 
 test('an image larger than the cache reads back right, on its own host and on another, within the bound', async () => {
   const image = randomBytes(64 * mb);
   image.copy(image, 40 * mb + 4096, 0, mb);
-  const [home, away] = [await startHost({ COPPICE_CACHE_MB: '16' }), await startHost({ COPPICE_CACHE_MB: '16' })];
+  const home = await startHost({ COPPICE_CACHE_MB: '16' });
+  const away = await startHost({ COPPICE_CACHE_MB: '16' });
   const snapshotId = await publishImage(home, image);
   for (const host of [home, away, home]) {
     const { layers } = host.host.paths;
@@ -157,7 +165,8 @@ test('eviction from many large, nearly empty disks does work only for their data
 
 test('a corrupt chunk, index or table is an error, never data', async () => {
   const snapshotId = await publishImage(await startHost(), randomBytes(mb));
-  const [[pack], [table]] = [await store.list('packs/'), await store.list('tables/')];
+  const [pack] = await store.list('packs/');
+  const [table] = await store.list('tables/');
   for (const [{ key }, at, expected] of [
     [pack, 600_000, { code: 'EIO' }],
     [pack, 50, { code: 'EIO' }],
@@ -172,7 +181,8 @@ test('a corrupt chunk, index or table is an error, never data', async () => {
 
 test('a read waits while the store is down, and then succeeds', async () => {
   const image = randomBytes(mb);
-  const [snapshotId, away] = [await publishImage(await startHost(), image), await startHost()];
+  const snapshotId = await publishImage(await startHost(), image);
+  const away = await startHost();
   const disk = await away.open(snapshotId);
   store.getRange = () => Promise.reject(new Error('down'));
   const reading = readFile(disk.file);
@@ -182,9 +192,11 @@ test('a read waits while the store is down, and then succeeds', async () => {
 });
 
 test('collection frees what nothing refers to, and spares an upload in progress and what is claimed meanwhile', async (t) => {
-  const [host, catalog] = [await startHost(), new Catalog(store)];
+  const host = await startHost();
+  const catalog = new Catalog(store);
   const images = [0, 1, 2].map(() => randomBytes(2 * mb));
-  const [dropped, claimedLate] = [await publishImage(host, images[0]), await publishImage(host, images[1])];
+  const dropped = await publishImage(host, images[0]);
+  const claimedLate = await publishImage(host, images[1]);
   for (const snapshotId of [dropped, claimedLate]) await host.storage.call('unpin', snapshotId);
   await catalog.checkpoints.commit('ended', 1, { snapshotId: dropped, hostId: 'h', takenAt: 1 });
 
@@ -215,7 +227,8 @@ test('collection frees what nothing refers to, and spares an upload in progress 
 });
 
 test('a host that lost its disk after an upload calls a checkpoint durable only if recovery would find it', async () => {
-  const [catalog, wiped] = [new Catalog(store), await startHost()];
+  const catalog = new Catalog(store);
+  const wiped = await startHost();
   const snapshotId = await publishImage(await startHost(), randomBytes(mb));
   const durability = new Uploader('h', wiped.storage, wiped.publisher, catalog, createLogger('test', 'error'));
   const awaitIt = () => durability.await({ snapshotId, level: 'durable', sandboxId: 's', takenAt: 2 }, 60_000);

@@ -4,8 +4,16 @@ import { createBuildControlActivities } from '../../dist/activities/build.js';
 import { inActivity } from '../support/activities.js';
 
 const hostOf = (hostId, more) => ({
-  ...{ hostId, generation: 1, revokedGeneration: 0, draining: false, reportedAt: Date.now(), leaseMs: 1e6, cpus: 4 },
-  ...{ platform: { driver: 'qemu', vmmVersion: '7', cpu: 'emulated' }, sandboxes: 0, cache: { snapshotIds: [] } },
+  hostId,
+  generation: 1,
+  revokedGeneration: 0,
+  draining: false,
+  reportedAt: Date.now(),
+  leaseMs: 1e6,
+  cpus: 4,
+  platform: { driver: 'qemu', vmmVersion: '7', cpu: 'emulated' },
+  sandboxes: 0,
+  cache: { snapshotIds: [] },
   memory: { roomMb: 8000, promisedMb: 0, capacityMb: 8000 },
   ...more,
 });

@@ -27,8 +27,16 @@ const platforms = {
 const oldRecord = platformSchema.parse({ ...vmm, cpu: 'GenuineIntel/6/85' });
 
 const hostOf = (hostId, platform = platforms[hostId], roomMb = 8000) => ({
-  ...{ hostId, platform, generation: 1, revokedGeneration: 0, draining: false, reportedAt: Date.now(), leaseMs: 1e6 },
-  ...{ memory: { roomMb, promisedMb: 8000 - roomMb, capacityMb: 8000 }, cache: { snapshotIds: [] }, sandboxes: 0 },
+  hostId,
+  platform,
+  generation: 1,
+  revokedGeneration: 0,
+  draining: false,
+  reportedAt: Date.now(),
+  leaseMs: 1e6,
+  memory: { roomMb, promisedMb: 8000 - roomMb, capacityMb: 8000 },
+  cache: { snapshotIds: [] },
+  sandboxes: 0,
 });
 const fleet = Object.keys(platforms).map((hostId) => hostOf(hostId));
 const rank = (platform, hosts = fleet, more = {}) =>

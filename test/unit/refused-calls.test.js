@@ -26,7 +26,8 @@ const wholeTask = { name: 't', instruction: '', environment: { template: 'base' 
 const manyTags = Array.from({ length: 256 }, (_, at) => `tag${at}`);
 
 async function startWithoutHosts(t) {
-  const [connection, folder] = [await connectToNewTemporal(t), scratchFolder()];
+  const connection = await connectToNewTemporal(t);
+  const folder = scratchFolder();
   const variables = {
     COPPICE_TEMPORAL_ADDRESS: connection.options.address,
     COPPICE_STORE: folder,
@@ -35,7 +36,8 @@ async function startWithoutHosts(t) {
     COPPICE_QUEUE_SECONDS: '1',
   };
   const worker = new Child([...coppiceCommand, 'worker'], variables);
-  const [config, store] = [readConfig(variables), new FolderStore(folder)];
+  const config = readConfig(variables);
+  const store = new FolderStore(folder);
   const services = createServices(config, createTemporalClient(config), new Catalog(store));
   const app = createApp(services, createLogger('test', 'error'));
   t.after(async () => {
@@ -244,7 +246,8 @@ test('refused calls', async (t) => {
   });
 
   await t.test('an episode with no key is closed when its caller leaves', async (t) => {
-    const [leaving, start] = [new AbortController(), temporal.workflow.start.bind(temporal.workflow)];
+    const leaving = new AbortController();
+    const start = temporal.workflow.start.bind(temporal.workflow);
     let handle;
     t.mock.method(temporal.workflow, 'start', async (...call) => (leaving.abort(), (handle = await start(...call))));
     const request = { method: 'POST', headers: { 'x-api-key': api.options.apiKey }, body: JSON.stringify({ task }) };

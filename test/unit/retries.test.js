@@ -11,7 +11,8 @@ import { retries } from '../../dist/domain/process/metrics.js';
 async function attemptsOf(errorAt, { isCleanUp = false, most = 100 } = {}) {
   const fail = (attempt) => Promise.reject(errorAt(attempt));
   const { work } = asActivities({ work: fail }, 'by table', isCleanUp ? ['work'] : []);
-  const [failures, workflowExecution] = [[], { runId: randomUUID() }];
+  const failures = [];
+  const workflowExecution = { runId: randomUUID() };
   for (let attempt = 1; attempt <= most && !failures.at(-1)?.nonRetryable; attempt++) {
     const context = { info: { attempt, workflowExecution, activityId: '1' }, log: { error() {} }, heartbeat() {} };
     failures.push(await asyncLocalStorage.run(context, () => work(attempt)).catch((error) => error));

@@ -60,8 +60,9 @@ test('clean-up outlasts a refusal that the other activities give up on', async (
   const activities = createRlControlActivities(catalog, { update: refuse, cancel: refuse }, {}, {});
   const givesUp = {};
   for (const name of ['recordRollout', 'recordRolloutEnd', 'giveUpBuild', 'killSandbox']) {
-    for (let attempt = 0; attempt < 10; attempt++)
+    for (let attempt = 0; attempt < 10; attempt++) {
       givesUp[name] = (await inActivity(() => activities[name]({})).catch((error) => error)).nonRetryable;
+    }
   }
   assert.deepEqual(givesUp, { recordRollout: true, recordRolloutEnd: false, giveUpBuild: false, killSandbox: false });
 });

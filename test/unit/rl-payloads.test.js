@@ -33,7 +33,8 @@ test('the longest command with the most output can be repeated, by itself or by 
   const path = await takeStep('repeated', longest, mostOutput);
   const { repeatStep } = episodeActivities(catalog);
   const stored = async (decision) => (await rl.sourceOf(actionOf(decision, 0))).actionId;
-  const [same, other] = [await stored(longest), await stored({ ...longest, command: 'true' })];
+  const same = await stored(longest);
+  const other = await stored({ ...longest, command: 'true' });
   assert.equal(throughTemporal(await repeatStep(path, 0, longest.command)).output, mostOutput);
   assert.equal(throughTemporal(await repeatStep(path, 0, undefined, same)).output, mostOutput);
   await assert.rejects(repeatStep(path, 0, undefined, other), { type: 'WrongPosition' });
@@ -63,8 +64,9 @@ test('the largest rollout can continue as new when all its set-ups and builds ha
   const unbuilt = Array.from({ length: tasks.length - concurrency }, (_, group) => [group]);
   const schedule = new Schedule('r'.repeat(40), plan, firstSchedule(tasks.length, unbuilt));
   const error = `The set-up failed: ${'\0'.repeat(1900)} the cause`;
-  for (const { workflowId } of [...schedule.take(Infinity), ...schedule.builds.take(Infinity)])
+  for (const { workflowId } of [...schedule.take(Infinity), ...schedule.builds.take(Infinity)]) {
     schedule.note({ workflowId, error }, false);
+  }
   const { groups, builds } = throughTemporal({ plan, state: schedule.state }).state;
   assert.deepEqual([groups.length, builds.failed.length], [concurrency, buildConcurrency]);
   for (const failed of [groups[0], builds.failed[0]]) assert.match(failed.error, /^The set-up failed: .* the cause$/);

@@ -22,7 +22,9 @@ async function open(t, content) {
   const catalog = new Catalog(store);
   const machine = { cpuCount: 1, memoryMb: 128, diskMb: 1, platform: { driver: 'qemu', vmmVersion: '7', cpu: 'x' } };
   await catalog.templates.addBuild(targetOfName('base'), {
-    ...{ buildId: crypto.randomUUID(), snapshot: { snapshotId: 's', hostId: 'gone', takenAt: 1 }, machine },
+    buildId: crypto.randomUUID(),
+    snapshot: { snapshotId: 's', hostId: 'gone', takenAt: 1 },
+    machine,
     defaults: { user: 'user', workdir: '', environment: keys.seal({}) },
   });
   const addTask = (name, template = 'base') => {
@@ -49,10 +51,14 @@ for (const [kind, content] of Object.entries(contents)) {
 
   test(`a ${kind} task or episode is published as an error that names it`, async (t) => {
     const { addTask, spoil, publishGroups, rl } = await open(t, content);
-    const [sound, spoilt] = [await addTask('sound'), await addTask('spoilt')];
+    const sound = await addTask('sound');
+    const spoilt = await addTask('spoilt');
     await Promise.all([spoil(`rl/tasks/${spoilt}`), spoil('rl/episodes/e0')]);
     const groupOf = (taskId, group) => ({
-      ...{ taskId, group, preparedId: `rg${group}`, error: 'Its set-up failed' },
+      taskId,
+      group,
+      preparedId: `rg${group}`,
+      error: 'Its set-up failed',
       members: [{ member: 0, episodeId: `e${group}`, attempts: 1 }],
     });
     const none = { outcome: 'infrastructure_error', reward: null };
@@ -88,7 +94,8 @@ for (const [kind, content] of Object.entries(contents)) {
 
 test('a damaged task or system prompt is mended when it is next given', async (t) => {
   const { addTask, spoil, rl } = await open(t, contents.damaged);
-  const [taskId, promptId] = [await addTask('mended'), sha256('Be brief.')];
+  const taskId = await addTask('mended');
+  const promptId = sha256('Be brief.');
   await Promise.all([spoil(`rl/tasks/${taskId}`), spoil(`rl/prompts/${promptId}`)]);
   assert.deepEqual([await addTask('mended'), await rl.addPrompt('Be brief.')], [taskId, promptId]);
   const story = await rl.storyOf({ view: { taskId, nextIndex: 0 }, segments: [], promptId });

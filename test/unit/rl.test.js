@@ -130,8 +130,9 @@ test('a reward that is missing or malformed is no reward, and never 0', () => {
     ['{"a": 2, "reward": 0}', '{"only": 3}', '{"ok": true}'].map((text) => rewardOf('reward.json', text)),
     [0, 3, 1],
   );
-  for (const text of ['{}', '[1]', '1', '{"reward": "1"}', '{"a": null}'])
+  for (const text of ['{}', '[1]', '1', '{"reward": "1"}', '{"a": null}']) {
     assert.equal(readReward('reward.json', text).rewards, null, text);
+  }
   assert.deepEqual(readReward('reward.json', '{"a": 1, "b": 0}').rewards, { a: 1, b: 0 });
 });
 
@@ -156,7 +157,8 @@ test("a guest that lies about names cannot put an artifact outside the task's pa
 test('prompts come back whole from their stored form, which adds only what is new', () =>
   fc.assert(
     fc.property(fc.array(fc.tuple(fc.nat(20), fc.array(fc.nat(3)), fc.array(fc.nat(3)))), (moves) => {
-      const [writer, reader] = [new Tokens(), new Tokens()];
+      const writer = new Tokens();
+      const reader = new Tokens();
       let sequence = [];
       for (const [dropped, added, completionTokenIds] of moves) {
         const whole = [...sequence.slice(0, Math.max(0, sequence.length - dropped)), ...added];
@@ -182,13 +184,16 @@ test('a schedule gives each episode exactly one result, within its bounds, whate
   return fc.assert(
     fc.property(shapes, fc.infiniteStream(fc.nat(99)), (shape, dice) => {
       const { tasks } = shape;
-      const [started, built, results] = [new Set(), new Set(['built']), []];
+      const started = new Set();
+      const built = new Set(['built']);
+      const results = [];
       const unbuilt = ['a', 'b', 'c']
         .map((name) => [...tasks.keys()].filter((group) => tasks[group] === name))
         .filter((groups) => groups.length > 0);
       for (let schedule = new Schedule('r', shape, firstSchedule(tasks.length, unbuilt)); !schedule.isFinished;) {
-        for (const { workflowId } of [...schedule.take(9), ...schedule.builds.take(3)])
+        for (const { workflowId } of [...schedule.take(9), ...schedule.builds.take(3)]) {
           assert.notEqual(started.size, started.add(workflowId).size);
+        }
         const { running } = schedule.state;
         assert.ok(running.length <= shape.concurrency && running.every(({ group }) => built.has(tasks[group])));
         assert.ok(schedule.builds.state.running.length <= shape.buildConcurrency);
@@ -196,10 +201,12 @@ test('a schedule gives each episode exactly one result, within its bounds, whate
         assert.ok(!idle || running.length === shape.concurrency, 'a built task waits, though there is a slot');
 
         const { children } = schedule;
-        const [{ workflowId, groups }, luck] = [children[dice.next().value % children.length], dice.next().value];
+        const { workflowId, groups } = children[dice.next().value % children.length];
+        const luck = dice.next().value;
         if (groups && luck >= 30) built.add(tasks[groups[0]]);
-        for (let repeat = 0; repeat < 2; repeat++)
+        for (let repeat = 0; repeat < 2; repeat++) {
           schedule.note({ workflowId, error: luck < 30 ? 'failed' : undefined, mayRetry: luck > 15 }, false);
+        }
         for (let finished; (finished = schedule.takeFinished(2, false)).length > 0;) {
           for (const { group, members, error } of finished) {
             assert.ok(members.every(({ attempts }) => attempts >= 1 && attempts <= shape.attempts));

@@ -75,7 +75,8 @@ test('a write outlasts several dropped connections', async (t) => {
 
 test("an update whose answer is lost counts once, and a rival's equal write is not taken for it", async (t) => {
   const s3 = await S3StandIn.start(t);
-  const [records, rival] = [counters(await s3.open()), counters(await s3.open())];
+  const records = counters(await s3.open());
+  const rival = counters(await s3.open());
   const atNextWrite = (instead) => {
     const usual = s3.intercept;
     s3.intercept = async ({ method }, answer) => {
@@ -92,7 +93,8 @@ test("an update whose answer is lost counts once, and a rival's equal write is n
 });
 
 test("the region is the setting's, the variable's, the profile's, or else us-east-1, in child processes too", async (t) => {
-  const [s3, folder] = [await S3StandIn.start(t), scratchFolder()];
+  const s3 = await S3StandIn.start(t);
+  const folder = scratchFolder();
   t.after(() => rmSync(folder, { recursive: true }));
   const profiles = { AWS_CONFIG_FILE: join(folder, 'config') };
   writeFileSync(profiles.AWS_CONFIG_FILE, '[default]\nregion = eu-west-1\n[profile lab]\nregion = sa-east-1\n');
@@ -120,7 +122,8 @@ test('a burst of reads waits its turn without using up its time, and holds up no
   const read = () => store.getRange('packs/a', 0, 4).then(String, (error) => error.message);
   // Of their 10 s, the first 256 are held for 6, and so is the one behind them.
   const leaseRenewed = deferred();
-  let [held, mostHeld] = [0, 0];
+  let held = 0;
+  let mostHeld = 0;
   s3.intercept = async ({ url }, answer) => {
     if (!url.includes('packs/')) return answer();
     mostHeld = Math.max(mostHeld, ++held);

@@ -26,8 +26,9 @@ function signedBy(sandboxId, more) {
 
 test('a signature that is malformed or has expired costs no hash and no list', async () => {
   const { router, cost } = routerOf(recordsOf(100));
-  for (const query of ['path=/a', 'signature=v1_short', `signature=v1_${'é'.repeat(43)}`])
+  for (const query of ['path=/a', 'signature=v1_short', `signature=v1_${'é'.repeat(43)}`]) {
     assert.equal(await router.findSigner(new URLSearchParams(query), 'GET'), undefined);
+  }
   for (const signature_expiration of ['1', 'soon']) {
     await assert.rejects(router.findSigner(signedBy('running1', { signature_expiration }), 'GET'), {
       type: 'Unauthorized',

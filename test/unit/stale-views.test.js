@@ -20,8 +20,13 @@ const describing = (answers) => async (id) => ({
 const family = () => ({
   children: { orphan: 'ended', late: 'ended', unborn: 'forking', foreign: 'elsewhere' },
   describe: describing({
-    ...{ ended: ['closed'], forking: ['open'], elsewhere: ['unknown'] },
-    ...{ orphan: ['unknown'], late: ['unknown', 'open'], unborn: ['unknown'], foreign: ['unknown'] },
+    ended: ['closed'],
+    forking: ['open'],
+    elsewhere: ['unknown'],
+    orphan: ['unknown'],
+    late: ['unknown', 'open'],
+    unborn: ['unknown'],
+    foreign: ['unknown'],
   }),
 });
 
@@ -63,16 +68,19 @@ test('a drain counts only the sandboxes that it moved', async () => {
 test("the collector drops a child's checkpoint only if its parent closed without starting it", async (t) => {
   const folder = scratchFolder();
   t.after(() => rmSync(folder, { recursive: true }));
-  const [catalog, { children, describe }] = [new Catalog(new FolderStore(folder)), family()];
-  for (const [sandboxId, parentId] of Object.entries(children))
+  const catalog = new Catalog(new FolderStore(folder));
+  const { children, describe } = family();
+  for (const [sandboxId, parentId] of Object.entries(children)) {
     await catalog.checkpoints.commit(sandboxId, 1, { snapshotId: 'birth', hostId: 'a', takenAt: 1 }, parentId);
+  }
   await catalog.lineage.add({ spec: { sandboxId: 'elsewhere', rootId: 'elsewhere' }, status: { state: 'killed' } });
   await inActivity(() => createControlActivities(catalog, { describe }, readConfig({})).collectGarbage(0));
   assert.deepEqual([...(await catalog.checkpoints.all()).keys()].sort(), ['foreign', 'late', 'unborn']);
 });
 
 test("a host removes a child's VM only if its parent closed without starting it", async () => {
-  const [{ children, describe }, removed] = [family(), []];
+  const { children, describe } = family();
+  const removed = [];
   const pins = Object.fromEntries(
     Object.entries(children).map(([sandboxId, parentId]) => [
       sandboxPin(sandboxId),

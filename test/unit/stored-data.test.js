@@ -47,7 +47,8 @@ test('a data folder of format 1 opens: on its own host, and from its store on an
   execFileSync('tar', ['--extract', '--file', join(fixtures, 'data-format-1.tar.gz'), '--directory', folder]);
   const expected = JSON.parse(readFileSync(join(folder, 'expected.json'), 'utf8'));
   const store = new FolderStore(join(folder, 'store'));
-  const [home, away] = [await BareDisks.start(store), await BareDisks.start(store)];
+  const home = await BareDisks.start(store);
+  const away = await BareDisks.start(store);
   t.after(async () => {
     for (const { host } of [home, away]) await host.destroy();
     rmSync(folder, { recursive: true });

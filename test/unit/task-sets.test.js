@@ -91,8 +91,9 @@ test("tests keep their bytes, modes and links, and the solution gets the variabl
   const long = `${'./'.repeat(60)}keys`;
   const links = { 'test.sh': 'run.sh', folder: long, nowhere: 'nothing', up: '../instruction.md', hidden: 'left' };
   for (const [name, target] of Object.entries(links)) symlinkSync(target, join(task, 'tests', name));
-  for (const [name, mode] of Object.entries({ 'run.sh': 0o640, 'sample.sh': 0o444, keys: 0o1770, 'keys/id': 0o600 }))
+  for (const [name, mode] of Object.entries({ 'run.sh': 0o640, 'sample.sh': 0o444, keys: 0o1770, 'keys/id': 0o600 })) {
     chmodSync(join(task, 'tests', name), mode);
+  }
   const [read] = await readTasks(task);
   const { verifier, solution } = await requestOf(read);
   assert.deepEqual(verifier.files, {

@@ -170,8 +170,9 @@ test('a COPY packs what Docker would, and its hash ignores times', async (t) => 
   assert.equal(await namesIn(await new BuildContext(home).packAll()), everything);
   assert.deepEqual(await contentOf('d', '*.txt'), ['d f.txt', 'd d/@e f.txt']);
   assert.deepEqual(await contentOf('./d/@e'), ['d/@e', 'd/@e']);
-  for (const sources of [['skip/gone'], ['none*'], ['out'], ['out/x'], ['d', 'd/@e']])
+  for (const sources of [['skip/gone'], ['none*'], ['out'], ['out/x'], ['d', 'd/@e']]) {
     await assert.rejects(pack(...sources), NotQuick);
+  }
 
   const hashOf = async () => (await pack('f.txt')).archive.hash;
   const hash = await hashOf();

@@ -13,7 +13,8 @@ const half = '\ud800';
 const task = { id: 't', instruction: 'x', verify: 'true' };
 
 test("no text in a workflow's input ends the worker or wedges the workflow", async (t) => {
-  const [connection, store] = [await connectToNewTemporal(t), scratchFolder()];
+  const connection = await connectToNewTemporal(t);
+  const store = scratchFolder();
   const worker = new Child([...coppiceCommand, 'worker'], {
     COPPICE_TEMPORAL_ADDRESS: connection.options.address,
     COPPICE_STORE: store,

@@ -41,7 +41,8 @@ function readAt(path, position, bytes) {
 /** What the stopped VMM itself sees in a range of guest memory. */
 function dump({ pid, spans }, fromMb, toMb) {
   const pieces = spans.flatMap(({ address, page, pages }) => {
-    const [from, to] = [Math.max(page * 4096, fromMb * mb), Math.min((page + pages) * 4096, toMb * mb)];
+    const from = Math.max(page * 4096, fromMb * mb);
+    const to = Math.min((page + pages) * 4096, toMb * mb);
     return to > from ? [readAt(`/proc/${pid}/mem`, address + from - page * 4096, to - from)] : [];
   });
   return Buffer.concat(pieces);
@@ -126,8 +127,9 @@ test('two generations of children have the memory and disk of their parents, and
   const [digest] = (await run(parent, 'head -c 8M /dev/urandom | tee /dev/shm/a /root/a | md5sum')).split(' ');
   const first = await host.capture(parent);
   const siblings = [await host.restore(first), await host.restore(first)];
-  for (const [index, vm] of siblings.entries())
+  for (const [index, vm] of siblings.entries()) {
     await run(vm, `echo ${index} > /root/same; echo ${index} > /dev/shm/same; sync`);
+  }
   const grandchild = await host.restore(await host.capture(siblings[0]));
   const look = 'echo 3 > /proc/sys/vm/drop_caches; md5sum < /dev/shm/a; md5sum < /root/a; cat /root/same /dev/shm/same';
   assert.equal(await run(grandchild, look), `${digest}  -\n${digest}  -\n0\n0`);
@@ -172,7 +174,8 @@ test('memory that a guest frees returns to the host, and harms neither a sibling
     'cd /dev/shm; head -c 2M /dev/urandom > kept; yes x | head -c 24M > shared; md5sum *',
   );
   const snapshot = await host.capture(parent);
-  const [freer, sibling] = [await host.restore(snapshot), await host.restore(snapshot)];
+  const freer = await host.restore(snapshot);
+  const sibling = await host.restore(snapshot);
   const privateMb = () =>
     Number(/RssAnon:\s+(\d+)/.exec(readFileSync(`/proc/${pidOfVm(freer.handle.folder)}/status`, 'utf8'))[1]) / 1024;
   await run(freer, 'yes y | head -c 64M > /dev/shm/own');
@@ -250,7 +253,8 @@ test("with its source's working set read ahead, a child asks for fewer pages", a
     await host.storage.call('detach', 'reader');
     return reads;
   }
-  const [cold, warm] = [await readsOfChild('unknown'), await readsOfChild('source')];
+  const cold = await readsOfChild('unknown');
+  const warm = await readsOfChild('source');
   t.diagnostic(`${warm} reads against ${cold}`);
   // QEMU needs a thirtieth of the reads, and Firecracker about half.
   assert.ok(warm < 0.8 * cold);

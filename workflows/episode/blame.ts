@@ -30,8 +30,9 @@ export class Blame {
         return await work(this.owner, kept ?? (await setUpTask(this.owner)));
       } catch (error) {
         if (!(error instanceof SandboxLost)) throw error;
-        if (attempt === attempts)
+        if (attempt === attempts) {
           throw new CoppiceError('VmFailed', `The untouched set-up was lost ${attempt} times. ${error.message}`);
+        }
       }
     }
   }

@@ -89,7 +89,10 @@ export class EpisodeSandbox {
     const { plan, metadata, lifetimeMs: timeoutMs } = this.owner;
     const spec = {
       ...image,
-      ...{ sandboxId, parentId: from.sandboxId, rootId: from.rootId ?? sandboxId, origin: from.snapshot },
+      sandboxId,
+      parentId: from.sandboxId,
+      rootId: from.rootId ?? sandboxId,
+      origin: from.snapshot,
       metadata: { ...metadata, [metadataKeys.role]: role },
       onTimeout: 'kill',
       checkpointSeconds: 0,

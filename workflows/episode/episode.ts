@@ -79,8 +79,9 @@ export class Episode {
   requireOpen(): void {
     const { episodeId } = this.ledger.view;
     const reason = this.#fatalGrade?.error ?? this.ledger.view.reason;
-    if (this.#ending)
+    if (this.#ending) {
       throw new CoppiceError('WrongState', `Episode ${episodeId} has ended${reason ? `: ${reason}` : ''}`);
+    }
   }
 
   /** `work` finds the episode with a sandbox. If that turns out to be lost, the episode goes back, and the call fails. */
@@ -136,9 +137,9 @@ export class Episode {
     const { nextIndex } = journal.view;
     let reason = `Its guest went down ${maxFalls} times. ${cause}`;
     try {
-      if (nextIndex > 0 && (await this.#blame.brokeGuest()))
+      if (nextIndex > 0 && (await this.#blame.brokeGuest())) {
         this.#fatalGrade = agentErrorOf(nextIndex, { error: reason }, journal.state.options.agentErrorReward);
-      else reason = `The task's guest goes down with no agent in it. ${cause}`;
+      } else reason = `The task's guest goes down with no agent in it. ${cause}`;
     } catch (error) {
       if (CancellationScope.current().consideredCancelled) throw error;
       reason += ` Whose fault that is cannot be told. ${problemOf(error).message}`;
@@ -293,8 +294,9 @@ export class Episode {
         return grade;
       } catch (error) {
         if (!(error instanceof SandboxLost)) throw error;
-        if (attempt === gradingAttempts)
+        if (attempt === gradingAttempts) {
           throw new CoppiceError('VmFailed', `The verifier's sandbox was lost ${attempt} times. ${error.message}`);
+        }
         // This fails if the agent's sandbox went with it.
         await this.#running.wake();
         this.ledger.set({}, { state: 'running' });
@@ -373,9 +375,9 @@ export class Episode {
       const hasChanged = (): boolean => shouldStop() || (!this.isBusy && this.#nextChore().at !== at);
       if (this.isEnding) await condition(shouldStop);
       else if (at > Date.now()) await condition(hasChanged, Math.ceil(at - Date.now()));
-      else if (what === 'expire')
+      else if (what === 'expire') {
         await this.end('failed', `It outlived its ${this.ledger.state.options.lifetimeSeconds} s`);
-      else {
+      } else {
         this.#mayHaveResumed = false;
         await this.operate(undefined, () => this.#doChore(what)).catch((error: unknown) => {
           if (CancellationScope.current().consideredCancelled) throw error;

@@ -85,8 +85,9 @@ async function gradeFork(owner: Owner, from: EpisodeCheckpoint): Promise<Finding
       return runTests(box, owner, artifactsId);
     });
   } catch (error) {
-    if (hasType(error, 'SetupFailed'))
+    if (hasType(error, 'SetupFailed')) {
       return faulty("The verifier's environment", problemOf(error).message, 'environment');
+    }
     // Nothing of the agent's has reached that guest yet.
     if (!progress.hasArtifacts && isFall(error)) throw new SandboxLost(error.message, false);
     throw error;

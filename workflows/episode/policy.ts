@@ -66,8 +66,9 @@ export async function drive(policy: Policy, episode: Episode, shouldYield: () =>
     const { ending, view } = journal.state;
     try {
       if (!ending) await takeTurn(policy, episode);
-      else
+      else {
         await episode.end('closed', null, await episode.operate(view.generation, () => episode.grade(ending, 'pause')));
+      }
     } catch (error) {
       // After a loss the policy simply goes on from where the episode now is.
       if (CancellationScope.current().consideredCancelled || !hasType(error, 'WrongPosition')) throw error;

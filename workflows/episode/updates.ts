@@ -41,14 +41,16 @@ function step(
   const index = whole('index', given, 0, rlLimits.steps);
   const seconds = timeoutSeconds ?? undefined;
   if (seconds !== undefined && !(seconds > 0)) throw new CoppiceError('BadRequest', 'timeoutSeconds must be above 0');
-  if (journal.view.rolloutId !== null)
+  if (journal.view.rolloutId !== null) {
     throw new CoppiceError('WrongState', "Its rollout's policy takes this episode's steps");
+  }
   return episode.operate(generation ?? 0, async () => {
     const { nextIndex } = journal.view;
     if (index < nextIndex) return control.repeatStep(journal.path, index, decision.command, actionId);
     if (index > nextIndex) throw episode.wrongPosition(`Step ${nextIndex} has not been taken`);
-    if (journal.limit)
+    if (journal.limit) {
       throw new CoppiceError('WrongState', `The episode takes no more steps (${journal.limit}); grade or close it`);
+    }
     await episode.checkpointIfDue();
     return (await episode.step(actionId === undefined ? { decision } : { actionId }, seconds)).result;
   });
@@ -60,23 +62,26 @@ const branch: Handlers['branch'] = (episode, request) =>
     const count = whole('count', request.count ?? 1, 1, rlLimits.branchCount);
     const at = whole('step', request.step ?? journal.view.nextIndex, 0, journal.view.nextIndex);
     const key = request.key ?? newOperationId();
-    if (!/^[a-z0-9]{8,40}$/.test(key))
+    if (!/^[a-z0-9]{8,40}$/.test(key)) {
       throw new CoppiceError('BadRequest', 'key must be 8 to 40 lowercase letters and digits');
+    }
     const from =
       at === journal.view.nextIndex
         ? await episode.checkpoint('checkpoint')
         : journal.state.checkpoints.findLast(({ step }) => step === at);
-    if (!from)
+    if (!from) {
       throw new CoppiceError(
         'WrongState',
         `Step ${at} has no checkpoint; these do: ${journal.view.checkpoints.join(', ')}`,
       );
+    }
 
     const parent = { episodeId: journal.view.episodeId, step: at };
     const start = async (episodeId: string): Promise<void> => {
       const state = stateAt(journal.state, from, { episodeId, generation: 0 });
-      if (state.segments.length > rlLimits.depth)
+      if (state.segments.length > rlLimits.depth) {
         throw new CoppiceError('BadRequest', `A tree may be at most ${rlLimits.depth} deep`);
+      }
       const view = {
         ...state.view,
         parent,
@@ -113,8 +118,9 @@ export const handlers: Handlers = {
   branch,
   async checkpoint(episode, { generation, wait }) {
     const level = wait ?? 'held';
-    if (!['held', 'local', 'durable'].includes(level))
+    if (!['held', 'local', 'durable'].includes(level)) {
       throw new CoppiceError('BadRequest', 'wait must be held, local or durable');
+    }
     await episode.awaitLevel(
       await episode.operate(generation ?? undefined, () => episode.checkpoint('checkpoint')),
       level,

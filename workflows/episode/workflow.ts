@@ -107,7 +107,8 @@ async function live(episode: Episode, { rollout }: EpisodeInput): Promise<void> 
 /** One attempt at a task. domain/rl/messages.ts lists its updates. Its id must be `episode-` and then letters and digits. */
 export async function episode(given: EpisodeInput | Reset | null): Promise<EpisodeView> {
   const input = given && typeof given === 'object' && 'reset' in given ? given : { reset: given as Reset };
-  const [opened, started] = [deferred<Episode>(), deferred<Episode>()];
+  const opened = deferred<Episode>();
+  const started = deferred<Episode>();
   for (const name of Object.keys(handlers) as Name[]) register(name, (name === 'close' ? opened : started).promise);
   let entity: Episode | undefined;
   let isHeld = input.state?.isHeld;

@@ -76,18 +76,21 @@ export async function watchHost(input: WatchInput): Promise<'superseded' | 'lost
   const { hostId, generation } = input;
   const probe = (isSilent: boolean) => quickly.probeHost(hostId, isSilent, generation).catch(unlessCancelled);
   // The pace follows the host's setting. The lease only rises, since what the host has granted itself may still last.
-  let [paceMs, leaseMs] = [input.leaseMs, input.leaseMs];
+  let paceMs = input.leaseMs;
+  let leaseMs = input.leaseMs;
   for (let lastBeat: number | undefined, silences = 0; ; await sleep(Math.round(paceMs / probesPerLease))) {
     if (workflowInfo().historyLength > maxEventsPerRun) await continueAsNew<typeof watchHost>({ ...input, leaseMs });
     const seen = await probe(silences + 1 >= probesPerLease / 2);
     if (seen && seen.generation !== generation) {
       // The host starts its next watch itself, but may die before it can.
-      if (seen.generation !== undefined)
+      if (seen.generation !== undefined) {
         await startWatch({ hostId, generation: seen.generation, leaseMs: seen.leaseMs ?? leaseMs }, 'REJECT_DUPLICATE');
+      }
       return 'superseded';
     }
     if (seen?.leaseMs !== undefined) {
-      [paceMs, leaseMs] = [seen.leaseMs, Math.max(leaseMs, seen.leaseMs)];
+      paceMs = seen.leaseMs;
+      leaseMs = Math.max(leaseMs, seen.leaseMs);
       if (workflowInfo().memo?.leaseMs !== leaseMs) upsertMemo({ leaseMs });
     }
     if (seen?.isRevoked) break;

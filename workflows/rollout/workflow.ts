@@ -69,7 +69,9 @@ class Rollout {
     private readonly inbox: { wish: DesiredState; readonly reports: Report[] },
   ) {
     this.#schedule = new Schedule(carried.view.rolloutId, plan, carried.schedule);
-    [this.#view, this.#told, this.#rewards] = [withEveryCounter(carried.view), carried.told, carried.rewards];
+    this.#view = withEveryCounter(carried.view);
+    this.#told = carried.told;
+    this.#rewards = carried.rewards;
     this.#recipesKeptAt = carried.recipesKeptAt ?? Date.now();
     this.#auditAt = carried.auditAt ?? Date.now() + auditEveryMs;
   }
@@ -110,7 +112,8 @@ class Rollout {
 
   #start({ workflowId, group, member }: Job): Promise<void> {
     const { rolloutId } = this.#view;
-    const [taskId = '', preparedId] = [this.plan.tasks[group], this.#schedule.preparedId(group)];
+    const taskId = this.plan.tasks[group] ?? '';
+    const preparedId = this.#schedule.preparedId(group);
     const input: PrepareInput | EpisodeInput =
       member === undefined
         ? { rolloutId, taskId, preparedId }
@@ -176,8 +179,9 @@ class Rollout {
   async #audit(): Promise<void> {
     const closed = await control.findClosed(this.#schedule.children.map(({ workflowId }) => workflowId));
     // A child reports before it closes, so its own report, if it made one, is ahead of this.
-    for (const workflowId of closed)
+    for (const workflowId of closed) {
       this.inbox.reports.push({ workflowId, error: 'Its workflow was terminated', mayRetry: true });
+    }
     this.#auditAt = Date.now() + auditEveryMs;
     await this.#keepRecipes();
   }
@@ -257,11 +261,12 @@ export function rollout(input: RolloutInput): Promise<RolloutView> {
     if (!carried) await control.recordRollout(entity.view);
     const isOver = await entity.run();
     entity.show();
-    if (!isOver)
+    if (!isOver) {
       return makeContinueAsNewFunc<typeof rollout>({ memo: workflowInfo().memo })({
         ...entity.plan,
         carried: entity.carried,
       });
+    }
     const { finished, total } = entity.view.progress;
     entity.show({ state: finished === total ? 'completed' : 'cancelled', endedAt: nowInIso() });
     await (endsWithCause() ? control.recordRolloutEnd(entity.view) : control.recordRollout(entity.view));

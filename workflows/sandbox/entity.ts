@@ -179,16 +179,17 @@ export class SandboxEntity {
       !['starting', 'paused'].includes(this.ledger.status.state) && Date.now() >= this.ledger.status.endAt;
     await this.#inTurn(async () => {
       if (isExpired() && spec.onTimeout === 'kill') void this.end('killed', 'it timed out');
-      else if (Date.now() >= (expiryOf(this.ledger.status) ?? Infinity))
+      else if (Date.now() >= (expiryOf(this.ledger.status) ?? Infinity)) {
         void this.end('killed', 'it was paused for too long');
-      else await this.#verify();
-      if (isExpired() && this.ledger.status.state === 'recovering')
+      } else await this.#verify();
+      if (isExpired() && this.ledger.status.state === 'recovering') {
         this.ledger.change({ state: 'paused', pause: { at: Date.now(), diskOnly: false } });
+      }
     });
     await this.operate(async () => {
-      if (isExpired() && spec.onTimeout === 'pause')
+      if (isExpired() && spec.onTimeout === 'pause') {
         await this.operations.pause({ operationId: newOperationId(), diskOnly: spec.pausesDiskOnly });
-      else if (Date.now() >= this.#nextCheckpointAt()) await this.operations.checkpoint(newOperationId());
+      } else if (Date.now() >= this.#nextCheckpointAt()) await this.operations.checkpoint(newOperationId());
     });
     this.#backOff = undefined;
   }
@@ -213,7 +214,8 @@ export class SandboxEntity {
       events.retry('sandboxChore', problemOf(error).type);
     }
     const { endAt } = this.ledger.status;
-    const [now, situation] = [Date.now(), this.#situation];
+    const now = Date.now();
+    const situation = this.#situation;
     const since = this.#backOff?.situation === situation ? this.#backOff.since : now;
     // The sandbox's timeout is a chore too, and must not be late.
     const restMs = Math.min((now - since) / 4, choreRetryMs.max, endAt > now ? endAt - now : Infinity);

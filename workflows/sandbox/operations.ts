@@ -112,8 +112,9 @@ export class Operations {
   async connect({ timeoutMs: wishMs, reboot, isFromKeeper, onlyIf }: ConnectRequest): Promise<{ resumed: boolean }> {
     const { state, endAt, pause } = this.ledger.status;
     const { keeperId, sandboxId } = this.ledger.spec;
-    if (onlyIf && (onlyIf === 'paused') !== (state === 'paused') && patched('connect-only-if'))
+    if (onlyIf && (onlyIf === 'paused') !== (state === 'paused') && patched('connect-only-if')) {
       throw onlyIf === 'paused' ? alreadyRunning(sandboxId) : sandboxNotFound(sandboxId, 'it is paused');
+    }
     const isVisit = keeperId !== undefined && state === 'paused' && !isFromKeeper;
     const timeoutMs = isVisit ? Math.max(wishMs, this.ledger.input.timeoutMs) : wishMs;
     if (state === 'paused' && reboot && !pause?.diskOnly) {

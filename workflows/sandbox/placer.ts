@@ -49,8 +49,9 @@ export class Placer {
               'Unavailable',
               'StoreRefused',
             )
-          )
+          ) {
             throw error;
+          }
           refusals.push(`${lease.hostId}: ${problemOf(error).message}`);
         }
       }

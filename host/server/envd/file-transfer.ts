@@ -80,7 +80,8 @@ export async function transferFile(
   query: URLSearchParams,
 ): Promise<void> {
   const { files } = sandbox.guest;
-  const [given, userName] = [query.get('path') ?? '', query.get('username') ?? ''];
+  const given = query.get('path') ?? '';
+  const userName = query.get('username') ?? '';
   let path = given;
   try {
     const user = await files.findUser(userName || sandbox.tenant.defaults.user);

@@ -45,7 +45,11 @@ function toEntry(path: string, entry: FileEntry): Entry {
   const letters = Array.from('rwxrwxrwx', (letter, bit) => (mode & (0o400 >> bit) ? letter : '-')).join('');
   const isValidTime = modified.seconds >= 0n && modified.seconds <= maxSeconds && modified.nanos < 1e9;
   return {
-    ...{ path, size, owner, group, metadata },
+    path,
+    size,
+    owner,
+    group,
+    metadata,
     name: posix.basename(path) || '/',
     type: targetMode === 0 ? FileType.SYMLINK : isDirectory(targetMode) ? FileType.DIRECTORY : FileType.FILE,
     mode: targetMode & 0o777,

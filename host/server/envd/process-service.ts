@@ -89,7 +89,12 @@ export const processService: ServiceImpl<typeof Process> = {
     const stream = new EventStream<Response>(context);
     const { cmd, args, envs, cwd = '' } = process;
     const launch = {
-      ...{ cmd, args, envs, cwd: cwd || undefined, tag, stdin },
+      cmd,
+      args,
+      envs,
+      cwd: cwd || undefined,
+      tag,
+      stdin,
       environment: { ...loginVariables(cmd, args), ...environment },
       user: userNameOf(context),
       directory: cwd || tenant.defaults.workdir,

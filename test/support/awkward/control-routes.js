@@ -26,8 +26,11 @@ const needs = [
   [
     /\{buildId/,
     async (things, place) => ({
-      ...{ id: 'built', buildId: (await things.build()).buildID },
-      ...{ 'steps.0.type': 'RUN', 'body.steps.0.args': ['true'], 'context.0': 'files' },
+      id: 'built',
+      buildId: (await things.build()).buildID,
+      'steps.0.type': 'RUN',
+      'body.steps.0.args': ['true'],
+      'context.0': 'files',
       ...(place.includes('buildKit') && { 'body.docker': { guest: 'container' }, text: 'FROM scratch' }),
     }),
   ],
@@ -52,13 +55,21 @@ const needs = [
   [
     /\/(tasks|episodes|rollouts)$/,
     async (things, place, { modelUrl }) => {
-      const [task, files] = [await things.task(), await things.taskFiles()];
+      const task = await things.task();
+      const files = await things.taskFiles();
       return {
-        ...{ 'tasks.0': task, 'body.tasks': [task], files, baseUrl: modelUrl },
+        'tasks.0': task,
+        'body.tasks': [task],
+        files,
+        baseUrl: modelUrl,
         ...(!place.startsWith('body.task.') && { task }),
-        ...{ command: 'true', verify: 'true', template: 'base', path: '/tmp/x' },
+        command: 'true',
+        verify: 'true',
+        template: 'base',
+        path: '/tmp/x',
         'body.verifier.scoresExitCode': true,
-        ...{ 'body.environment.healthcheck.retries': 0, 'body.verifier.environment.healthcheck.retries': 0 },
+        'body.environment.healthcheck.retries': 0,
+        'body.verifier.environment.healthcheck.retries': 0,
       };
     },
   ],
@@ -172,11 +183,15 @@ function routeOf(method, path, { query, body, takesKey } = {}) {
     ...(!/GET|HEAD|TRACE/.test(method) && { body: bodySchema }),
   };
   return {
-    ...{ name, method, path },
+    name,
+    method,
+    path,
     schema: objectOf(parts, ['path', 'query', 'headers', ...(body ? ['body'] : [])]),
     isCostly: costlyPattern.test(name),
     usual: async (...given) => ({
-      ...{ templateID: 'base', 'body.timeout': 3600, 'dnsServers.0': '127.0.0.1' },
+      templateID: 'base',
+      'body.timeout': 3600,
+      'dnsServers.0': '127.0.0.1',
       ...(body === 'archive' && { body: archive }),
       ...(await firstFor(needs, asGet)?.(...given)),
     }),

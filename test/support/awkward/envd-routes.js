@@ -39,8 +39,13 @@ async function usualFor(name, things, place) {
   const rpc = (method, body) => things.local.request('POST', `/filesystem.Filesystem/${method}`, body, headers);
   const usual = {
     ...Object.fromEntries(Object.entries(headers).map(([header, value]) => [`headers.${header}`, value])),
-    ...{ cmd: '/bin/true', stdin: 'eA==', 'input.pty': 'eA==', path: folder, authorization: 'Basic ' },
-    ...{ source: `${folder}/from`, destination: `${folder}/to` },
+    cmd: '/bin/true',
+    stdin: 'eA==',
+    'input.pty': 'eA==',
+    path: folder,
+    authorization: 'Basic ',
+    source: `${folder}/from`,
+    destination: `${folder}/to`,
   };
   if (name === 'GET /files') return { ...usual, 'query.path': '/etc/passwd' };
   if (name === 'POST /files') return { ...usual, 'query.path': `${folder}/file`, body: Buffer.from('x') };
@@ -73,7 +78,12 @@ function routeOf(method, path, { query = {}, headers = [], body, isStream = fals
     ...(body && { body }),
   };
   return {
-    ...{ name, method, path, isStream, isDocumented: true, isEnvd: true },
+    name,
+    method,
+    path,
+    isStream,
+    isDocumented: true,
+    isEnvd: true,
     schema: objectOf(parts, Object.keys(parts)),
     /** Or `/` would leave the next request no guest to speak of. */
     keepsToFolder: /(Move|Remove)$/.test(path),

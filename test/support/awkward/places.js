@@ -39,13 +39,15 @@ export function* placesIn(schema, at = []) {
     return;
   }
   function* within(inner, key, wrap) {
-    for (const place of placesIn(inner, [...at, key]))
+    for (const place of placesIn(inner, [...at, key])) {
       yield { ...place, fill: (value, usual) => wrap(place.fill(value, usual), usual) };
+    }
   }
   const fill = (value, usual) => (value instanceof Suffix ? usualValue(schema, at, usual) + value.text : value);
   yield { name: at.join('.'), schema, fill };
-  for (const [key, field] of Object.entries(schema.properties ?? {}))
+  for (const [key, field] of Object.entries(schema.properties ?? {})) {
     yield* within(field, key, (value, usual) => ({ ...usualValue(schema, at, usual), [key]: value }));
+  }
   if (schema.items) yield* within(schema.items, 0, (item) => [item]);
   if (isMap(schema)) {
     yield* within({ type: 'string' }, '(key)', (key) => ({ [typeof key === 'string' ? key : 'x']: 'x' }));

@@ -29,7 +29,10 @@ export function send(local, { method, path, isStream }, { path: inPath = {}, que
   const plain = Buffer.isBuffer(body) ? body : Buffer.from(toJson(body) ?? '');
   const content = isStream ? enveloped(plain) : plain;
   const options = {
-    ...{ host: '127.0.0.1', port: local.port, method, signal: AbortSignal.timeout(hangMs) },
+    host: '127.0.0.1',
+    port: local.port,
+    method,
+    signal: AbortSignal.timeout(hangMs),
     path: search.length > 0 ? `${target}?${search.join('&')}` : target,
     headers: {
       'x-api-key': local.options.apiKey,

@@ -37,8 +37,9 @@ export class Things {
       },
     );
     const path = `/sandboxes/${sandbox.sandboxID}`;
-    if ((await this.#read(path)).state !== state)
+    if ((await this.#read(path)).state !== state) {
       await local.call('POST', `${path}/${state === 'paused' ? 'pause' : 'connect'}`, { timeout: 3600 });
+    }
     return sandbox;
   }
 
@@ -71,8 +72,9 @@ export class Things {
   async snapshot() {
     const { sandboxID } = await this.sandbox();
     const name = `of-${sandboxID}`;
-    if (!(await this.#read(`/templates/aliases/${name}:default`)))
+    if (!(await this.#read(`/templates/aliases/${name}:default`))) {
       await this.local.call('POST', `/sandboxes/${sandboxID}/snapshots`, { name });
+    }
     return name;
   }
 
@@ -97,8 +99,11 @@ export class Things {
 
   async task() {
     const task = {
-      ...{ name: 't', instruction: 'x', environment: { template: 'base' } },
-      ...{ solution: { command: 'true' }, verifier: { command: 'true', scoresExitCode: true } },
+      name: 't',
+      instruction: 'x',
+      environment: { template: 'base' },
+      solution: { command: 'true' },
+      verifier: { command: 'true', scoresExitCode: true },
     };
     return (await this.local.call('POST', '/coppice/v1/tasks', task)).taskId;
   }
