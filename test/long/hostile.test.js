@@ -30,7 +30,8 @@ const settings = {
 };
 const dataDir = scratchFolder();
 const disk = join(dataDir, 'hosts');
-let [local, neighbour] = [];
+let local;
+let neighbour;
 
 before(async () => {
   requireIsolation();

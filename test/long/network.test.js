@@ -44,7 +44,9 @@ const machineState = () => [
   run('ip', 'route'),
   run('ip', '-brief', 'link'),
 ];
-let [world, local, stateBefore] = [];
+let world;
+let local;
+let stateBefore;
 
 before(async () => {
   world = await startWorld([a, b, far, store, mirror, modelServer, ...privateAddresses], names);

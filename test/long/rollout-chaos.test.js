@@ -47,7 +47,10 @@ test(
 
     const rollout = await start(groupSize);
     const streaming = allResults(rollout);
-    const restart = async (name) => (await fleet.children[name].kill(), fleet.start(name));
+    const restart = async (name) => {
+      await fleet.children[name].kill();
+      return fleet.start(name);
+    };
     const faults = [
       () => restart('api'),
       () => restart('worker'),

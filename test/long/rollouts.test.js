@@ -249,7 +249,11 @@ test("a policy of the user's own runs on its queue; a pause stops it being asked
   const connection = await NativeConnection.connect({ address: `127.0.0.1:${local.port + 1}` });
   const worker = await Worker.create({ connection, taskQueue: 'mine', activities: { act } });
   const working = worker.run();
-  t.after(async () => (worker.shutdown(), await working, await connection.close()));
+  t.after(async () => {
+    worker.shutdown();
+    await working;
+    await connection.close();
+  });
 
   const tasks = await coppice.addTasks(
     ['quick', 'endless'].map((id) => ({ id, instruction: id, verify: 'test -s said' })),
@@ -289,7 +293,10 @@ test("a policy of the user's own runs on its queue; a pause stops it being asked
 test('an episode that goes back to a checkpoint taken after its last turn gets no further turn', async (t) => {
   const asked = deferred();
   const paused = deferred();
-  const chat = await startChatServer(() => (asked.resolve(), paused.promise));
+  const chat = await startChatServer(() => {
+    asked.resolve();
+    return paused.promise;
+  });
   t.after(chat.stop);
   const tasks = await coppice.addTasks([{ id: 'brief', instruction: 'Stop.', verify: 'true' }]);
   const episode = { idleSeconds: 0, checkpointSeconds: 1 };

@@ -1,5 +1,10 @@
 const edges = [0, 1, 0x7f, 0x80, 0xff, 0x4000, 0xffff, 0x10000, 2 << 20, 0x7fffffff, 0x80000000, 0xffffffff];
 
+function overwritten(data, at, bytes) {
+  bytes.copy(data, at);
+  return data;
+}
+
 /** Returns a function that gives a copy of valid bytes with one to four faults. */
 export function mutator(random) {
   const below = (limit) => Math.floor(random() * limit);
@@ -9,9 +14,9 @@ export function mutator(random) {
     (data, at) => Buffer.concat([data.subarray(0, at), data.subarray(at + 1 + below(16))]),
     (data, at) => Buffer.concat([data.subarray(0, at), noise(1 + below(16)), data.subarray(at)]),
     (data, at) => Buffer.concat([data.subarray(0, at), data.subarray(below(at))]),
-    (data, at) => ((data[at] ^= 1 << below(8)), data),
-    (data, at) => (noise(1 + below(8)).copy(data, at), data),
-    (data, at) => (Buffer.from(Uint32Array.of(edges[below(edges.length)]).buffer).copy(data, at), data),
+    (data, at) => overwritten(data, at, Buffer.of(data[at] ^ (1 << below(8)))),
+    (data, at) => overwritten(data, at, noise(1 + below(8))),
+    (data, at) => overwritten(data, at, Buffer.from(Uint32Array.of(edges[below(edges.length)]).buffer)),
   ];
   return (valid) => {
     let data = Buffer.from(valid);

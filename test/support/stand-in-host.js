@@ -63,7 +63,10 @@ export class StandInHost {
       startSandbox: ({ sandboxId, placement: { epoch } }) => {
         this.starts.push(epoch);
         this.fences.check(sandboxId, epoch);
-        if (this.sandboxes.has(sandboxId) || this.sandboxes.size < this.room) return void this.sandboxes.add(sandboxId);
+        if (this.sandboxes.has(sandboxId) || this.sandboxes.size < this.room) {
+          this.sandboxes.add(sandboxId);
+          return;
+        }
         this.fences.raise(sandboxId, epoch);
         throw new CoppiceError('HostFull', 'no room');
       },

@@ -149,7 +149,8 @@ describe('a fleet', { skip: !findSeaweed() && withoutSeaweed }, () => {
   });
 
   test('takes over a dead host whose report and verdict are both damaged', async () => {
-    const [dead] = [await fleet.addHost('twice-damaged'), await fleet.addHost('its-heir')];
+    const dead = await fleet.addHost('twice-damaged');
+    await fleet.addHost('its-heir');
     await dead.stop();
     for (const kind of ['reports', 'verdicts']) {
       await store.put(`hosts/${kind}/${dead.hostId}`, Buffer.from(damages.damaged));

@@ -32,7 +32,10 @@ describe('a control plane', { skip: !findSeaweed() && withoutSeaweed }, () => {
   function hold(activity) {
     const reached = deferred();
     const released = deferred();
-    host.before[activity] = () => (reached.resolve(), released.promise);
+    host.before[activity] = () => {
+      reached.resolve();
+      return released.promise;
+    };
     return { reached: reached.promise, release: released.resolve };
   }
 
@@ -42,7 +45,10 @@ describe('a control plane', { skip: !findSeaweed() && withoutSeaweed }, () => {
     const body = JSON.stringify({ templateID: 'base', timeout: 3600 });
     const call = fetch(`${fleet.url}/v2/sandboxes`, { method: 'POST', headers, body, signal: caller.signal });
     const ended = assert.rejects(call, { name: 'AbortError' });
-    return () => (caller.abort(), ended);
+    return () => {
+      caller.abort();
+      return ended;
+    };
   }
 
   test('refuses most of 300 creates without Temporal, serves a kill meanwhile, and keeps only what it acknowledged', async (t) => {

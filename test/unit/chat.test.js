@@ -212,9 +212,9 @@ test('a stall that ends is not charged as thinking', async () => {
 
 test('a cancellation ends the wait, and is no timeout', async (t) => {
   const cancel = new AbortController();
-  const { takeTurn } = await chatEpisode(
-    t,
-    (asked) => (isProbe(asked) && cancel.abort(new Error('Cancelled')), silence),
-  );
+  const { takeTurn } = await chatEpisode(t, (asked) => {
+    if (isProbe(asked)) cancel.abort(new Error('Cancelled'));
+    return silence;
+  });
   await assert.rejects(takeTurn({ budgetMs: 20, signal: cancel.signal }), /Cancelled/);
 });

@@ -38,8 +38,14 @@ test('a call that meets a closing workflow gets the answer that it would get a m
   const service = connection.workflowService;
   let updateId;
   const interceptor = {
-    startUpdate: (input, next) => ((updateId = input.options.updateId), next(input)),
-    startUpdateWithStart: (input, next) => ((updateId = input.updateOptions.updateId), next(input)),
+    startUpdate: (input, next) => {
+      updateId = input.options.updateId;
+      return next(input);
+    },
+    startUpdateWithStart: (input, next) => {
+      updateId = input.updateOptions.updateId;
+      return next(input);
+    },
   };
   const client = new Client({ connection, interceptors: { workflow: [interceptor] } });
   const workflows = new SandboxWorkflows(client, 1);

@@ -117,7 +117,10 @@ for (const [kind, start] of Object.entries(kinds)) {
 test('a folder that has become read-only refuses, and is not taken for an outage', async (t) => {
   const folder = scratchFolder();
   execFileSync('mount', ['-t', 'tmpfs', 'store', folder]);
-  t.after(() => (execFileSync('umount', ['--lazy', folder]), rmSync(folder, { recursive: true })));
+  t.after(() => {
+    execFileSync('umount', ['--lazy', folder]);
+    rmSync(folder, { recursive: true });
+  });
   const store = await openStore(readConfig({ COPPICE_STORE: folder }));
   execFileSync('mount', ['-o', 'remount,ro', folder]);
   await assert.rejects(store.put('a', Buffer.from('x')), { type: 'StoreRefused', message: /read-only/ });

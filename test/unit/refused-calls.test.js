@@ -249,7 +249,11 @@ test('refused calls', async (t) => {
     const leaving = new AbortController();
     const start = temporal.workflow.start.bind(temporal.workflow);
     let handle;
-    t.mock.method(temporal.workflow, 'start', async (...call) => (leaving.abort(), (handle = await start(...call))));
+    t.mock.method(temporal.workflow, 'start', async (...call) => {
+      leaving.abort();
+      handle = await start(...call);
+      return handle;
+    });
     const request = { method: 'POST', headers: { 'x-api-key': api.options.apiKey }, body: JSON.stringify({ task }) };
     await assert.rejects(fetch(`${api.url}${own}/episodes`, { ...request, signal: leaving.signal }));
     await until('it has started', () => handle);

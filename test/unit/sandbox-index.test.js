@@ -19,7 +19,8 @@ test("after its first list, a replica reads only the sandboxes that changed, and
   };
   const idsOf = (records) => records.map(({ spec }) => spec.sandboxId).sort();
   const workflows = new SandboxWorkflows(client, 1);
-  const [, ending] = [await start('quiet', Date.now() - 60_000, 'paused'), await start('ending', Date.now() - 60_000)];
+  await start('quiet', Date.now() - 60_000, 'paused');
+  const ending = await start('ending', Date.now() - 60_000);
   await until('both are visible', async () => (await workflows.sandboxesOn('host', 'all')).length === 2);
   for (const [which, expected] of Object.entries({ awake: 'ending', paused: 'quiet' })) {
     assert.deepEqual(idsOf(await workflows.sandboxesOn('host', which)), [expected]);

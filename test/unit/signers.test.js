@@ -13,8 +13,19 @@ const recordsOf = (count, state = 'running') =>
 
 function routerOf(known, live = known) {
   const cost = { tries: 0, lists: 0 };
-  const index = { known: () => known, live: async () => (cost.lists++, live) };
-  const counting = { envdToken: (id) => (cost.tries++, keys.envdToken(id)) };
+  const index = {
+    known: () => known,
+    live: async () => {
+      cost.lists++;
+      return live;
+    },
+  };
+  const counting = {
+    envdToken: (id) => {
+      cost.tries++;
+      return keys.envdToken(id);
+    },
+  };
   return { cost, router: new Router(new EventEmitter(), index, undefined, undefined, counting) };
 }
 

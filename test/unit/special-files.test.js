@@ -71,7 +71,8 @@ test('a list of tasks and a Dockerfile may be pipes if the user names them', asy
   assert.equal((await check(lines)).stdout, 'accepted 1 of 1\n');
 
   const context = folderWith('context', { '.dockerignore': 'ignored', kept: '' });
-  const [file] = [makePipe(context, 'named'), makePipe(context, 'ignored')];
+  const file = makePipe(context, 'named');
+  makePipe(context, 'ignored');
   feed(t, file, 'FROM debian\nCOPY . /app\n');
   assert.equal((await planDockerfile(context, { guest: 'sandbox', file })).from, 'debian');
 });
