@@ -15,6 +15,7 @@ import type {
   TaskPlan,
 } from '../../domain/rl/messages.js';
 import { type Environment, requestOfLightTask, taskRequestSchema } from '../../domain/rl/task.js';
+import { originOfBuild } from '../../domain/sandbox/start.js';
 import type { Catalog } from '../../storage/catalog/catalog.js';
 import { defaultSystemPrompt } from './chat.js';
 
@@ -39,14 +40,7 @@ export function episodeActivities({ rl, templates, store }: Catalog, keys: Keys,
     const { template, build } = await templates.resolve(name);
     const tries = check ? (check.retries + 1) * (check.timeoutSeconds + check.intervalSeconds) : 0;
     return {
-      image: {
-        templateId: template.templateId,
-        templateName: template.name,
-        machine: build.machine,
-        defaults: build.defaults,
-      },
-      snapshot: build.snapshot,
-      isFromSnapshot: build.sandboxId !== undefined,
+      ...originOfBuild(template, build),
       egress: network,
       setupMs:
         1000 *

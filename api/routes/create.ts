@@ -3,7 +3,7 @@ import { z } from 'zod';
 import { CoppiceError, hasType, unsupported } from '../../domain/errors.js';
 import { randomId } from '../../domain/keys.js';
 import { limits } from '../../domain/limits.js';
-import type { SandboxSpec } from '../../domain/sandbox/sandbox.js';
+import { originOfBuild, sandboxInputOf } from '../../domain/sandbox/start.js';
 import type { Build } from '../../domain/templates/template.js';
 import { idempotencyOf, parse, retentionSchema, stringMap, timeoutSchema } from '../requests.js';
 import type { Services } from '../services.js';
@@ -87,35 +87,27 @@ export function createRoutes(app: FastifyInstance, services: Services): void {
     const environment = { ...keys.unseal(build.defaults.environment), ...body.envVars };
     parse(z.object({ envVars: stringMap(limits.environmentBytes) }), { envVars: environment });
 
-    const sandboxId = idempotency?.key ?? randomId();
-    const spec: SandboxSpec = {
-      sandboxId,
-      rootId: sandboxId,
-      origin: build.snapshot,
-      templateId: template.templateId,
-      templateName: template.name,
-      machine: build.machine,
-      metadata: body.metadata,
-      onTimeout: body.autoPause ? 'pause' : 'kill',
-      pausesDiskOnly: !body.autoPauseMemory,
-      autoResume: body.autoResume?.enabled,
-      ingress,
-      timeoutMs,
-      allowInternetAccess: body.allow_internet_access,
-      checkpointSeconds,
-      createdAt: Date.now(),
-      fingerprint: idempotency?.fingerprint,
-    };
-    const record = await startSandbox(services, reply, {
-      spec,
-      defaults: { ...build.defaults, environment: keys.seal(environment) },
+    const input = sandboxInputOf(originOfBuild(template, build), {
+      spec: {
+        sandboxId: idempotency?.key ?? randomId(),
+        metadata: body.metadata,
+        onTimeout: body.autoPause ? 'pause' : 'kill',
+        pausesDiskOnly: !body.autoPauseMemory,
+        autoResume: body.autoResume?.enabled,
+        ingress,
+        timeoutMs,
+        allowInternetAccess: body.allow_internet_access,
+        checkpointSeconds,
+        fingerprint: idempotency?.fingerprint,
+      },
+      environment: keys.seal(environment),
       pacing: { timeScale: config.timeScale, queueMs: config.queueSeconds * 1000 },
       timeoutMs,
       retentionSeconds: body.pausedRetentionSeconds,
       egress,
-      isFromSnapshot: build.sandboxId !== undefined,
     });
-    if (record.spec.fingerprint !== spec.fingerprint) {
+    const record = await startSandbox(services, reply, input);
+    if (record.spec.fingerprint !== input.spec.fingerprint) {
       throw new CoppiceError('IdempotencyMismatch', 'This Idempotency-Key was used with a different request');
     }
     return reply.code(201).send(connectionView(services, record));

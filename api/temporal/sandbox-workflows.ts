@@ -11,15 +11,9 @@ import { CoppiceError, hasType, sandboxNotFound } from '../../domain/errors.js';
 import { randomId } from '../../domain/keys.js';
 import { limits } from '../../domain/limits.js';
 import type { AnswerOf, RequestOf, SandboxSignals, UpdateName } from '../../domain/sandbox/messages.js';
-import {
-  firstStatus,
-  hasEnded,
-  type HostLease,
-  type SandboxInput,
-  type SandboxRecord,
-} from '../../domain/sandbox/sandbox.js';
-import { controlQueue, sandboxWorkflowId, workflowTaskMs } from '../../domain/temporal/names.js';
-import { presentationOf } from '../../domain/sandbox/visibility.js';
+import { hasEnded, type HostLease, type SandboxInput, type SandboxRecord } from '../../domain/sandbox/sandbox.js';
+import { controlQueue, sandboxWorkflowId } from '../../domain/temporal/names.js';
+import { startOptionsOf } from '../../domain/sandbox/start.js';
 import type { sandbox } from '../../workflows/index.js';
 import { callTemporal, metClosedWorkflow, throwFailureOf } from './calls.js';
 
@@ -69,11 +63,8 @@ export class SandboxWorkflows extends EventEmitter<{ record: [SandboxRecord] }> 
         this.client.workflow.executeUpdateWithStart<typeof sandbox, AnswerOf<'started'>, []>('started', {
           updateId,
           startWorkflowOperation: new WithStartWorkflowOperation<typeof sandbox>('sandbox', {
-            ...presentationOf({ spec, status: firstStatus(input) }, Date.now()),
-            workflowId: sandboxWorkflowId(spec.sandboxId),
+            ...startOptionsOf(input),
             taskQueue: controlQueue,
-            args: [input],
-            workflowTaskTimeout: workflowTaskMs(this.timeScale),
             workflowIdConflictPolicy: 'USE_EXISTING',
             workflowIdReusePolicy: 'ALLOW_DUPLICATE_FAILED_ONLY',
           }),

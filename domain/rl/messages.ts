@@ -1,9 +1,9 @@
 /** What the workflows of RL, their activities and the API say to each other. Workflows load this, so it has no schemas. */
 import type { Placed } from '../sandbox/host-calls.js';
-import type { Durability, Machine, SnapshotRef } from '../fleet/machine.js';
+import type { Durability, SnapshotRef } from '../fleet/machine.js';
 import type { Egress } from '../sandbox/network.js';
 import type { Pacing } from '../sandbox/sandbox.js';
-import type { CommandDefaults } from '../templates/template.js';
+import type { SandboxOrigin } from '../sandbox/start.js';
 import type { Decision, EpisodeOptions, EpisodeView, Grade, Outcome, Reset, StepResult } from './episode.js';
 import type { ActionSource } from './policy-messages.js';
 import type { Policy, RolloutState } from './rollout.js';
@@ -41,19 +41,7 @@ export interface Position {
   readonly nextIndex: number;
 }
 
-/** What sandboxes of one environment have in common. */
-export interface Image {
-  readonly templateId: string;
-  readonly templateName?: string;
-  readonly machine: Machine;
-  readonly defaults: CommandDefaults;
-}
-
-export interface EnvironmentPlan {
-  readonly image: Image;
-  readonly snapshot: SnapshotRef;
-  /** The template is a snapshot of a sandbox, so it gets no spares. */
-  readonly isFromSnapshot?: boolean;
+export interface EnvironmentPlan extends SandboxOrigin {
   readonly egress?: Egress;
   /** The longest that its set-up and health check can take. */
   readonly setupMs: number;
@@ -145,6 +133,15 @@ export interface EpisodeUpdates {
   branch: { request: Guarded & { count?: number; step?: number; key?: string }; result: string[] };
   grade: { request: Guarded; result: Grade };
   close: { request: undefined; result: EpisodeView };
+}
+
+export type EpisodeUpdateName = keyof EpisodeUpdates;
+
+export interface EpisodeSignals {
+  /** From its rollout: whether to wait before the policy's next turn. */
+  hold: boolean;
+  /** From its sandbox: somebody else has resumed it. */
+  sandboxResumed: undefined;
 }
 
 export type Phase = 'agent' | 'verifier';

@@ -1,5 +1,13 @@
-/** What a rollout hears from its children, and hands to its activities. */
+/** What a rollout hears from callers and from its children, and hands to its activities. */
 import type { BuildInput, BuildRef } from '../templates/build.js';
+
+/** The updates of a `rollout` workflow. Each takes nothing and returns nothing. */
+export const rolloutUpdates = ['pause', 'resume', 'cancel'] as const;
+export type RolloutUpdateName = (typeof rolloutUpdates)[number];
+
+export interface RolloutSignals {
+  report: Report;
+}
 
 /** A group's episodes, as they are handed over to be published. */
 export interface FinishedGroup {

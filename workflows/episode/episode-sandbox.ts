@@ -13,12 +13,12 @@ import type { SnapshotRef } from '../../domain/fleet/machine.js';
 import type { Egress } from '../../domain/sandbox/network.js';
 import {
   type EpisodeCheckpoint,
-  type Image,
   metadataKeys,
   type Phase,
   type TaskCall,
   type TaskPlan,
 } from '../../domain/rl/messages.js';
+import type { Image } from '../../domain/sandbox/start.js';
 import { guestFaults, isGuestsDoing } from '../../domain/sandbox/faults.js';
 import { firstStatus, type Placement, type SandboxInput } from '../../domain/sandbox/sandbox.js';
 import { sandboxWorkflowId, workflowTaskMs } from '../../domain/temporal/names.js';
