@@ -52,10 +52,16 @@ export async function installClients() {
   await ensurePackages([program('chromium')]).catch((error) => console.error(`\n!!! ${error.message}\n`));
 }
 
-export async function installTools() {
-  await ensurePackages([program('ip', 'iproute2'), program('nsenter', 'util-linux'), program('openssl')]);
+/** For hosts in namespaces of their own, around an S3 server. */
+export async function installClusterTools() {
+  await ensurePackages([program('ip', 'iproute2'), program('nsenter', 'util-linux')]);
   if (!findSeaweed() && findOnPath('micromamba')) await installFromCondaForge(seaweedPrefix(), 'seaweedfs');
+  if (!findSeaweed()) console.error(`\n!!! ${withoutSeaweed} The S3 and cluster tests will not run.\n`);
+}
+
+export async function installTools() {
+  await installClusterTools();
+  await ensurePackages([program('openssl'), program('jq')]);
   if (!findMinio() && findOnPath('micromamba')) await installFromCondaForge(minioPrefix(), 'minio-server');
   if (!findMinio()) console.error(`\n!!! ${withoutMinio}\n`);
-  if (!findSeaweed()) console.error(`\n!!! ${withoutSeaweed} The S3 and cluster tests will not run.\n`);
 }
