@@ -13,7 +13,7 @@ import { CoppiceError } from '../domain/errors.js';
 import { stateOfHost } from '../domain/fleet/fleet.js';
 import type { Keys } from '../domain/keys.js';
 import { canRestore, describePlatform, type Platform } from '../domain/fleet/machine.js';
-import { bestBuildHost, RecentPicks } from '../domain/fleet/placement.js';
+import { hostsForBuild, RecentPicks } from '../domain/fleet/placement.js';
 import { openCause } from '../domain/templates/sealed-cause.js';
 import { baseTemplateName } from '../domain/templates/template.js';
 import type { Builder } from '../host/templates/builder.js';
@@ -45,7 +45,7 @@ export function createBuildHostActivities(builder: Builder, load = { builds: 0 }
   );
 }
 
-export interface HostWish {
+export interface BuildHostRequest {
   readonly memoryMb: number;
   readonly platform?: Platform;
   /** Where the last snapshot is, which may not be in the store yet. */
@@ -62,7 +62,7 @@ export function createBuildControlActivities({ fleet, templates, builds, buildLo
   return asActivities(
     {
       /** Changes nothing. With no platform asked for, that of `base` is preferred, as most hosts can run it. */
-      async chooseBuildHost({ memoryMb, platform, hostId, snapshotId }: HostWish): Promise<string> {
+      async chooseBuildHost({ memoryMb, platform, hostId, snapshotId }: BuildHostRequest): Promise<string> {
         const usual = platform ?? (await templates.find(baseTemplateName))?.builds.at(-1)?.machine.platform;
         const isDurable = snapshotId !== undefined && (await readRoot(store, snapshotId)) !== undefined;
         const able = (await fleet.read()).filter((host) => !platform || canRestore(host.platform, platform));
@@ -72,7 +72,7 @@ export function createBuildControlActivities({ fleet, templates, builds, buildLo
         const ready = able
           .filter((host) => stateOfHost(host, Date.now()) === 'ready' && host.memory.capacityMb >= memoryMb)
           .map((host) => ({ ...host, builds: (host.builds ?? 0) + picks.notYetReportedBy(host) }));
-        const best = bestBuildHost(ready, { memoryMb, platform: usual, hostId, isDurable }, Math.random);
+        const [best] = hostsForBuild(ready, { memoryMb, platform: usual, hostId, isDurable }, Math.random);
         if (best) {
           picks.add(best.hostId, Date.now());
           return best.hostId;

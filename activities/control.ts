@@ -3,7 +3,7 @@ import { mapLimited } from '../domain/async.js';
 import { type Config, leaseMsOf } from '../domain/process/config.js';
 import { CoppiceError, messageOf } from '../domain/errors.js';
 import type { SnapshotRef } from '../domain/fleet/machine.js';
-import { type PlacementQuery, rankHosts, RecentPicks } from '../domain/fleet/placement.js';
+import { type PlacementQuery, hostsForSandbox, RecentPicks } from '../domain/fleet/placement.js';
 import { hasEnded, type HostLease, type SandboxRecord } from '../domain/sandbox/sandbox.js';
 import type { Build, TemplateTarget } from '../domain/templates/template.js';
 import type { Catalog } from '../storage/catalog/catalog.js';
@@ -65,7 +65,7 @@ export function createControlActivities(catalog: Catalog, workflows: Workflows, 
           ...host,
           sandboxes: host.sandboxes + (host.builds ?? 0) + picks.notYetReportedBy(host),
         }));
-        const hosts = rankHosts(loaded, query, Date.now(), Math.random);
+        const hosts = hostsForSandbox(loaded, query, Date.now(), Math.random);
         if (hosts[0]) picks.add(hosts[0].hostId, Date.now());
         return hosts.slice(0, hostsTriedPerRound).map(({ hostId, generation }) => ({ hostId, generation }));
       },

@@ -36,7 +36,7 @@ export function fleetActivities(
   async function isHostLost(hostId: string, generation?: number): Promise<boolean> {
     const [report, { revokedGeneration, lostGeneration }] = await Promise.all([
       fleet.reports.getIfReadable(hostId),
-      fleet.verdict(hostId),
+      fleet.standing(hostId),
     ]);
     if (lostGeneration >= (generation ?? report?.generation ?? Infinity)) return true;
     if (report) return false;
@@ -47,7 +47,7 @@ export function fleetActivities(
   }
 
   async function verdictOrNone(hostId: string): Promise<HostStanding> {
-    return fleet.verdict(hostId).catch((error: unknown) => {
+    return fleet.standing(hostId).catch((error: unknown) => {
       if (asUnreadable(error).isNewer) throw error;
       return goodStanding;
     });

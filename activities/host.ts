@@ -17,21 +17,14 @@ interface Booted {
 export interface HostActivityParts {
   readonly sandboxes: Sandboxes;
   readonly captures: Captures;
-  readonly durability: Uploader;
+  readonly uploader: Uploader;
   readonly keys: Keys;
   readonly bootBase: (call: BootCall) => Promise<Booted>;
   readonly saveWaitMs: number;
 }
 
 /** What runs on one host's queue. A repeat of any call joins the first, or returns its result. */
-export function createHostActivities({
-  sandboxes,
-  captures,
-  durability,
-  keys,
-  bootBase,
-  saveWaitMs,
-}: HostActivityParts) {
+export function createHostActivities({ sandboxes, captures, uploader, keys, bootBase, saveWaitMs }: HostActivityParts) {
   const boots = new SharedWork<Booted>();
   return asActivities(
     {
@@ -57,12 +50,12 @@ export function createHostActivities({
       inspectSandbox: (call: Placed) => sandboxes.inspect(call),
 
       /** Needs: the snapshot here or in the store. Effect: it has reached the level. On failure: saving goes on. */
-      awaitSnapshot: (call: AwaitCall) => durability.await(call, saveWaitMs),
+      awaitSnapshot: (call: AwaitCall) => uploader.await(call, saveWaitMs),
 
       /** Needs: the guest files that set-up makes. Effect: a snapshot of a booted guest. On failure: nothing left. */
       async bootBaseImage(call: BootCall) {
         const booted = await boots.run(call.snapshotId, () => bootBase(call));
-        durability.pinned(namedPin(call.snapshotId));
+        uploader.pinned(namedPin(call.snapshotId));
         return { ...booted, defaults: { user: 'user', workdir: '', environment: keys.seal({}) } };
       },
 

@@ -62,9 +62,9 @@ for (const benchmark of chosen) {
   for (const row of await benchmark(Number(values.rounds))) {
     const { measure, figures, target } = row;
     const bound = target?.atMost === undefined ? `at least ${target?.atLeast ?? 0}` : `at most ${target.atMost}`;
-    const verdict = target ? (isMet(row) ? 'ok' : 'MISSED') : '';
+    const mark = target ? (isMet(row) ? 'ok' : 'MISSED') : '';
     console.log(
-      `${verdict.padEnd(6)} ${measure}\n       ${target ? `${target.value.toFixed(2)} (${bound}): ` : ''}${figures}`,
+      `${mark.padEnd(6)} ${measure}\n       ${target ? `${target.value.toFixed(2)} (${bound}): ` : ''}${figures}`,
     );
     rows.push(row);
   }

@@ -18,7 +18,7 @@ export async function drainBeforeStop(config: Config): Promise<void> {
   const hostId = required(config, 'hostId');
   const drain = async (): Promise<void> => {
     const { fleet } = new Catalog(await openStore(config));
-    if (!(await fleet.verdict(hostId)).draining) writeFileSync(markerOf(config), '', { flush: true });
+    if (!(await fleet.standing(hostId)).draining) writeFileSync(markerOf(config), '', { flush: true });
     const { moved, stuck } = await createTemporalClient(config).workflow.execute<typeof drainHost>('drainHost', {
       workflowId: `drain-${hostId}`,
       taskQueue: controlQueue,

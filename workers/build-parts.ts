@@ -21,7 +21,7 @@ export interface BuildHostParts extends BootParts {
   readonly config: Config;
   readonly catalog: Catalog;
   readonly fetcher: Fetcher;
-  readonly durability: Uploader;
+  readonly uploader: Uploader;
   readonly admission: Admission;
   readonly sandboxes: Sandboxes;
   readonly captures: Captures;

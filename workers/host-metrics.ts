@@ -40,7 +40,7 @@ function total(name: string, help: string, read: () => Promise<number | undefine
 
 /** The worker speaks for the storage daemon too, which stays small by serving no HTTP. */
 export function observeHost({ storage, sandboxes, admission, lease }: Observed): void {
-  readyWhen('lease', () => lease.holds);
+  readyWhen('lease', () => lease.isValid);
 
   // One question for each scrape. A daemon that is stuck, or older than this worker, leaves its figures NaN.
   const asking = new SharedWork<Partial<DaemonStatus & DaemonUsage>>();
@@ -51,7 +51,7 @@ export function observeHost({ storage, sandboxes, admission, lease }: Observed):
       return { ...status, ...usage };
     });
 
-  reading('lease_held', 'Whether the host may run VMs', () => Number(lease.holds));
+  reading('lease_held', 'Whether the host may run VMs', () => Number(lease.isValid));
   reading('sandboxes', 'Running on this host', () => sandboxes.all().length);
   for (const name of ['capacity', 'used', 'promised'] as const) {
     reading(`memory_${name}_bytes`, `Memory for VMs: ${name}`, () => admission.report()[`${name}Mb`] * 2 ** 20);

@@ -84,7 +84,7 @@ export async function run(config: Config, log: Logger): Promise<void> {
   const origins = new Origins(paths.layers);
   const fetcher = new Fetcher(catalog.store, storage, origins, log);
   const publisher = new Publisher(catalog.store, storage, origins, paths);
-  const durability = new Uploader(hostId, storage, publisher, catalog, log);
+  const uploader = new Uploader(hostId, storage, publisher, catalog, log);
   const vms = new Vms(driver, storage, paths, crashPoint, guestFiles(config));
   const admission = new Admission(config.hostMemoryMb, config.overcommit, () => vms.pids());
   const fences = new Fences(paths.fences);
@@ -109,7 +109,7 @@ export async function run(config: Config, log: Logger): Promise<void> {
     new SandboxWorkflows(client, config.timeScale),
     log,
   );
-  sandboxes.on('pinned', durability.pinned.bind(durability));
+  sandboxes.on('pinned', uploader.pinned.bind(uploader));
 
   const buildLoad = { builds: 0 };
   const lease: Lease = new Lease({
@@ -121,7 +121,7 @@ export async function run(config: Config, log: Logger): Promise<void> {
     generationFile: paths.generation,
     fleet: catalog.fleet,
     watch: hostWatchOn(client, hostId, leaseMs),
-    reliance: () => publisher.reliance(),
+    roots: () => publisher.roots(),
     async describe() {
       const { cache, snapshotsNotDurable } = await storage.call('status');
       const cached = { usedMb: cache.usedMb, limitMb: config.cacheMb, snapshotIds: cache.snapshotIds.slice(-256) };
@@ -154,7 +154,7 @@ export async function run(config: Config, log: Logger): Promise<void> {
   await fetcher.start();
   await lease.acquire();
   await captures.recover();
-  await durability.start();
+  await uploader.start();
   lease.announce();
   void reconciler.sweep();
   setInterval(() => void reconciler.sweep(), sweepEveryMs);
@@ -167,12 +167,12 @@ export async function run(config: Config, log: Logger): Promise<void> {
     hostId,
     sandboxes,
     keys,
-    hasLease: () => lease.holds,
+    hasLease: () => lease.isValid,
     queries: {
       base: () => Promise.resolve(baseState()),
       close: () => Promise.resolve(admission.close()),
-      sandboxes: () => Promise.resolve(sandboxes.all().map(({ tenant }) => tenant.sandboxId)),
-      placement: (sandboxId) => Promise.resolve(sandboxes.find(sandboxId)?.tenant.placement),
+      sandboxes: () => Promise.resolve(sandboxes.all().map(({ sandboxId }) => sandboxId)),
+      placement: (sandboxId) => Promise.resolve(sandboxes.find(sandboxId)?.placement),
       metrics: async (sandboxId) => sandboxes.find(sandboxId)?.metrics.read(),
       health: (sandboxId) => sandboxes.healthOf(sandboxId),
       logs: (sandboxId) => Promise.resolve(sandboxes.find(sandboxId)?.log),
@@ -180,7 +180,7 @@ export async function run(config: Config, log: Logger): Promise<void> {
       level: async (snapshotId) => (await storage.call('describe', snapshotId))?.level,
       await(snapshotId, query) {
         const level = durabilitySchema.parse(query.get('level'));
-        return durability.await({ snapshotId, level, sandboxId: query.get('sandbox') ?? undefined }, saveWaitMs);
+        return uploader.await({ snapshotId, level, sandboxId: query.get('sandbox') ?? undefined }, saveWaitMs);
       },
     },
   });
@@ -190,7 +190,7 @@ export async function run(config: Config, log: Logger): Promise<void> {
   const worker = await createWorker(config, log, {
     taskQueue: hostQueue(hostId),
     activities: {
-      ...createHostActivities({ sandboxes, captures, durability, keys, bootBase, saveWaitMs }),
+      ...createHostActivities({ sandboxes, captures, uploader, keys, bootBase, saveWaitMs }),
       ...createRlHostActivities(new TaskRunner(sandboxes, catalog.rl, keys)),
       ...buildHostActivities(
         {
@@ -199,7 +199,7 @@ export async function run(config: Config, log: Logger): Promise<void> {
           config,
           catalog,
           fetcher,
-          durability,
+          uploader,
           admission,
           sandboxes,
           captures,

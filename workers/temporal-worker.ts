@@ -40,8 +40,8 @@ export async function createWorker(config: Config, log: Logger, options: WorkerO
       const worker = await Worker.create({
         connection,
         namespace: config.temporalNamespace,
-        // The SDK would hold a beat back for 0.8 of its timeout. This sends each at once, for timeouts of 3 s or more.
         dataConverter,
+        // The SDK would hold a beat back for 0.8 of its timeout. This sends each at once, for timeouts of 3 s or more.
         maxHeartbeatThrottleInterval: '1 second',
         ...options,
         sinks,

@@ -31,10 +31,10 @@ export function blameActivities(rl: RlCatalog, isOpen: (workflowId: string) => P
 
     /** Effect: the step that its guest did not outlive is in the store, so that a trainer sees what earned the reward. */
     async recordFatalStep(taskId: string, path: Path, source: ActionSource): Promise<void> {
-      if (await rl.turns.find(path, path.length)) return;
+      if (await rl.steps.find(path, path.length)) return;
       const action = await actionFrom(source, taskId, path.length);
       const unseen = { ...nothingRun, output: '[the sandbox went down]', exitCode: 255 };
-      await rl.turns.append(
+      await rl.steps.append(
         path,
         action,
         action.calls.map(() => unseen),

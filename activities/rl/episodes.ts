@@ -92,7 +92,7 @@ export function episodeActivities({ rl, templates, store }: Catalog, keys: Keys,
 
     /** Changes nothing. Fails if the step that was taken had another command. */
     async repeatStep(path: Path, index: number, command: string | undefined, actionId?: string) {
-      const result = resultOf(await rl.turns.get(path, index), index);
+      const result = resultOf(await rl.steps.get(path, index), index);
       // A step deletes its own action, so one that is gone belongs to this very call, which Temporal has delivered again.
       if (actionId && !(await rl.scratch.has(actionId))) return withinPayload(result);
       const asked = actionId ? (await rl.readAction(actionId)).calls.at(-1)?.command : command;

@@ -6,7 +6,7 @@ import { guestFaults } from '../../domain/sandbox/faults.js';
 import { isGuestError } from '../../host/guest/agent.js';
 import { GuestProtocolError } from '../../host/guest/fields.js';
 import type { TaskRunner } from '../../host/rl/runner.js';
-import { isGuestsFault } from '../../host/rl/verdict.js';
+import { isGuestsFault } from '../../host/rl/verifier-result.js';
 import { asActivities } from '../failures.js';
 
 /** What an agent can do to its guest must not pass for a failure of the cluster, which would leave it no reward. */

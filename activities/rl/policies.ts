@@ -59,7 +59,7 @@ export const policyActivities = (rl: RlCatalog, keys: Keys) => ({
     const { instruction } = await rl.tasks.get(taskId);
     const history: Step[] = [];
     for (let index = nextIndex - 1, bytes = 0; index >= 0; index--) {
-      const turn = await rl.turns.get(pathOf(record), index);
+      const turn = await rl.steps.get(pathOf(record), index);
       const step = {
         ...resultOf(turn, index),
         message: turn.message && wellFormed(turn.message.slice(0, maxHistoryBytes >> 2)),

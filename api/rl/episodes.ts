@@ -130,7 +130,7 @@ export class Episodes {
       const result = await this.send(episodeId, 'step', { index, generation, timeoutSeconds, ...action });
       // A long command comes back from Temporal cut.
       if (!('actionId' in source) || result.command === decision.command) return result;
-      return resultOf(await this.services.catalog.rl.turns.get(pathOf(await this.read(episodeId)), index), index);
+      return resultOf(await this.services.catalog.rl.steps.get(pathOf(await this.read(episodeId)), index), index);
     } catch (error) {
       if ('actionId' in source && hasType(error, 'BadRequest', 'WrongPosition', 'WrongState')) {
         await this.services.catalog.rl.scratch.delete(source.actionId).catch(ignore);
@@ -212,7 +212,7 @@ export function episodeRoutes(app: FastifyInstance, services: Services): void {
     const { index } = parse(z.object({ index: z.coerce.number().int().min(0) }), params);
     const path = pathOf(await episodes.read(id));
     if (index >= path.length) throw new CoppiceError('NotFound', `Episode ${id} has finished ${path.length} step(s)`);
-    return resultOf(await rl.turns.get(path, index), index);
+    return resultOf(await rl.steps.get(path, index), index);
   });
 
   route('POST', '/checkpoint', (id, { body }) =>

@@ -29,38 +29,61 @@ export class RecentPicks {
   }
 }
 
-const weights = { cached: 0.25, busy: -1, home: 2, noRoom: -4, unlikeHome: -6, silent: -8, jitter: 0.1 };
+/** How well a host suits. More is better, and true counts as 1. */
+type Measure = (host: Host) => number | boolean;
 
-function score(host: Host, { machine, snapshot, stayHome }: PlacementQuery, now: number): number {
-  const { roomMb, promisedMb } = host.memory;
-  const isHome = host.hostId === snapshot?.hostId;
-  const isCached = isHome || (snapshot !== undefined && host.cache.snapshotIds.includes(snapshot.snapshotId));
-  return (
-    roomMb / Math.max(1, roomMb + promisedMb) +
-    // Or a host with much memory and the template cached would get every sandbox, however busy it was.
-    (weights.busy * host.sandboxes) / (host.sandboxes + (host.cpus ?? 1)) +
-    (isCached ? weights.cached : 0) +
-    (isHome && stayHome ? weights.home : 0) +
-    (roomMb < machine.memoryMb ? weights.noRoom : 0) +
-    // Still tried, last: every host looks silent while the store is down.
-    (stateOfHost(host, now) === 'silent' ? weights.silent : 0)
-  );
+/** Reports lag, so this much chance keeps a burst from landing on one host, which has the last word anyway. */
+const jitter = 0.1;
+
+/** Best first. Each criterion decides only among hosts that tie on those before it, and chance is added to the last. */
+function rankHosts(hosts: readonly Host[], criteria: readonly Measure[], random: () => number): Host[] {
+  const last = criteria.length - 1;
+  const scored = hosts.map((host) => ({
+    host,
+    scores: criteria.map((measure, at) => Number(measure(host)) + (at === last ? jitter * random() : 0)),
+  }));
+  return scored.sort((a, b) => firstDifference(b.scores, a.scores)).map(({ host }) => host);
 }
 
-/** Best first. Reports lag, so the jitter keeps a burst from landing on one host, which has the last word anyway. */
-export function rankHosts(hosts: readonly Host[], query: PlacementQuery, now: number, random: () => number): Host[] {
-  const compatible = hosts.filter((host) => canRestore(host.platform, query.machine.platform));
+function firstDifference(these: readonly number[], those: readonly number[]): number {
+  return these.map((score, at) => score - (those[at] ?? 0)).find(Boolean) ?? 0;
+}
+
+/** One criterion made of several, of which each can outweigh another. */
+function weightedSum(terms: readonly (readonly [weight: number, measure: Measure])[]): Measure {
+  return (host) => terms.reduce((sum, [weight, measure]) => sum + weight * Number(measure(host)), 0);
+}
+
+/** The hosts that may take a sandbox, best first. */
+export function hostsForSandbox(
+  hosts: readonly Host[],
+  query: PlacementQuery,
+  now: number,
+  random: () => number,
+): Host[] {
+  const { machine, snapshot, stayHome } = query;
+  const compatible = hosts.filter((host) => canRestore(host.platform, machine.platform));
   if (compatible.length === 0) {
-    throw new CoppiceError('NoCapacity', `No host runs ${describePlatform(query.machine.platform)}`);
+    throw new CoppiceError('NoCapacity', `No host runs ${describePlatform(machine.platform)}`);
   }
-  // A checkpoint may need more than its template did. Its home may have been upgraded since, so this is only a hint.
-  const home = query.stayHome ? compatible.find(({ hostId }) => hostId === query.snapshot?.hostId) : undefined;
-  const doubt = (host: Host): number => (home && !canRestore(host.platform, home.platform) ? weights.unlikeHome : 0);
-  return compatible
-    .filter((host) => mayTake(host, query.machine, now))
-    .map((host) => ({ host, score: score(host, query, now) + doubt(host) + weights.jitter * random() }))
-    .sort((a, b) => b.score - a.score)
-    .map(({ host }) => host);
+  const isHome = (host: Host): boolean => host.hostId === snapshot?.hostId;
+  const isCached = (host: Host): boolean =>
+    snapshot !== undefined && host.cache.snapshotIds.includes(snapshot.snapshotId);
+  const home = stayHome ? compatible.find(isHome) : undefined;
+  const suitability = weightedSum([
+    [1, ({ memory }) => memory.roomMb / Math.max(1, memory.roomMb + memory.promisedMb)],
+    // Or a host with much memory and the template cached would get every sandbox, however busy it was.
+    [-1, ({ sandboxes, cpus = 1 }) => sandboxes / (sandboxes + cpus)],
+    [0.25, (host) => isHome(host) || isCached(host)],
+    [2, (host) => home !== undefined && isHome(host)],
+    [-4, ({ memory }) => memory.roomMb < machine.memoryMb],
+    // Still tried, last: every host looks silent while the store is down.
+    [-8, (host) => stateOfHost(host, now) === 'silent'],
+    // A checkpoint may need more than its template did. Its home may have been upgraded since, so this is only a hint.
+    [-6, (host) => home !== undefined && !canRestore(host.platform, home.platform)],
+  ]);
+  const willing = compatible.filter((host) => mayTake(host, machine, now));
+  return rankHosts(willing, [suitability], random);
 }
 
 export interface BuildQuery {
@@ -73,20 +96,19 @@ export interface BuildQuery {
   readonly isDurable?: boolean;
 }
 
-/** Among hosts that suit equally, the one with the fewest builds for its processors. */
-export function bestBuildHost(hosts: readonly Host[], query: BuildQuery, random: () => number): Host | undefined {
+/** The given hosts, best first for a step of a build. */
+export function hostsForBuild(hosts: readonly Host[], query: BuildQuery, random: () => number): Host[] {
   const { memoryMb, platform, hostId, isDurable } = query;
-  const merits = (host: Host): number[] => [
-    Number(platform !== undefined && canRestore(host.platform, platform)),
-    Number(host.memory.roomMb >= memoryMb),
-    Number(host.hostId === hostId && !isDurable),
+  const criteria: Measure[] = [
+    (host) => platform !== undefined && canRestore(host.platform, platform),
+    ({ memory }) => memory.roomMb >= memoryMb,
+    // No other host can get the last snapshot yet.
+    (host) => host.hostId === hostId && !isDurable,
     // What a host with a newer kernel builds, the others cannot run.
-    Number(platform !== undefined && canRestore(platform, host.platform)),
-    -(host.builds ?? 0) / (host.cpus ?? 1),
-    Number(host.hostId === hostId),
-    host.memory.roomMb / (1 + host.memory.roomMb + host.memory.promisedMb) + weights.jitter * random(),
+    (host) => platform !== undefined && canRestore(platform, host.platform),
+    ({ builds = 0, cpus = 1 }) => -builds / cpus,
+    (host) => host.hostId === hostId,
+    ({ memory }) => memory.roomMb / (1 + memory.roomMb + memory.promisedMb),
   ];
-  const ranked = hosts.map((host) => ({ host, merits: merits(host) }));
-  ranked.sort((a, b) => b.merits.map((merit, at) => merit - (a.merits[at] ?? 0)).find(Boolean) ?? 0);
-  return ranked[0]?.host;
+  return rankHosts(hosts, criteria, random);
 }

@@ -23,8 +23,8 @@ export function readyAfter(name: string, probe: () => Promise<unknown>): void {
 }
 
 export async function readiness(): Promise<{ ready: boolean; checks: Record<string, string> }> {
-  const verdictOf = (check: Check): Promise<string> =>
+  const answerOf = (check: Check): Promise<string> =>
     within(checkWaitMs, 'The check', Promise.resolve().then(check)).then((ok) => (ok ? 'ok' : 'not ready'), messageOf);
-  const verdicts = await Promise.all([...checks].map(async ([name, check]) => [name, await verdictOf(check)] as const));
-  return { ready: verdicts.every(([, verdict]) => verdict === 'ok'), checks: Object.fromEntries(verdicts) };
+  const answers = await Promise.all([...checks].map(async ([name, check]) => [name, await answerOf(check)] as const));
+  return { ready: answers.every(([, answer]) => answer === 'ok'), checks: Object.fromEntries(answers) };
 }

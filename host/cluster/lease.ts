@@ -14,8 +14,8 @@ import { writeAtomically } from '../../storage/files.js';
 const renewalsPerLease = 5;
 /** The least that any setting gives, and so the least that any watch waits. */
 const shortestLeaseMs = 2000;
-/** So that one which was damaged or deleted comes back. */
-const rewriteRelianceAfterMs = 60_000;
+/** So that a record of them that was damaged or deleted comes back. */
+const rewriteRootsAfterMs = 60_000;
 
 /** Temporal's side of a lease: the workflow that watches this host. */
 export interface HostWatch {
@@ -36,7 +36,7 @@ export interface LeaseParts {
   readonly describe: () => Promise<
     Omit<HostReport, 'hostId' | 'url' | 'leaseMs' | 'generation' | 'beat' | 'reportedAt'>
   >;
-  readonly reliance: () => Promise<HostRoots>;
+  readonly roots: () => Promise<HostRoots>;
   /** Must stop every VM, and not return. */
   readonly onRevoked: () => never;
 }
@@ -51,7 +51,7 @@ export class Lease {
   #beat = Date.now();
   #untilMs = 0;
   #watchedMs = shortestLeaseMs;
-  #storedReliance = { digest: '', at: 0 };
+  #storedRoots = { digest: '', at: 0 };
   #storeGrantedAt = -Infinity;
   readonly #granted = deferred();
   readonly #reporting = new SharedWork<void>();
@@ -62,7 +62,7 @@ export class Lease {
     return this.#generation;
   }
 
-  get holds(): boolean {
+  get isValid(): boolean {
     return monotonicMs() < this.#untilMs;
   }
 
@@ -142,12 +142,12 @@ export class Lease {
   async #grant(askedAt: number): Promise<void> {
     this.#untilMs = Math.max(this.#untilMs, askedAt + this.#grantMs);
     await this.parts.storage.call('renewLease', this.#untilMs);
-    if (this.holds) this.#granted.resolve();
+    if (this.isValid) this.#granted.resolve();
   }
 
   async #askStore(): Promise<void> {
     const askedAt = monotonicMs();
-    const { revokedGeneration } = await this.parts.fleet.verdict(this.parts.hostId);
+    const { revokedGeneration } = await this.parts.fleet.standing(this.parts.hostId);
     if (revokedGeneration >= this.#generation) this.parts.onRevoked();
     this.#storeGrantedAt = askedAt;
     await this.#grant(askedAt);
@@ -170,13 +170,13 @@ export class Lease {
 
   report(): Promise<void> {
     return this.#reporting.run('', async () => {
-      const reliance = await this.parts.reliance();
-      const digest = sha256(JSON.stringify(reliance));
-      // Before the report, which the collector takes as proof that the reliance is current.
-      if (digest !== this.#storedReliance.digest || monotonicMs() - this.#storedReliance.at > rewriteRelianceAfterMs) {
-        this.#storedReliance = { digest: '', at: 0 };
-        await this.parts.fleet.reliances.put(this.parts.hostId, reliance);
-        this.#storedReliance = { digest, at: monotonicMs() };
+      const roots = await this.parts.roots();
+      const digest = sha256(JSON.stringify(roots));
+      // Before the report, which the collector takes as proof that the roots are current.
+      if (digest !== this.#storedRoots.digest || monotonicMs() - this.#storedRoots.at > rewriteRootsAfterMs) {
+        this.#storedRoots = { digest: '', at: 0 };
+        await this.parts.fleet.roots.put(this.parts.hostId, roots);
+        this.#storedRoots = { digest, at: monotonicMs() };
       }
       await this.#putReport(this.#generation);
     });

@@ -49,7 +49,7 @@ export class Reconciler {
     const claimed = new Map(awake.map(({ spec, status }) => [spec.sandboxId, status]));
     const missing = [...claimed].filter(
       ([sandboxId, { state }]) =>
-        state === 'running' && !this.sandboxes.find(sandboxId) && !this.sandboxes.turns.isBusy(sandboxId),
+        state === 'running' && !this.sandboxes.find(sandboxId) && !this.sandboxes.mutex.isBusy(sandboxId),
     );
     await mapLimited(missing, 4, ([sandboxId]) => this.cluster.reportMissing(sandboxId));
 
@@ -59,7 +59,7 @@ export class Reconciler {
       ...Object.keys(pins)
         .map(sandboxOfPin)
         .filter((id) => id === undefined || !paused.has(id)),
-      ...this.sandboxes.all().map(({ tenant }) => tenant.sandboxId),
+      ...this.sandboxes.all().map(({ sandboxId }) => sandboxId),
     ];
     const doubtful = [...new Set(here)].filter((id): id is string => id !== undefined && !claimed.has(id));
     await mapLimited(doubtful, 4, (sandboxId) => this.#settle(sandboxId, pins[sandboxPin(sandboxId)]));

@@ -32,7 +32,7 @@ export async function startEntrypoint(
   keys: Keys,
   variables: Record<string, string>,
 ): Promise<void> {
-  const { user, workdir, container } = sandbox.tenant.defaults;
+  const { user, workdir, container } = sandbox.defaults;
   const [cmd, ...args] = entrypointOf(unsealRunSettings(keys, container));
   if (cmd === undefined) return;
   let tail = Buffer.of();

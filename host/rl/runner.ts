@@ -18,7 +18,7 @@ import { awaitHealth, imageHealthcheckOf } from './healthchecks.js';
 import { keeperFolder } from './keeper.js';
 import { type Job, Shell } from './shell.js';
 import { putEntries, takeArtifacts, unlessGuestError } from './transfers.js';
-import { blamingGuest, isGuestsFault, judge, verifierLogs } from './verdict.js';
+import { blamingGuest, isGuestsFault, judge, verifierLogs } from './verifier-result.js';
 
 const openFolder = (path: string): Entry => ({ path, type: 'folder', mode: 0o777, content: Buffer.of() });
 
@@ -44,12 +44,12 @@ export class TaskRunner {
   }: TaskCall): Promise<{ task: Task; environment: Environment; shell: Shell }> {
     const task = await this.rl.tasks.get(taskId);
     const sandbox = this.sandboxes.find(sandboxId);
-    if (sandbox?.tenant.placement.epoch !== placement.epoch) {
+    if (sandbox?.placement.epoch !== placement.epoch) {
       throw new CoppiceError('VmLost', `The VM of sandbox ${sandboxId} is gone`);
     }
     await sandbox.guest.ready;
     const environment = (phase === 'verifier' && task.verifier.environment) || task.environment;
-    const workdir = environment.workdir ?? sandbox.tenant.defaults.workdir;
+    const workdir = environment.workdir ?? sandbox.defaults.workdir;
     return { task, environment, shell: new Shell(sandbox, workdir, this.#unseal(environment.env)) };
   }
 
@@ -61,14 +61,14 @@ export class TaskRunner {
     const { task, environment, shell } = await this.#open(call);
     try {
       const { user } = call.phase === 'agent' ? task.agent : task.verifier;
-      await shell.files.findUser(user ?? shell.sandbox.tenant.defaults.user);
+      await shell.files.findUser(user ?? shell.sandbox.defaults.user);
       await putEntries(shell, '/', ['/logs/agent', '/logs/artifacts', verifierLogs].map(openFolder));
       const workdir = posix.resolve('/', shell.workdir);
       await shell.files.makeDirectory(workdir, root).catch(unlessGuestError('EEXIST'));
       const done = `${keeperFolder}/set-up-${call.sandboxId}`;
       // Files are put once, since the set-up may have changed them.
       if (environment.files !== undefined && !(await shell.files.stat(done).catch(unlessGuestError()))) {
-        const { home } = await shell.files.findUser(shell.sandbox.tenant.defaults.user);
+        const { home } = await shell.files.findUser(shell.sandbox.defaults.user);
         await this.#put(shell, shell.workdir || home, environment.files);
         await shell.files.write(done, root, []);
       }
@@ -76,7 +76,7 @@ export class TaskRunner {
     } catch (error) {
       throw isGuestsFault(error) ? new CoppiceError('SetupFailed', `The set-up failed: ${messageOf(error)}`) : error;
     }
-    const ofImage = imageHealthcheckOf(unsealRunSettings(this.keys, shell.sandbox.tenant.defaults.container));
+    const ofImage = imageHealthcheckOf(unsealRunSettings(this.keys, shell.sandbox.defaults.container));
     if (ofImage) await awaitHealth(shell, ofImage, `${call.sandboxId} image health`);
     if (environment.setup !== undefined) {
       const job = {
@@ -135,7 +135,7 @@ export class TaskRunner {
       observations.push(seen);
       spentMs += seen.durationMs;
     }
-    const turn = await this.rl.turns.append(path, action, observations);
+    const turn = await this.rl.steps.append(path, action, observations);
     await Promise.all(jobs.map((job) => shell.forget(job)));
     if ('actionId' in source) await this.rl.scratch.delete(source.actionId).catch(ignore);
     return turn;
@@ -143,7 +143,7 @@ export class TaskRunner {
 
   async step(call: StepCall): Promise<StepDone> {
     const { path } = call;
-    const turn = (await this.rl.turns.find(path, path.length)) ?? (await this.#take(call));
+    const turn = (await this.rl.steps.find(path, path.length)) ?? (await this.#take(call));
     const durationMs = turn.observations.reduce((sum, seen) => sum + seen.durationMs, 0);
     return {
       result: withinPayload(resultOf(turn, path.length)),

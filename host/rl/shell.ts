@@ -78,10 +78,10 @@ export class Shell {
 
   /** The job's own bash, or the long-lived one. Either is started unless it has been. */
   async #bashOf(job: Job): Promise<Command> {
-    const { guest, environment, tenant } = this.sandbox;
+    const { guest, environment, defaults } = this.sandbox;
     const { folder } = placeOf(job);
     const launch = {
-      user: job.user ?? tenant.defaults.user,
+      user: job.user ?? defaults.user,
       directory: this.workdir,
       environment: { ...environment, ...this.variables, ...job.variables },
     };
@@ -120,7 +120,7 @@ export class Shell {
   async #see(job: Job): Promise<Result> {
     const { command, outputPath, outputBytes = defaultOutputBytes } = job;
     const timeoutMs = Math.max(1, Math.ceil(job.timeoutMs));
-    const step = job.keepsState ? { command, sandboxId: this.sandbox.tenant.sandboxId } : undefined;
+    const step = job.keepsState ? { command, sandboxId: this.sandbox.sandboxId } : undefined;
     const deadline = Date.now() + timeoutMs;
     for (let attempt = 0, late = 0, starts = 0; late < 2 * maxLateWatches; attempt++) {
       const bash = await this.#bashOf(job);

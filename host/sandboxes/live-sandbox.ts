@@ -1,5 +1,8 @@
 import type { LogEntry } from '../../domain/http/envd.js';
 import type { Keys } from '../../domain/keys.js';
+import type { Machine } from '../../domain/fleet/machine.js';
+import type { Ingress, Placement } from '../../domain/sandbox/sandbox.js';
+import type { CommandDefaults } from '../../domain/templates/template.js';
 import { defaultPath, hostName } from '../guest/conventions.js';
 import { Guest } from '../guest/guest.js';
 import { HealthCheck } from './health.js';
@@ -48,8 +51,24 @@ export class LiveSandbox {
       : { ...given, E2B_SANDBOX: 'true', E2B_SANDBOX_ID: sandboxId, E2B_TEMPLATE_ID: templateId };
   }
 
-  get tenant(): VmRecord['tenant'] {
-    return this.vm.tenant;
+  get sandboxId(): string {
+    return this.vm.tenant.sandboxId;
+  }
+
+  get placement(): Placement {
+    return this.vm.tenant.placement;
+  }
+
+  get machine(): Machine {
+    return this.vm.tenant.machine;
+  }
+
+  get defaults(): CommandDefaults {
+    return this.vm.tenant.defaults;
+  }
+
+  get ingress(): Ingress | undefined {
+    return this.vm.tenant.ingress;
   }
 
   get isClosed(): boolean {

@@ -49,7 +49,7 @@ export interface SandboxesParts {
 
 /** The sandboxes of one host. Work on each takes turns, and every call may be repeated. */
 export class Sandboxes extends EventEmitter<{ lost: [sandboxId: string]; pinned: [name: string]; removed: [string] }> {
-  readonly turns = new KeyedMutex();
+  readonly mutex = new KeyedMutex();
   readonly #live = new Map<string, VisitedSandbox>();
   readonly #lossReasons = new LRUCache<string, string>({ max: 4096 });
   /** More at once would only make each of them late. */
@@ -82,15 +82,15 @@ export class Sandboxes extends EventEmitter<{ lost: [sandboxId: string]; pinned:
   }
 
   /** Restores a VM in a network of its own, and connects to it. */
-  async launch(tenant: HostedSandbox, snapshotId: string, { learned, isTemplate }: Start = {}): Promise<LiveSandbox> {
+  async launch(hosted: HostedSandbox, snapshotId: string, { learned, isTemplate }: Start = {}): Promise<LiveSandbox> {
     const { vms, networks, keys, spares } = this.parts;
     // Fails here, before there is a VM, if the secret is wrong.
-    keys.unseal(tenant.defaults.environment);
+    keys.unseal(hosted.defaults.environment);
     spares.postpone();
-    const spare = isTemplate ? spares.take(snapshotId, tenant) : undefined;
-    if (spare) return this.#takeOver(spare, tenant, snapshotId);
-    const slot = await timed('network', networks.take(tenant.egress, learned));
-    const vm = await vms.restore(tenant, snapshotId, slot).catch((error: unknown) => {
+    const spare = isTemplate ? spares.take(snapshotId, hosted) : undefined;
+    if (spare) return this.#takeOver(spare, hosted, snapshotId);
+    const slot = await timed('network', networks.take(hosted.egress, learned));
+    const vm = await vms.restore(hosted, snapshotId, slot).catch((error: unknown) => {
       slot.close();
       throw error;
     });
@@ -99,12 +99,12 @@ export class Sandboxes extends EventEmitter<{ lost: [sandboxId: string]; pinned:
     return sandbox;
   }
 
-  async #takeOver({ vmId, slot }: Spare, tenant: HostedSandbox, snapshotId: string): Promise<LiveSandbox> {
+  async #takeOver({ vmId, slot }: Spare, hosted: HostedSandbox, snapshotId: string): Promise<LiveSandbox> {
     const { vms } = this.parts;
-    const vm: VmRecord = { format: 1, vmId, snapshotId, tenant };
+    const vm: VmRecord = { format: 1, vmId, snapshotId, tenant: hosted };
     try {
-      await timed('network', slot.setRules(tenant.egress));
-      this.checkPlacement(tenant);
+      await timed('network', slot.setRules(hosted.egress));
+      this.checkPlacement(hosted);
       // Before the record, with which a restarted worker would adopt it and leave it stopped.
       vms.signal(vmId, 'SIGCONT');
       vms.writeRecord(vm);
@@ -127,9 +127,8 @@ export class Sandboxes extends EventEmitter<{ lost: [sandboxId: string]; pinned:
   }
 
   connect(sandbox: LiveSandbox): void {
-    const { vmId, tenant } = sandbox.vm;
     sandbox.guest.attach(
-      this.parts.vms.linkTarget(vmId, tenant.machine, () => {
+      this.parts.vms.linkTarget(sandbox.vm.vmId, sandbox.machine, () => {
         this.lose(sandbox, 'its VMM exited');
       }),
     );
@@ -147,10 +146,10 @@ export class Sandboxes extends EventEmitter<{ lost: [sandboxId: string]; pinned:
 
   lose(sandbox: LiveSandbox, reason: string): void {
     if (sandbox.isClosed) return;
-    const { sandboxId, placement } = sandbox.tenant;
+    const { sandboxId, placement } = sandbox;
     this.parts.fences.raise(sandboxId, placement.epoch);
     sandbox.close(new CoppiceError('VmLost', `The VM was lost: ${reason}`));
-    this.turns
+    this.mutex
       .run(sandboxId, async () => {
         this.noteLoss(sandboxId, await this.#withLastWords(sandbox, reason));
         await this.discard(sandbox);
@@ -165,7 +164,7 @@ export class Sandboxes extends EventEmitter<{ lost: [sandboxId: string]; pinned:
 
   /** Takes the sandbox off the table and leaves its VMM alone, for when that has become a holder. */
   forget(sandbox: LiveSandbox): boolean {
-    const { sandboxId } = sandbox.tenant;
+    const { sandboxId } = sandbox;
     sandbox.close(new CoppiceError('SandboxNotFound', `Sandbox ${sandboxId} has stopped running`));
     if (this.#live.get(sandboxId) !== sandbox) return false;
     this.parts.admission.release(sandboxId);
@@ -177,15 +176,15 @@ export class Sandboxes extends EventEmitter<{ lost: [sandboxId: string]; pinned:
   }
 
   start(call: StartCall): Promise<void> {
-    const { snapshot, isCheckpoint, isFromSnapshot, ...tenant } = call;
-    const { sandboxId, placement } = tenant;
+    const { snapshot, isCheckpoint, isFromSnapshot, ...hosted } = call;
+    const { sandboxId, placement } = hosted;
     const { storage, fetcher, fences } = this.parts;
-    return this.turns.run(sandboxId, async () => {
+    return this.mutex.run(sandboxId, async () => {
       this.checkPlacement(call);
       await fetcher
         .withSnapshot(snapshot.snapshotId, async () => {
           fences.raise(sandboxId, placement.epoch - 1);
-          await this.run(tenant, snapshot.snapshotId, { isTemplate: !isCheckpoint && !isFromSnapshot });
+          await this.run(hosted, snapshot.snapshotId, { isTemplate: !isCheckpoint && !isFromSnapshot });
           // Only now: a start that fails must leave the sandbox's last checkpoint as it was.
           const owner = { epoch: placement.epoch, generation: placement.generation };
           const { snapshotId, takenAt } = snapshot;
@@ -201,21 +200,21 @@ export class Sandboxes extends EventEmitter<{ lost: [sandboxId: string]; pinned:
   }
 
   /** Restores a VM unless that epoch has one, and waits for its guest. The caller must have the sandbox's turn. */
-  async run(tenant: HostedSandbox, snapshotId: string, start?: Start): Promise<void> {
-    const { sandboxId, placement, machine } = tenant;
+  async run(hosted: HostedSandbox, snapshotId: string, start?: Start): Promise<void> {
+    const { sandboxId, placement, machine } = hosted;
     const { admission, guestWaitMs } = this.parts;
-    this.checkPlacement(tenant);
+    this.checkPlacement(hosted);
     admission.admit(sandboxId, machine.memoryMb);
-    if (this.find(sandboxId)?.tenant.placement.epoch !== placement.epoch) {
+    if (this.find(sandboxId)?.placement.epoch !== placement.epoch) {
       const discarding = this.discard(this.#live.get(sandboxId));
       // A VM that replaces another inherits its room.
       admission.keep(sandboxId, machine.memoryMb);
       await discarding;
     }
     try {
-      const sandbox = await this.#launchInTurn(tenant, snapshotId, start);
+      const sandbox = await this.#launchInTurn(hosted, snapshotId, start);
       const { guest, vm } = sandbox;
-      this.checkPlacement(tenant);
+      this.checkPlacement(hosted);
       // It is freshened while the answer travels through Temporal. Requests wait for that.
       await within((vm.wasBooted ? 4 : 1) * guestWaitMs, guestFaults.silentAtStart, guest.greeted).catch(
         async (error: unknown) => {
@@ -230,11 +229,11 @@ export class Sandboxes extends EventEmitter<{ lost: [sandboxId: string]; pinned:
     }
   }
 
-  async #launchInTurn(tenant: HostedSandbox, snapshotId: string, start?: Start): Promise<LiveSandbox> {
+  async #launchInTurn(hosted: HostedSandbox, snapshotId: string, start?: Start): Promise<LiveSandbox> {
     const [, release] = await this.#starts.acquire();
     try {
-      this.checkPlacement(tenant);
-      const sandbox = this.find(tenant.sandboxId) ?? (await this.launch(tenant, snapshotId, start));
+      this.checkPlacement(hosted);
+      const sandbox = this.find(hosted.sandboxId) ?? (await this.launch(hosted, snapshotId, start));
       const waking = timed('wake', sandbox.guest.ready).catch((error: unknown) =>
         this.lose(sandbox, `${guestFaults.broken}: ${messageOf(error)}`),
       );
@@ -250,7 +249,7 @@ export class Sandboxes extends EventEmitter<{ lost: [sandboxId: string]; pinned:
   /** Runs `pause` unless a client is using the sandbox, or has within `idleMs`. */
   async ifIdle<Value>(sandboxId: string, idleMs: number, pause: () => Promise<Value>): Promise<Value> {
     // In turn, so that a repeat is not refused while the first call is pausing it.
-    const sandbox = await this.turns.run(sandboxId, () => Promise.resolve(this.find(sandboxId)));
+    const sandbox = await this.mutex.run(sandboxId, () => Promise.resolve(this.find(sandboxId)));
     if (!sandbox) return pause();
     if (sandbox.idleMs < idleMs) throw new CoppiceError('WrongState', `Sandbox ${sandboxId} is in use`);
     sandbox.isFallingAsleep = true;
@@ -269,14 +268,14 @@ export class Sandboxes extends EventEmitter<{ lost: [sandboxId: string]; pinned:
   }
 
   setNetwork({ sandboxId, placement, egress, sequence }: NetworkCall): Promise<void> {
-    return this.turns.run(sandboxId, async () => {
+    return this.mutex.run(sandboxId, async () => {
       const sandbox = this.find(sandboxId);
-      if (sandbox?.tenant.placement.epoch !== placement.epoch) {
+      if (sandbox?.placement.epoch !== placement.epoch) {
         throw new CoppiceError('VmLost', `The VM of sandbox ${sandboxId} is gone`);
       }
-      if (sequence < (sandbox.tenant.egressSequence ?? 0)) return;
+      if (sequence < (sandbox.vm.tenant.egressSequence ?? 0)) return;
       await sandbox.slot.setRules(egress);
-      sandbox.vm = { ...sandbox.vm, tenant: { ...sandbox.tenant, egress, egressSequence: sequence } };
+      sandbox.vm = { ...sandbox.vm, tenant: { ...sandbox.vm.tenant, egress, egressSequence: sequence } };
       this.parts.vms.writeRecord(sandbox.vm);
     });
   }
@@ -286,11 +285,11 @@ export class Sandboxes extends EventEmitter<{ lost: [sandboxId: string]; pinned:
     const { fences, storage } = this.parts;
     const doomed = (): LiveSandbox | undefined => {
       const sandbox = this.#live.get(sandboxId);
-      return sandbox && sandbox.tenant.placement.epoch <= epoch ? sandbox : undefined;
+      return sandbox && sandbox.placement.epoch <= epoch ? sandbox : undefined;
     };
     fences.raise(sandboxId, epoch);
     doomed()?.close(new CoppiceError('SandboxNotFound', `Sandbox ${sandboxId} was killed`));
-    await this.turns.run(sandboxId, async () => {
+    await this.mutex.run(sandboxId, async () => {
       await this.discard(doomed());
       const pin = await storage.call('findPin', sandboxPin(sandboxId));
       if ((pin?.owner?.epoch ?? 0) > epoch) return;
@@ -302,9 +301,9 @@ export class Sandboxes extends EventEmitter<{ lost: [sandboxId: string]; pinned:
   /** If the VM is not running, this also makes sure that its epoch never will be. */
   inspect({ sandboxId, placement }: Placed): Promise<Inspection> {
     const { hostId, vms, fences, storage } = this.parts;
-    return this.turns.run(sandboxId, async () => {
+    return this.mutex.run(sandboxId, async () => {
       const sandbox = this.find(sandboxId);
-      const running = sandbox?.tenant.placement.epoch === placement.epoch && vms.isAlive(sandbox.vm.vmId);
+      const running = sandbox?.placement.epoch === placement.epoch && vms.isAlive(sandbox.vm.vmId);
       if (!running) fences.raise(sandboxId, placement.epoch);
       const pin = await storage.call('findPin', sandboxPin(sandboxId));
       return {

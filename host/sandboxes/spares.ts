@@ -24,7 +24,7 @@ export interface Spare {
 }
 
 interface Demand {
-  readonly tenant: Pick<HostedSandbox, 'machine' | 'defaults'>;
+  readonly template: Pick<HostedSandbox, 'machine' | 'defaults'>;
   readonly spares: Spare[];
   starts: number;
 }
@@ -56,9 +56,9 @@ export class Spares {
   constructor(private readonly parts: SparesParts) {}
 
   /** Counts a start from a template, and gives a spare if there is one. It is still stopped. */
-  take(snapshotId: string, tenant: Demand['tenant']): Spare | undefined {
+  take(snapshotId: string, template: Demand['template']): Spare | undefined {
     if (this.parts.perTemplate === 0) return undefined;
-    const demand = this.#demands.get(snapshotId) ?? { tenant, spares: [], starts: 0 };
+    const demand = this.#demands.get(snapshotId) ?? { template, spares: [], starts: 0 };
     demand.starts++;
     this.#demands.set(snapshotId, demand);
     this.postpone();
@@ -106,13 +106,13 @@ export class Spares {
           isWanted() &&
           isLull() &&
           demand.spares.length < perTemplate &&
-          admission.report().roomMb >= minRoom * demand.tenant.machine.memoryMb
+          admission.report().roomMb >= minRoom * demand.template.machine.memoryMb
         ) {
-          const spare = await this.#make(snapshotId, demand.tenant).catch((error: unknown) => {
+          const spare = await this.#make(snapshotId, demand.template).catch((error: unknown) => {
             this.#demands.delete(snapshotId);
             throw error;
           });
-          admission.keep(spare.vmId, demand.tenant.machine.memoryMb);
+          admission.keep(spare.vmId, demand.template.machine.memoryMb);
           if (isWanted()) demand.spares.push(spare);
           else await this.#discard([spare]);
         }
@@ -122,7 +122,7 @@ export class Spares {
     }
   }
 
-  async #make(snapshotId: string, { machine, defaults: { user } }: Demand['tenant']): Promise<Spare> {
+  async #make(snapshotId: string, { machine, defaults: { user } }: Demand['template']): Promise<Spare> {
     const { vms, networks, guestWaitMs } = this.parts;
     const guest = new Guest('spare');
     const slot = await networks.take(cutOff, undefined, true);

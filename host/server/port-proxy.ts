@@ -13,7 +13,7 @@ export async function proxyToPort(
   response: ServerResponse,
   isUpgrade: boolean,
 ): Promise<void> {
-  const { sandboxId, ingress } = sandbox.tenant;
+  const { sandboxId, ingress } = sandbox;
   const refuse = (message: string): void => {
     sendJson(response, 502, { code: 502, message, sandboxId, port });
   };

@@ -57,10 +57,10 @@ export function createHostServer({ hostId, sandboxes, keys, hasLease, queries }:
       !sandbox ||
       sandbox.isFallingAsleep ||
       !hasLease() ||
-      sandbox.tenant.placement.epoch < Number(headerOf(request, hostHeaders.epoch))
+      sandbox.placement.epoch < Number(headerOf(request, hostHeaders.epoch))
     ) {
       refuse(421, 'This host does not run that sandbox');
-    } else if (denyAccess(keys, sandbox.tenant, port, request, response)) {
+    } else if (denyAccess(keys, sandbox, port, request, response)) {
       return;
     } else if (sandbox.streamCount >= maxStreamsPerSandbox) {
       sendJson(response, 429, {

@@ -11,9 +11,10 @@ import { namedPin, type Pin, sandboxPin } from '../../storage/daemon/protocol.js
 import type { CrashPoint } from '../crash-points.js';
 import type { Fences } from '../sandboxes/fences.js';
 import type { CaptureJournal, JournalEntry } from './capture-journal.js';
+import { captureVm, type NewSnapshot } from './capture-vm.js';
 import type { LiveSandbox } from '../sandboxes/live-sandbox.js';
 import type { Sandboxes } from '../sandboxes/sandboxes.js';
-import type { Vms } from '../vmm/vms.js';
+import type { VmRecord, Vms } from '../vmm/vms.js';
 
 /** A guest that has waited longer for its turn is checked again. */
 const healthLastsMs = 1000;
@@ -50,9 +51,8 @@ function pinsOf({ sandboxId, operationId, placement, childIds, named }: CaptureC
 }
 
 /**
- * Pause, snapshot and fork are one operation: freeze the VM, hand it to the storage daemon as the holder of a new
- * snapshot, and restore whoever should run. The hand-over is the commit: before it a failure thaws the VM, and after
- * it the work only goes forward.
+ * Pause, snapshot and fork are one operation, whose steps capture-vm.ts lists. This class makes it safe to repeat and
+ * to interrupt: before the hand-over a failure thaws the VM, and after it the work only goes forward.
  */
 export class Captures {
   /** The daemon counts a holder only once it is made, which would let in any number of captures that come together. */
@@ -67,7 +67,9 @@ export class Captures {
     const { vms, sandboxes, journal, instance, log } = this.parts;
     for (const [sandboxId, cause] of journal.unreadable) log.error({ sandboxId, cause }, 'cannot read a journal entry');
     const { whole, dead } = await vms.survey();
-    for (const { call, instance: then } of journal.unfinished()) if (then !== instance) journal.delete(call.sandboxId);
+    for (const entry of journal.unfinished()) {
+      if (entry.instance !== instance) journal.delete(entry.call.sandboxId);
+    }
     for (const vm of dead) sandboxes.noteLoss(vm.tenant.sandboxId, 'its VMM or the storage daemon died');
     for (const vm of whole) {
       const sandbox = sandboxes.adopt(vm);
@@ -87,7 +89,7 @@ export class Captures {
   async #thaw(sandbox: LiveSandbox): Promise<void> {
     const { vms, sandboxes } = this.parts;
     try {
-      await vms.driver.thaw(vms.handle(sandbox.vm.vmId, sandbox.tenant.machine));
+      await vms.driver.thaw(vms.handle(sandbox.vm.vmId, sandbox.machine));
       sandboxes.connect(sandbox);
     } catch (error) {
       sandboxes.lose(sandbox, `its VMM failed during a capture (${messageOf(error)})`);
@@ -99,7 +101,7 @@ export class Captures {
     const { sandboxes, journal, crashPoint, hostId } = this.parts;
     const early = deferred<CaptureOutcome>();
     const answersEarly = call.source === 'runs on' && call.childIds.length === 0;
-    const whole = sandboxes.turns.run(call.sandboxId, async () => {
+    const whole = sandboxes.mutex.run(call.sandboxId, async () => {
       const last = journal.find(call.sandboxId);
       if (last && last.call.sequence > call.sequence) {
         throw new CoppiceError('StaleEpoch', `Operation ${call.operationId} has been overtaken`);
@@ -125,7 +127,7 @@ export class Captures {
 
   #source({ sandboxId, placement }: CaptureCall): LiveSandbox {
     const sandbox = this.parts.sandboxes.find(sandboxId);
-    if (sandbox?.tenant.placement.epoch === placement.epoch) return sandbox;
+    if (sandbox?.placement.epoch === placement.epoch) return sandbox;
     throw new CoppiceError('VmLost', `The VM of sandbox ${sandboxId} is gone`);
   }
 
@@ -134,10 +136,10 @@ export class Captures {
     sandboxes.checkPlacement(call);
     // First, so that a guest that hangs keeps nobody else waiting. One that keeps only its disk leaves no holder.
     await this.#prepareGuest(call);
-    const slot = call.diskOnly ? undefined : this.#holderSlots.acquire();
-    const release = (): void => void slot?.then(([, free]) => free());
+    const holderSlot = call.diskOnly ? undefined : this.#holderSlots.acquire();
+    const release = (): void => void holderSlot?.then(([, free]) => free());
     try {
-      const room = slot?.then(() => storage.call('awaitHolderRoom'));
+      const room = holderSlot?.then(() => storage.call('awaitHolderRoom'));
       const queuedAt = Date.now();
       if (room) await within(guestWaitMs, 'Saving earlier snapshots', room);
       if (Date.now() - queuedAt > healthLastsMs) await this.#prepareGuest(call);
@@ -169,43 +171,44 @@ export class Captures {
     else if (call.requireHealthyGuest) await within(guestWaitMs / 6, "The guest's answer", guest.files.diskUsage());
   }
 
-  /** Returns the snapshot's time. */
+  /** Returns the snapshot's time. After a restart of the worker, the daemon may have the snapshot already. */
   async #take({ call, source }: JournalEntry): Promise<number> {
-    const { sandboxes, vms, storage, journal, crashPoint, guestWaitMs } = this.parts;
+    const { storage, journal, crashPoint, guestWaitMs } = this.parts;
     const taken = await storage.call('describe', call.operationId);
     if (taken) return taken.takenAt;
-    const machine = vms.takenHere(source.tenant.machine);
-    const handle = vms.handle(source.vmId, machine);
     let sandbox: LiveSandbox | undefined;
     try {
       sandbox = this.#source(call);
       if (sandbox.vm.vmId !== source.vmId) throw new CoppiceError('VmLost', 'The snapshot was lost while it was held');
       await storage.call('expectFreeze', source.vmId, maxFreezeWaits * guestWaitMs).catch(ifDaemonIsOlder);
-      sandbox.guest.detach();
       sandbox.onRunning = stageTimer('standstill');
-      const whole = await timed('freeze', vms.driver.freeze(handle));
-      const frozen = call.diskOnly ? { deviceState: '' } : whole;
-      // Checkpoints are ordered by this, so it must rise even if the clock steps back.
-      const takenAt = Math.max(Date.now(), ((await storage.call('describe', source.snapshotId))?.takenAt ?? 0) + 1);
-      crashPoint('capture-frozen');
-      if (!call.diskOnly) void vms.workingSets.note(call.operationId, whole.memory);
-      const pins = pinsOf(call, takenAt);
-      const request = { ...frozen, vmId: source.vmId, snapshotId: call.operationId, takenAt, machine, pins };
-      await timed('capture', storage.call('capture', request));
-      crashPoint('capture-taken');
-      return takenAt;
+      const vm = { vmId: source.vmId, machine: source.tenant.machine, guest: sandbox.guest };
+      const snapshot: NewSnapshot = {
+        snapshotId: call.operationId,
+        followsId: source.snapshotId,
+        diskOnly: call.diskOnly,
+        pinsAt: (takenAt) => pinsOf(call, takenAt),
+      };
+      return await captureVm(this.parts, vm, snapshot, { timed, crashPoint });
     } catch (error) {
       try {
-        if (sandbox) await vms.driver.thaw(handle);
-        if (sandbox) sandboxes.connect(sandbox);
-      } catch {
-        if (sandbox) sandboxes.lose(sandbox, `its VMM failed during a capture (${messageOf(error)})`);
-        throw new CoppiceError('VmLost', `The VM was lost during its capture: ${messageOf(error)}`);
+        if (sandbox) await this.#undoFreeze(sandbox, source, error);
       } finally {
         journal.delete(call.sandboxId);
         storage.call('expectFreeze', source.vmId, 0).catch(ignore);
       }
       throw error;
+    }
+  }
+
+  async #undoFreeze(sandbox: LiveSandbox, source: VmRecord, cause: unknown): Promise<void> {
+    const { sandboxes, vms } = this.parts;
+    try {
+      await vms.driver.thaw(vms.handle(source.vmId, source.tenant.machine));
+      sandboxes.connect(sandbox);
+    } catch {
+      sandboxes.lose(sandbox, `its VMM failed during a capture (${messageOf(cause)})`);
+      throw new CoppiceError('VmLost', `The VM was lost during its capture: ${messageOf(cause)}`);
     }
   }
 
@@ -225,7 +228,7 @@ export class Captures {
   /** The source gets a new VMM like any child. That costs the same whatever is dirty, and empties its dirty set. */
   async #restoreSource({ call, source }: JournalEntry): Promise<boolean> {
     const { sandboxes, vms, fences, log } = this.parts;
-    const sandbox = sandboxes.all().find(({ tenant }) => tenant.sandboxId === call.sandboxId);
+    const sandbox = sandboxes.all().find(({ sandboxId }) => sandboxId === call.sandboxId);
     if (sandbox?.vm.snapshotId === call.operationId) return true;
     if (call.source === 'runs on') {
       try {
@@ -250,7 +253,7 @@ export class Captures {
 
   #startChild({ call, source }: JournalEntry, sandboxId: string): Promise<ForkedChild> {
     const { sandboxes, storage, crashPoint } = this.parts;
-    return sandboxes.turns.run(sandboxId, async () => {
+    return sandboxes.mutex.run(sandboxId, async () => {
       try {
         const own = { sandboxId, placement: { ...call.placement, epoch: 1 }, egress: call.egress, egressSequence: 0 };
         await sandboxes.run({ ...source.tenant, ...own }, call.operationId, {

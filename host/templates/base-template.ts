@@ -7,10 +7,10 @@ import { CoppiceError } from '../../domain/errors.js';
 import type { BootCall } from '../../domain/sandbox/host-calls.js';
 import type { Machine, SnapshotRef } from '../../domain/fleet/machine.js';
 import type { StorageClient } from '../../storage/daemon/client.js';
-import { namedPin } from '../../storage/daemon/protocol.js';
 import type { HostPaths } from '../../storage/host-paths.js';
 import { Guest } from '../guest/guest.js';
 import type { Networks } from '../network/networks.js';
+import { captureTemplateVm } from '../snapshots/capture-vm.js';
 import type { Vms } from '../vmm/vms.js';
 
 export interface BootParts {
@@ -40,44 +40,42 @@ async function warmUp(guest: Guest): Promise<void> {
   await command.exit;
 }
 
-/** Boots a disk image, and captures it as a snapshot that is kept until it is durable. */
+async function bootAndCapture(
+  parts: BootParts,
+  vmId: string,
+  image: string,
+  machine: Machine,
+  snapshotId: string,
+): Promise<number> {
+  const { vms, networks, storage, paths, guestWaitMs } = parts;
+  const copy = join(paths.scratch, `${vmId}.disk`);
+  const guest = new Guest('template');
+  const slot = await networks.take();
+  try {
+    await promisify(execFile)('cp', ['--sparse=always', '--reflink=auto', image, copy]);
+    await vms.boot(vmId, machine, slot, await storage.call('attachImage', vmId, copy));
+    const onExit = (): void => guest.close(new CoppiceError('VmFailed', 'The guest stopped while booting'));
+    guest.attach(vms.linkTarget(vmId, machine, onExit));
+    const warming = guest.ready.then(() => warmUp(guest));
+    await within(4 * guestWaitMs, 'Booting', warming);
+    return await captureTemplateVm(parts, { vmId, machine, guest }, snapshotId);
+  } finally {
+    guest.close(new Error('The boot is over'));
+    slot.close();
+    await rm(copy, { force: true });
+  }
+}
+
+/** Boots a disk image, and captures it as a snapshot that is kept until it is durable. May be repeated. */
 export async function bootImage(
-  { hostId, vms, networks, storage, paths, guestWaitMs }: BootParts,
-  files: { readonly image: string },
+  parts: BootParts,
+  { image }: { readonly image: string },
   { snapshotId, size }: BootCall,
 ): Promise<{ snapshot: SnapshotRef; machine: Machine }> {
-  const machine = { ...size, diskMb: (await stat(files.image)).size / 2 ** 20, platform: vms.driver.platform };
+  const { hostId, vms, storage } = parts;
+  const machine = { ...size, diskMb: (await stat(image)).size / 2 ** 20, platform: vms.driver.platform };
+  const taken = await storage.call('describe', snapshotId);
   const takenAt =
-    (await storage.call('describe', snapshotId))?.takenAt ??
-    (await vms.create(async (vmId) => {
-      const copy = join(paths.scratch, `${vmId}.disk`);
-      const guest = new Guest('template');
-      const slot = await networks.take();
-      try {
-        await promisify(execFile)('cp', ['--sparse=always', '--reflink=auto', files.image, copy]);
-        const handle = vms.handle(vmId, machine);
-        await vms.boot(vmId, machine, slot, await storage.call('attachImage', vmId, copy));
-        guest.attach(
-          vms.linkTarget(vmId, machine, () => {
-            guest.close(new CoppiceError('VmFailed', 'The guest stopped while booting'));
-          }),
-        );
-        await within(
-          4 * guestWaitMs,
-          'Booting',
-          guest.ready.then(() => warmUp(guest)),
-        );
-        guest.detach();
-        const frozen = await vms.driver.freeze(handle);
-        const pin = { snapshotId, takenAt: Date.now(), publish: true };
-        const pins = { [namedPin(snapshotId)]: pin };
-        await storage.call('capture', { ...frozen, vmId, snapshotId, takenAt: pin.takenAt, machine, pins });
-        return pin.takenAt;
-      } finally {
-        guest.close(new Error('The boot is over'));
-        slot.close();
-        await rm(copy, { force: true });
-      }
-    }));
+    taken?.takenAt ?? (await vms.create((vmId) => bootAndCapture(parts, vmId, image, machine, snapshotId)));
   return { snapshot: { snapshotId, hostId, takenAt }, machine };
 }

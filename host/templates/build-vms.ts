@@ -4,13 +4,13 @@ import { buildLimits } from '../../domain/templates/build.js';
 import { CoppiceError, hasType, messageOf } from '../../domain/errors.js';
 import { randomId } from '../../domain/keys.js';
 import type { Machine, SnapshotRef } from '../../domain/fleet/machine.js';
-import { namedPin } from '../../storage/daemon/protocol.js';
 import type { Fetcher } from '../../storage/remote/fetcher.js';
 import type { Admission } from '../sandboxes/admission.js';
 import type { BootParts } from './base-template.js';
 import { Guest } from '../guest/guest.js';
 import type { Slot } from '../network/slot.js';
 import type { Site } from '../network/site.js';
+import { captureTemplateVm } from '../snapshots/capture-vm.js';
 import type { StepLog } from './log.js';
 import { Shell } from './shell.js';
 
@@ -39,13 +39,13 @@ export type GuestWork = (shell: Shell) => Promise<'changed' | 'unchanged'>;
 export class BuildVms {
   constructor(private readonly parts: BuildVmParts) {}
 
-  /** A new snapshot has a named pin, which the caller hands to `Durability` once something refers to it. */
+  /** A new snapshot has a named pin, which the caller hands to the `Uploader` once something refers to it. */
   async run(origin: Origin, machine: Machine, job: Job, work: GuestWork): Promise<SnapshotRef> {
     const { admission, fetcher, vms } = this.parts;
     const owner = `build-${randomId()}`;
     await this.#awaitRoom(owner, machine, job);
     try {
-      const start = () => vms.create((vmId) => this.#live(vmId, origin, machine, job, work));
+      const start = () => vms.create((vmId) => this.#workAndCapture(vmId, origin, machine, job, work));
       if ('bootImage' in origin) return await start();
       return await fetcher.withSnapshot(('restore' in origin ? origin.restore : origin.bootDiskOf).snapshotId, start);
     } finally {
@@ -78,14 +78,14 @@ export class BuildVms {
     await vms.boot(vmId, machine, slot, diskFile);
   }
 
-  async #live(
+  async #workAndCapture(
     vmId: string,
     origin: Origin,
     machine: Machine,
     { log, signal }: Job,
     work: GuestWork,
   ): Promise<SnapshotRef> {
-    const { hostId, vms, networks, storage, site, guestWaitMs } = this.parts;
+    const { hostId, vms, networks, site, guestWaitMs } = this.parts;
     const guest = new Guest('template', (files) => site.equipBuild(files));
     const abort = (): void => guest.close(signal.reason as Error);
     signal.throwIfAborted();
@@ -106,14 +106,9 @@ export class BuildVms {
       }
       // So that the disk is whole without the memory, for a build that boots from it.
       await guest.agent('sync');
-      await storage.call('awaitHolderRoom');
-      guest.detach();
-      const frozen = await vms.driver.freeze(vms.handle(vmId, machine));
-      const taken = { snapshotId: randomId(), takenAt: Date.now() };
-      const pins = { [namedPin(taken.snapshotId)]: { ...taken, publish: true } };
-      await storage.call('capture', { ...frozen, ...taken, vmId, machine: vms.takenHere(machine), pins });
-      vms.dropDump(vmId);
-      return { ...taken, hostId };
+      const snapshotId = randomId();
+      const takenAt = await captureTemplateVm(this.parts, { vmId, machine, guest }, snapshotId);
+      return { snapshotId, takenAt, hostId };
     } finally {
       signal.removeEventListener('abort', abort);
       guest.close(new Error('The step is over'));

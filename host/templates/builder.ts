@@ -90,7 +90,7 @@ export class Builder {
     { launch: asked, minFreeDiskMb, docker }: Finish,
     signal: AbortSignal,
   ): Promise<Stage> {
-    const { keys, durability } = this.parts;
+    const { keys, uploader } = this.parts;
     const { user, workdir, environment } = this.#settingsOf(from);
     const context = { user, workdir, environment };
     const runSettings = this.#runSettingsOf(from);
@@ -127,7 +127,7 @@ export class Builder {
         const sealed = hasLaunch ? keys.seal({ ...commands }) : undefined;
         return { snapshot, machine: this.parts.vms.takenHere(machine), defaults, launch: sealed };
       });
-      await durability.await({ snapshotId: stage.snapshot.snapshotId, level: 'durable' }, buildLimits.stepMs);
+      await uploader.await({ snapshotId: stage.snapshot.snapshotId, level: 'durable' }, buildLimits.stepMs);
       return stage;
     });
   }

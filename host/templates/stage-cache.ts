@@ -19,14 +19,14 @@ export type StageJob = Job & StageCall;
 export interface CacheParts {
   readonly catalog: Catalog;
   readonly storage: StorageClient;
-  readonly durability: Uploader;
+  readonly uploader: Uploader;
   readonly keys: Keys;
 }
 
 /** Makes each stage of a build once, and finds it again by all that went into it. */
 export class StageCache {
   /** Builds that need the same stage wait for the first of them, and then find it cached. */
-  readonly #turns = new KeyedMutex();
+  readonly #mutex = new KeyedMutex();
 
   constructor(private readonly parts: CacheParts) {}
 
@@ -45,7 +45,7 @@ export class StageCache {
     const [job, , inputs] = call;
     const key = this.#keyOf(job, inputs);
     const deadline = Date.now() + buildLimits.sharingWaitMs;
-    while (this.#turns.isBusy(key)) {
+    while (this.#mutex.isBusy(key)) {
       if (Date.now() > deadline) return undefined;
       await sleep(lookEveryMs, undefined, { signal: job.signal });
     }
@@ -53,9 +53,9 @@ export class StageCache {
   }
 
   get(job: StageJob, title: string, inputs: readonly unknown[], make: () => Promise<Stage>): Promise<Stage> {
-    const { catalog, storage, durability } = this.parts;
+    const { catalog, storage, uploader } = this.parts;
     const key = this.#keyOf(job, inputs);
-    return this.#turns.run(key, async () => {
+    return this.#mutex.run(key, async () => {
       const found = await catalog.stepCache.find(key);
       // What this very build made before a crash is as fresh as `force` asks.
       const isOwn = found?.buildId === job.buildId;
@@ -72,7 +72,7 @@ export class StageCache {
         if (await storage.call('describe', snapshotId)) await storage.call('awaitLocal', snapshotId);
       } finally {
         // Only now: the pin goes after the upload, and by then the cache must be what keeps the snapshot.
-        durability.pinned(namedPin(snapshotId));
+        uploader.pinned(namedPin(snapshotId));
       }
       return stage;
     });

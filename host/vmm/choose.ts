@@ -46,14 +46,14 @@ export interface Choice {
   readonly reason: string;
 }
 
-export function chooseDriver(wish: Config['vmm']): Choice {
+export function chooseDriver(setting: Config['vmm']): Choice {
   const obstacle = kvmObstacle();
   if (obstacle === undefined) {
-    return wish === 'qemu'
+    return setting === 'qemu'
       ? { driver: 'qemu', usesKvm: true, reason: 'it was asked for' }
-      : { driver: 'firecracker', usesKvm: true, reason: wish === 'auto' ? 'KVM works' : 'it was asked for' };
+      : { driver: 'firecracker', usesKvm: true, reason: setting === 'auto' ? 'KVM works' : 'it was asked for' };
   }
-  if (wish === 'firecracker') throw new CoppiceError('BadRequest', `Firecracker needs KVM, but ${obstacle}`);
+  if (setting === 'firecracker') throw new CoppiceError('BadRequest', `Firecracker needs KVM, but ${obstacle}`);
   return { driver: 'qemu', usesKvm: false, reason: obstacle };
 }
 

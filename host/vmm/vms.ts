@@ -41,6 +41,7 @@ export interface VmRecord {
   readonly format: 1;
   readonly vmId: string;
   readonly snapshotId: string;
+  /** The sandbox that runs in it. Stored under this name, in `vm.json` and the capture journal. */
   readonly tenant: HostedSandbox;
   /** From its disk, which takes longer than a restore. */
   readonly wasBooted?: true;
@@ -156,10 +157,10 @@ export class Vms {
   }
 
   /** The record is written last, so a folder without one is a start that never finished. */
-  restore(tenant: HostedSandbox, snapshotId: string, slot: Slot): Promise<VmRecord> {
+  restore(hosted: HostedSandbox, snapshotId: string, slot: Slot): Promise<VmRecord> {
     return this.create(async (vmId) => {
       const { isBooting } = await this.attachAndLoad(vmId, snapshotId, slot);
-      const record: VmRecord = { format: 1, vmId, snapshotId, tenant, ...(isBooting && { wasBooted: true }) };
+      const record: VmRecord = { format: 1, vmId, snapshotId, tenant: hosted, ...(isBooting && { wasBooted: true }) };
       this.writeRecord(record);
       this.crashPoint('vm-recorded');
       return record;

@@ -15,14 +15,14 @@ export class LeaseGuard {
     private readonly log: Logger,
   ) {}
 
-  get holds(): boolean {
+  get isValid(): boolean {
     return monotonicMs() < this.#untilMs;
   }
 
   /** May shorten the lease: a worker with a new generation owes nothing to what the last one granted. */
   renew(untilMs: number): void {
     this.#untilMs = untilMs;
-    if (this.#frozen && this.holds) {
+    if (this.#frozen && this.isValid) {
       this.log.info('the lease is renewed; thawing the VMs');
       this.#frozen = false;
       for (const folder of this.vmFolders()) signalVm(folder, 'SIGCONT');
@@ -32,12 +32,12 @@ export class LeaseGuard {
 
   #check(): void {
     clearTimeout(this.#timer);
-    if (!this.holds) {
+    if (!this.isValid) {
       if (!this.#frozen) this.log.warn('the lease has lapsed; freezing the VMs');
       this.#frozen = true;
       // Again and again, to catch a VMM that was being started.
       for (const folder of this.vmFolders()) signalVm(folder, 'SIGSTOP');
     }
-    this.#timer = setTimeout(this.#check.bind(this), this.holds ? this.#untilMs - monotonicMs() : refreezeMs);
+    this.#timer = setTimeout(this.#check.bind(this), this.isValid ? this.#untilMs - monotonicMs() : refreezeMs);
   }
 }

@@ -70,7 +70,7 @@ function callsFor(socket: Socket, parts: Parts, send: (message: Message) => void
     }),
     usage: () => ({
       reads: addon().countReads(),
-      bytesNotDurable: layers.bytesOnlyHere(snapshots.reliance().layerIds),
+      bytesNotDurable: layers.bytesOnlyHere(snapshots.inUse().layerIds),
       vmsWaitingForDisk: disks.waitingCount,
       diskFaults: disks.faultCount,
       saveFailures: snapshots.saveFailures + pins.saveFailures,
@@ -82,7 +82,7 @@ function callsFor(socket: Socket, parts: Parts, send: (message: Message) => void
       ),
     renewLease: lease.renew.bind(lease),
     attach(vmId, snapshotId) {
-      if (!lease.holds) throw new CoppiceError('HostFull', "The host's lease has lapsed");
+      if (!lease.isValid) throw new CoppiceError('HostFull', "The host's lease has lapsed");
       return attachments.attach(vmId, snapshotId);
     },
     attachImage: attachments.attachImage.bind(attachments),
@@ -126,7 +126,7 @@ function callsFor(socket: Socket, parts: Parts, send: (message: Message) => void
     },
     setOrigin: (layerId, origin) => layers.setOrigin(layerId, Buffer.from(origin, 'base64')),
     markDurable: (snapshotId, knownTables) => snapshots.markDurable(snapshots.get(snapshotId), knownTables),
-    reliance: snapshots.reliance.bind(snapshots),
+    reliance: snapshots.inUse.bind(snapshots),
     watchMisses() {
       layers.on('miss', sendMiss).waitingMisses().forEach(sendMiss);
     },

@@ -266,7 +266,7 @@ export class Snapshots {
     return [...this.#entries.values()];
   }
 
-  reliance(): SnapshotsInUse {
+  inUse(): SnapshotsInUse {
     const used = this.all().filter((entry) => entry.users > 0);
     const unpublished = used.filter((entry) => entry.level !== 'durable');
     return {

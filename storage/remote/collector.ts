@@ -26,10 +26,10 @@ export interface Collected {
 
 async function mark({ store, fleet, checkpoints, templates, stepCache, rl }: Catalog): Promise<Set<string>> {
   // Hosts first: a host lets go of a snapshot only after a checkpoint or a name has taken it over.
-  const reliances = [...(await fleet.reliances.allOrFail()).values()];
-  const marked = new Set(reliances.flatMap(({ keys }) => keys));
+  const hostRoots = [...(await fleet.roots.allOrFail()).values()];
+  const marked = new Set(hostRoots.flatMap(({ keys }) => keys));
   const snapshotIds = new Set([
-    ...reliances.flatMap((reliance) => reliance.snapshotIds),
+    ...hostRoots.flatMap(({ snapshotIds }) => snapshotIds),
     ...(await checkpoints.snapshotIds()),
     ...(await stepCache.snapshotIds()),
     ...[...(await rl.holds.allOrFail()).values()].flatMap((hold) => hold.snapshotIds),
@@ -50,7 +50,7 @@ function isGone(host: Host): boolean {
   return state === 'lost' || (state === 'silent' && host.draining && host.sandboxes + host.snapshotsNotDurable === 0);
 }
 
-/** The second report from now was begun after now, so its reliance covers all that the host was doing. */
+/** The second report from now was begun after now, so its roots cover all that the host was doing. */
 async function awaitFreshReports({ fleet }: Catalog, signal?: AbortSignal): Promise<void> {
   const before = new Map((await fleet.readOrFail()).map((host) => [host.hostId, host]));
   const deadline = Date.now() + 4 * Math.max(0, ...[...before.values()].map((host) => host.leaseMs));

@@ -35,7 +35,7 @@ export class Publisher {
   ) {}
 
   /** What the collector must leave alone for this host: whole snapshots, and single objects. */
-  async reliance(): Promise<{ snapshotIds: string[]; keys: string[] }> {
+  async roots(): Promise<{ snapshotIds: string[]; keys: string[] }> {
     // Uploads first: one that ends meanwhile is then covered by what the daemon says.
     const keys = new Set([...this.#uploads].flatMap((upload) => [...upload]));
     const { snapshotIds, tables, layerIds } = await this.storage.call('reliance');

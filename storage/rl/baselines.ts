@@ -15,6 +15,7 @@ const entrySchema = z.object({
   until: z.number(),
   baseline: z.enum(['reward', 'map', 'nothing', 'fall']).optional(),
 });
+type Entry = z.infer<typeof entrySchema>;
 
 /** A task's id covers its files and commands, but names its templates, which can be built anew. */
 function idOf({ taskId, environment, verifier }: TaskPlan): string {
@@ -28,7 +29,7 @@ const claimMs = ({ environment, verifier }: TaskPlan): number =>
 
 /** What grading each task's untouched set-up gave, and who is doing that now. */
 export class Baselines {
-  readonly #records: Records<z.infer<typeof entrySchema>>;
+  readonly #records: Records<Entry>;
 
   constructor(store: ObjectStore) {
     this.#records = new Records(store, 'rl/baselines/', entrySchema);
@@ -41,16 +42,17 @@ export class Baselines {
     isOpen: (workflowId: string) => Promise<boolean>,
   ): Promise<Baseline | 'yours' | 'taken'> {
     const id = idOf(plan);
-    await this.#records.replaceDamaged(id, { workflowId, until: 0 });
-    const seen = await this.#records.get(id).catch(asUnreadable);
+    const found = await this.#records.get(id).catch(asUnreadable);
     // A newer release's record only means that the answer is not shared.
-    if (seen instanceof UnreadableRecord) return 'yours';
+    if (found instanceof UnreadableRecord && found.isNewer) return 'yours';
+    const seen = found instanceof UnreadableRecord ? undefined : found;
     const hasClaimantGone = seen !== undefined && !seen.baseline && !(await isOpen(seen.workflowId));
-    const entry = await this.#records.update(id, (current) => {
+    const claimIfFree = (current: Entry | undefined): Entry => {
       const isAbandoned = hasClaimantGone && !current?.baseline && current?.workflowId === seen.workflowId;
-      const holds = current !== undefined && current.until > Date.now() && !isAbandoned;
-      return holds ? current : { workflowId, until: Date.now() + claimMs(plan) };
-    });
+      const isValid = current !== undefined && current.until > Date.now() && !isAbandoned;
+      return isValid ? current : { workflowId, until: Date.now() + claimMs(plan) };
+    };
+    const entry = await this.#records.update(id, claimIfFree, { replaceDamaged: true });
     return entry.baseline ?? (entry.workflowId === workflowId ? 'yours' : 'taken');
   }
 

@@ -45,7 +45,7 @@ export class RlCatalog {
   readonly bundles: Bundles;
   readonly scratch: Scratch;
   readonly tasks: Tasks;
-  readonly turns: StepStore;
+  readonly steps: StepStore;
   readonly holds: Records<z.infer<typeof holdSchema>>;
   /** Those that have ended. */
   readonly episodes: Records<EpisodeRecord>;
@@ -60,7 +60,7 @@ export class RlCatalog {
     this.bundles = new Bundles(store);
     this.scratch = new Scratch(store);
     this.tasks = new Tasks(store, this.bundles);
-    this.turns = new StepStore(store);
+    this.steps = new StepStore(store);
     this.holds = new Records(store, 'rl/holds/', holdSchema);
     this.episodes = new Records<EpisodeRecord>(store, 'rl/episodes/', episodeRecordSchema);
     this.rollouts = new Records(store, 'rl/rollouts/', rolloutViewSchema);
@@ -69,8 +69,7 @@ export class RlCatalog {
   }
 
   async addPrompt(text: string): Promise<string> {
-    await this.#prompts.replaceDamaged(sha256(text), text);
-    await this.#prompts.update(sha256(text), (current) => current ?? text);
+    await this.#prompts.update(sha256(text), (current) => current ?? text, { replaceDamaged: true });
     return sha256(text);
   }
 
@@ -106,7 +105,7 @@ export class RlCatalog {
   async storyOf(record: EpisodeRecord): Promise<Story> {
     const [{ instruction }, turns, systemPrompt] = await Promise.all([
       this.tasks.get(record.view.taskId),
-      this.turns.all(pathOf(record)),
+      this.steps.all(pathOf(record)),
       record.promptId === undefined ? undefined : this.#prompts.get(record.promptId),
     ]);
     return { record, instruction, turns, systemPrompt };

@@ -52,8 +52,7 @@ export class Tasks {
       }
     });
     const taskId = keys.digest(`task ${JSON.stringify(request)}`);
-    await this.#records.replaceDamaged(taskId, sealed(request, keys));
-    await this.#records.update(taskId, (current) => current ?? sealed(request, keys));
+    await this.#records.update(taskId, (current) => current ?? sealed(request, keys), { replaceDamaged: true });
     return taskId;
   }
 

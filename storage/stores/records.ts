@@ -57,6 +57,15 @@ export class Records<Value> {
     throw new UnreadableRecord(this.prefix + id, isNewer);
   }
 
+  #decodeUnlessDamaged(id: string, data: Buffer): Value | undefined {
+    try {
+      return this.#decode(id, data);
+    } catch (error) {
+      if (asUnreadable(error).isNewer) throw error;
+      return undefined;
+    }
+  }
+
   #encode(value: Value): Buffer {
     return Buffer.from(JSON.stringify({ format, value }));
   }
@@ -76,30 +85,25 @@ export class Records<Value> {
     return this.store.put(this.prefix + id, this.#encode(value));
   }
 
-  /** Atomic. `change` may run several times, and leaves the record alone by returning what it was given. */
+  /**
+   * Atomic. `change` may run several times, and leaves the record alone by returning what it was given.
+   * With `replaceDamaged` it is given a damaged record as a missing one. That of a newer release always throws.
+   */
   async update<Next extends Value | undefined>(
     id: string,
     change: (current: Value | undefined) => Next,
+    { replaceDamaged = false } = {},
   ): Promise<Next> {
     for (let attempt = 0; attempt < maxAttempts; attempt++) {
       const stored = await this.store.get(this.prefix + id);
-      const current = stored && this.#decode(id, stored.data);
+      const current =
+        stored && (replaceDamaged ? this.#decodeUnlessDamaged(id, stored.data) : this.#decode(id, stored.data));
       const next = change(current);
       if (next === undefined || next === current) return next;
       if (await this.store.putIf(this.prefix + id, this.#encode(next), stored?.version)) return next;
       await sleep(Math.random() * backoffMs(attempt, 5, 500));
     }
     throw new CoppiceError('Busy', `Too many writers are changing ${this.prefix}${id}`);
-  }
-
-  /** Writes over a damaged record, and leaves any other as it is. */
-  async replaceDamaged(id: string, value: Value): Promise<void> {
-    const stored = await this.store.get(this.prefix + id);
-    try {
-      if (stored) this.#decode(id, stored.data);
-    } catch (error) {
-      if (!asUnreadable(error).isNewer) await this.store.putIf(this.prefix + id, this.#encode(value), stored?.version);
-    }
   }
 
   delete(id: string): Promise<void> {

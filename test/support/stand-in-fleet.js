@@ -40,7 +40,7 @@ export class StandInFleet extends ControlPlane {
       const watch = this.temporal.workflow.getHandle(`host-${hostId}-${lease.generation}`);
       await watch.terminate().catch(() => {});
       await this.catalog.fleet.reports.delete(hostId);
-      await this.catalog.fleet.reliances.delete(hostId);
+      await this.catalog.fleet.roots.delete(hostId);
     }
   }
 

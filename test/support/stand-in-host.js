@@ -111,7 +111,7 @@ export class StandInHost {
       storage: { call: async (_, untilMs) => void (this.mayRunUntilMs = untilMs) },
       log: { warn() {} },
       describe: async () => this.#describe(),
-      reliance: async () => ({ snapshotIds: [], keys: [] }),
+      roots: async () => ({ snapshotIds: [], keys: [] }),
       onRevoked: () => {
         void this.stop();
         revoked.resolve();

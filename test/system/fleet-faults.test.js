@@ -31,7 +31,7 @@ describe('a fleet', { skip: !findSeaweed() && withoutSeaweed }, () => {
   const leaveOrphan = () => store.put(orphan, Buffer.from('unused'));
   const hasOrphan = async () => (await store.get(orphan)) !== undefined;
   const awaitTakeover = ({ hostId }) =>
-    until('it is taken over', async () => (await fleet.catalog.fleet.verdict(hostId)).lostGeneration > 0);
+    until('it is taken over', async () => (await fleet.catalog.fleet.standing(hostId)).lostGeneration > 0);
 
   test('collects hourly with the grace that is set now', async () => {
     await fleet.children.worker.kill();
@@ -142,7 +142,7 @@ describe('a fleet', { skip: !findSeaweed() && withoutSeaweed }, () => {
     await sleep(3 * marked.leaseMs);
     for (let count = 0; count < 6; count++) await fleet.createOne();
     assert.deepEqual([marked.sandboxes.size, sound.sandboxes.size], [0, 6]);
-    await until('it has a lease', () => marked.lease.holds);
+    await until('it has a lease', () => marked.lease.isValid);
     assert.match((await coppice('hosts', 'drain', 'marked')).stdout, /Moved 0/);
     await marked.stop();
     await awaitTakeover(marked);

@@ -3,7 +3,7 @@ import { test } from 'node:test';
 import { readConfig, toVariables } from '../../dist/domain/process/config.js';
 import { fileSignature } from '../../dist/domain/http/envd.js';
 import { Keys } from '../../dist/domain/keys.js';
-import { rankHosts } from '../../dist/domain/fleet/placement.js';
+import { hostsForSandbox } from '../../dist/domain/fleet/placement.js';
 import { fc } from '../support/property.js';
 
 test('sealed variables open only with the same secret, unaltered', () => {
@@ -68,7 +68,8 @@ test('placement weighs compatibility, room, cached data and where a paused sandb
     snapshot: { snapshotId: 's', hostId: 'home' },
     stayHome: false,
   };
-  const rank = (hosts, more) => rankHosts(hosts, { ...query, ...more }, 100_000, () => 0).map(({ hostId }) => hostId);
+  const rank = (hosts, more) =>
+    hostsForSandbox(hosts, { ...query, ...more }, 100_000, () => 0).map(({ hostId }) => hostId);
 
   assert.deepEqual(rank([host('busy', { roomMb: 2000 }), host('idle')]), ['idle', 'busy']);
   assert.deepEqual(rank([host('cold'), host('warm', { roomMb: 7000, cached: ['s'] })]), ['warm', 'cold']);

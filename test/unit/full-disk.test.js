@@ -137,11 +137,11 @@ test('a snapshot that finds no room is saved later, and who waits meanwhile is t
   const disk = await disks.open(base);
   snapshots.fill();
   const call = { snapshotId: await disks.capture(disk), level: 'local' };
-  const durability = new Uploader('h', storage, disks.publisher, new Catalog(store), createLogger('test', 'error'));
+  const uploader = new Uploader('h', storage, disks.publisher, new Catalog(store), createLogger('test', 'error'));
   await until('a save has failed', async () => (await storage.call('usage')).saveFailures > 0, 10_000);
-  await assert.rejects(durability.await(call, 200), { type: 'Unavailable', message: /no space left/ });
+  await assert.rejects(uploader.await(call, 200), { type: 'Unavailable', message: /no space left/ });
   snapshots.makeRoom();
-  await durability.await(call, 60_000);
+  await uploader.await(call, 60_000);
 });
 
 test('a log goes on after a full disk, however much was logged meanwhile', async () => {

@@ -30,7 +30,7 @@ function guestThatReplies(replies) {
 }
 
 function contextOf(guest) {
-  const sandbox = { guest, tenant: { defaults: { user: 'user' } } };
+  const sandbox = { guest, defaults: { user: 'user' } };
   return { requestHeader: new Headers(), values: { get: () => sandbox } };
 }
 
@@ -101,7 +101,7 @@ test("whatever a guest's server answers, its caller gets an answer or a cut", { 
   for (const [answer, expected] of Object.entries(answers)) {
     for (const httpsPorts of [[], [80]]) {
       const guest = guestThatReplies({ connect: u32(1), read: [Buffer.from(answer, 'latin1'), Buffer.of()] });
-      sandbox = { guest, tenant: { ingress: { httpsPorts } } };
+      sandbox = { guest, ingress: { httpsPorts } };
       const outcome = await fetch(`http://127.0.0.1:${server.address().port}`, { signal: AbortSignal.timeout(10_000) })
         .then((response) => response.text().then(() => response.status))
         .catch((error) => (error.name === 'TimeoutError' ? 'hung' : 'cut'));

@@ -106,26 +106,26 @@ test('an origin that is damaged while the host runs fails its upload with the ca
   const snapshotId = await disks.capture(disk);
   writeFileSync(`${parent.layer}.origin`, 'damage');
   const publisher = new Publisher(store, disks.storage, new Origins(disks.host.paths.layers), disks.host.paths);
-  assert.ok((await publisher.reliance()).snapshotIds.includes(snapshotId));
-  const durability = new Uploader('h', disks.storage, publisher, new Catalog(store), recordingLog());
+  assert.ok((await publisher.roots()).snapshotIds.includes(snapshotId));
+  const uploader = new Uploader('h', disks.storage, publisher, new Catalog(store), recordingLog());
   const failure = { type: 'Corrupt', message: /origin of layer image-/ };
-  await assert.rejects(durability.await({ snapshotId, level: 'durable' }, 5000), failure);
+  await assert.rejects(uploader.await({ snapshotId, level: 'durable' }, 5000), failure);
 });
 
 test('an upload that the store refuses is counted and goes on, and who waits for it gets the cause', async () => {
   const { snapshotId } = await save({});
   const log = recordingLog();
   store.put = () => Promise.reject(new CoppiceError('StoreRefused', 'AccessDenied'));
-  const durability = new Uploader('h', disks.storage, disks.publisher, new Catalog(store), log);
+  const uploader = new Uploader('h', disks.storage, disks.publisher, new Catalog(store), log);
   const failure = { type: 'StoreRefused', message: /AccessDenied/ };
-  await assert.rejects(durability.await({ snapshotId, level: 'durable' }, 5000), failure);
+  await assert.rejects(uploader.await({ snapshotId, level: 'durable' }, 5000), failure);
   await disks.storage.call('pin', 'sandbox-s', {
     snapshotId,
     takenAt: 1,
     publish: true,
     owner: { epoch: 1, generation: 1 },
   });
-  durability.pinned('sandbox-s');
+  uploader.pinned('sandbox-s');
   await until('the refusal is counted', () => failures('up', 'StoreRefused'), 10_000);
   assert.match(log.lines[0].err.message, /AccessDenied/);
   delete store.put;
@@ -161,7 +161,7 @@ test('a damaged or newer journal entry is reported, and its VM is thawed and goe
       handle: (vmId) => vmId,
       driver: { thaw: (vmId) => thawed.push(vmId) },
     },
-    sandboxes: { on() {}, adopt: (vm) => ({ vm, tenant: vm.tenant }), connect: ({ vm }) => connected.push(vm.vmId) },
+    sandboxes: { on() {}, adopt: (vm) => ({ vm, ...vm.tenant }), connect: ({ vm }) => connected.push(vm.vmId) },
   }).recover();
   assert.deepEqual([thawed, connected], [damaged, [...damaged, 'sound']]);
   assert.deepEqual(log.lines.map(({ sandboxId }) => sandboxId).sort(), damaged);

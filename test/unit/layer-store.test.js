@@ -208,7 +208,7 @@ test('collection frees what nothing refers to, and spares an upload in progress 
   };
   const upload = host.publisher.publish(uploading);
   await until('the pack is uploaded', async () => (await store.list('packs/')).length === 3);
-  await catalog.fleet.reliances.put('h', await host.publisher.reliance());
+  await catalog.fleet.roots.put('h', await host.publisher.roots());
 
   // The first marking lists templates last, so this claim comes after it has read the checkpoints.
   t.mock.method(catalog.templates, 'snapshotIds').mock.mockImplementationOnce(async () => {
@@ -230,8 +230,8 @@ test('a host that lost its disk after an upload calls a checkpoint durable only 
   const catalog = new Catalog(store);
   const wiped = await startHost();
   const snapshotId = await publishImage(await startHost(), randomBytes(mb));
-  const durability = new Uploader('h', wiped.storage, wiped.publisher, catalog, createLogger('test', 'error'));
-  const awaitIt = () => durability.await({ snapshotId, level: 'durable', sandboxId: 's', takenAt: 2 }, 60_000);
+  const uploader = new Uploader('h', wiped.storage, wiped.publisher, catalog, createLogger('test', 'error'));
+  const awaitIt = () => uploader.await({ snapshotId, level: 'durable', sandboxId: 's', takenAt: 2 }, 60_000);
   await assert.rejects(awaitIt(), { type: 'SnapshotLost' });
   await catalog.checkpoints.commit('s', 1, { snapshotId: 'older', hostId: 'h', takenAt: 1 });
   await assert.rejects(awaitIt(), { type: 'SnapshotLost' });

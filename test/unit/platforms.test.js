@@ -3,7 +3,7 @@ import { test } from 'node:test';
 import { createBuildControlActivities } from '../../dist/activities/build.js';
 import { readConfig } from '../../dist/domain/process/config.js';
 import { platformSchema } from '../../dist/domain/fleet/machine.js';
-import { rankHosts } from '../../dist/domain/fleet/placement.js';
+import { hostsForSandbox } from '../../dist/domain/fleet/placement.js';
 import { hardwareOf } from '../../dist/host/vmm/choose.js';
 import { ensureBaseTemplate } from '../../dist/workers/base-template.js';
 import { inActivity } from '../support/activities.js';
@@ -40,7 +40,9 @@ const hostOf = (hostId, platform = platforms[hostId], roomMb = 8000) => ({
 });
 const fleet = Object.keys(platforms).map((hostId) => hostOf(hostId));
 const rank = (platform, hosts = fleet, more = {}) =>
-  rankHosts(hosts, { machine: { memoryMb: 512, platform }, ...more }, Date.now(), () => 0).map(({ hostId }) => hostId);
+  hostsForSandbox(hosts, { machine: { memoryMb: 512, platform }, ...more }, Date.now(), () => 0).map(
+    ({ hostId }) => hostId,
+  );
 
 test('a snapshot goes only to hosts with its stepping, and with its kernel series or a newer one', () => {
   assert.deepEqual(rank(platforms.skylake), ['skylake']);

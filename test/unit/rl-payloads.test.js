@@ -25,7 +25,7 @@ const mostOutput = '\0'.repeat(rlLimits.outputBytes);
 
 async function takeStep(episodeId, decision, output) {
   const segments = [{ episodeId, generation: 0, from: 0, nonce: 'n' }];
-  await rl.turns.append({ segments, length: 0 }, actionOf(decision, 0), [{ ...nothingRun, output }]);
+  await rl.steps.append({ segments, length: 0 }, actionOf(decision, 0), [{ ...nothingRun, output }]);
   return { segments, length: 1 };
 }
 
@@ -45,7 +45,7 @@ test('the longest command with the most output can be repeated, by itself or by 
 test("a policy's input fits, and its latest step is cut no more than it must be", async () => {
   async function latestStep(episodeId, instruction, decision, output) {
     const { segments } = await takeStep(episodeId, decision, output);
-    const { describeForPolicy } = policyActivities({ turns: rl.turns, tasks: { get: async () => ({ instruction }) } });
+    const { describeForPolicy } = policyActivities({ steps: rl.steps, tasks: { get: async () => ({ instruction }) } });
     const input = throughTemporal(await describeForPolicy({ segments, view: { episodeId, nextIndex: 1 } }));
     assert.equal(input.instruction, instruction);
     return input.history[0];

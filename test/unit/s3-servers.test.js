@@ -133,7 +133,7 @@ test('a burst of reads waits its turn without using up its time, and holds up no
   };
   const reads = Promise.all(Array.from({ length: 257 }, read));
   await until('the reads are under way', () => held >= 50);
-  assert.equal((await new Fleet(store).verdict('host')).revokedGeneration, 0);
+  assert.equal((await new Fleet(store).standing('host')).revokedGeneration, 0);
   leaseRenewed.resolve();
   assert.deepEqual([new Set(await reads), mostHeld], [new Set(['page']), 256]);
 });

@@ -17,13 +17,13 @@ export function sandboxOf(context: HandlerContext): LiveSandbox {
 export function userNameOf(context: HandlerContext): string {
   const encoded = /^Basic (.*)$/.exec(context.requestHeader.get('authorization') ?? '')?.[1] ?? '';
   const [name = ''] = Buffer.from(encoded, 'base64').toString().split(':');
-  return name || sandboxOf(context).tenant.defaults.user;
+  return name || sandboxOf(context).defaults.user;
 }
 
 /** Relative paths and `~` start at the user's home. Only an empty path means the working directory. */
 export function resolvePath(sandbox: LiveSandbox, user: GuestUser, path: string): string {
   if (path.includes('\0')) throw new CoppiceError('BadRequest', 'A path may not hold a NUL byte');
-  const given = path || sandbox.tenant.defaults.workdir;
+  const given = path || sandbox.defaults.workdir;
   const resolved = posix.resolve('/', user.home, given.replace(/^~(\/|$)/, './'));
   if (resolved.length <= maxPathLength) return resolved;
   throw new CoppiceError('BadRequest', `A path may have at most ${maxPathLength} bytes`);

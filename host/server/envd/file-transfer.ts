@@ -84,7 +84,7 @@ export async function transferFile(
   const userName = query.get('username') ?? '';
   let path = given;
   try {
-    const user = await files.findUser(userName || sandbox.tenant.defaults.user);
+    const user = await files.findUser(userName || sandbox.defaults.user);
     if (request.method === 'GET') {
       const content = files.read((path = resolvePath(sandbox, user, given)));
       try {

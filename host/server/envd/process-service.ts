@@ -85,7 +85,7 @@ export const processService: ServiceImpl<typeof Process> = {
   async *start({ process, pty, tag, stdin = true }, context) {
     if (!process?.cmd) throw new ConnectError('A command is required', Code.InvalidArgument);
     const sandbox = sandboxOf(context);
-    const { guest, environment, tenant } = sandbox;
+    const { guest, environment, defaults } = sandbox;
     const stream = new EventStream<Response>(context);
     const { cmd, args, envs, cwd = '' } = process;
     const launch = {
@@ -97,7 +97,7 @@ export const processService: ServiceImpl<typeof Process> = {
       stdin,
       environment: { ...loginVariables(cmd, args), ...environment },
       user: userNameOf(context),
-      directory: cwd || tenant.defaults.workdir,
+      directory: cwd || defaults.workdir,
       terminal: pty && { cols: pty.size?.cols ?? 80, rows: pty.size?.rows ?? 24 },
       // The agent keeps the deadline, so it holds after the client or this worker has gone.
       timeoutMs: Math.max(0, Number(context.requestHeader.get('connect-timeout-ms')) || 0),

@@ -28,7 +28,7 @@ export async function blamingGuest<Value>(work: () => Promise<Value>): Promise<V
   }
 }
 
-async function readVerdict(
+async function readResult(
   shell: Shell,
   seen: Observation,
   { timeoutSeconds, scoresExitCode }: Task['verifier'],
@@ -55,8 +55,8 @@ async function wholeOutput(shell: Shell, seen: Observation): Promise<string> {
 
 /** As under Harbor, the verifier's exit status does not matter if it wrote a reward in time. */
 export async function judge(shell: Shell, seen: Observation, verifier: Task['verifier']): Promise<VerifierResult> {
-  const verdict = await readVerdict(shell, seen, verifier);
-  const isZero = verdict.rewards && (verdict.reward ?? Object.values(verdict.rewards).find(Boolean) ?? 0) === 0;
+  const result = await readResult(shell, seen, verifier);
+  const isZero = result.rewards && (result.reward ?? Object.values(result.rewards).find(Boolean) ?? 0) === 0;
   const warning = isZero ? whyTestsDidNotRun(await wholeOutput(shell, seen)) : undefined;
-  return warning === undefined ? verdict : { ...verdict, warning };
+  return warning === undefined ? result : { ...result, warning };
 }
