@@ -1,4 +1,4 @@
-/** docs/rl.md and docs/tasks.md list them. */
+/** docs/episodes.md, docs/rollouts.md and docs/tasks.md list them. */
 export const rlLimits = {
   tasksPerRollout: 20_000,
   groupSize: 64,
