@@ -64,8 +64,9 @@ function assertPrints({ commands, output }, printed) {
 async function runInOneShell(steps, variables) {
   const script = ['set -euo pipefail', 'exec 2>&1', ...steps.map(({ commands }) => `${commands}printf '\\0'`)];
   const { status, stdout } = await runToEnd(['bash', '-c', script.join('\n')], variables, { cwd: repository });
-  assert.equal(status, 0, stdout);
-  return stdout.split('\0');
+  const printed = stdout.split('\0');
+  assert.equal(status, 0, printed.join(''));
+  return printed;
 }
 
 test('the commands of the guided page print what it shows, from `npm start` to Ctrl-C', async (t) => {
