@@ -5,19 +5,38 @@ import type { Catalog } from '../storage/catalog/catalog.js';
 import { CreateQueue } from './create-queue.js';
 import { HostClient } from './host-client.js';
 import { Proxy } from './proxy.js';
+import { Episodes } from './rl/episodes.js';
+import { Rollouts } from './rl/rollouts.js';
 import { Router } from './router.js';
 import { SandboxIndex } from './sandbox-index.js';
+import { BuildWorkflows } from './temporal/build-workflows.js';
+import { Jobs } from './temporal/jobs.js';
 import { SandboxWorkflows } from './temporal/sandbox-workflows.js';
+import { WorkflowClient } from './temporal/workflow-client.js';
 
 /** What routes are written against. None of it holds state that another replica would need. */
 export function createServices(config: Config, temporal: Client, catalog: Catalog) {
+  const { timeScale } = config;
   const keys = new Keys(required(config, 'secret'));
-  const workflows = new SandboxWorkflows(temporal, config.timeScale);
+  const client = new WorkflowClient(temporal);
+  const workflows = new SandboxWorkflows(temporal, timeScale);
   const index = new SandboxIndex(workflows);
-  const hosts = new HostClient(catalog.fleet, keys, config.timeScale);
-  const proxy = new Proxy(new Router(workflows, index, hosts, catalog.fleet, keys), hosts, keys, config.timeScale);
-  const creates = new CreateQueue(catalog.fleet, config.queueSeconds * 1000, config.timeScale);
-  return { config, temporal, catalog, keys, workflows, index, hosts, proxy, creates } as const;
+  const hosts = new HostClient(catalog.fleet, keys, timeScale);
+  const router = new Router(workflows, index, hosts, catalog.fleet, keys);
+  return {
+    config,
+    catalog,
+    keys,
+    workflows,
+    index,
+    hosts,
+    proxy: new Proxy(router, hosts, keys, timeScale),
+    creates: new CreateQueue(catalog.fleet, config.queueSeconds * 1000, timeScale),
+    buildWorkflows: new BuildWorkflows(client, timeScale),
+    jobs: new Jobs(client),
+    episodes: new Episodes(client, catalog, timeScale),
+    rollouts: new Rollouts(client, catalog, timeScale),
+  } as const;
 }
 
 export type Services = ReturnType<typeof createServices>;

@@ -1,23 +1,16 @@
 import type { FastifyReply } from 'fastify';
 import { ignore } from '../domain/async.js';
-import { CoppiceError, hasType } from '../domain/errors.js';
+import { hasType } from '../domain/errors.js';
 import { retries } from '../domain/process/metrics.js';
 import type { SandboxInput, SandboxRecord } from '../domain/sandbox/sandbox.js';
+import { whenCallerLeaves } from './callers.js';
 import type { Services } from './services.js';
-import { writeWaitMs } from './temporal/sandbox-workflows.js';
+import { writeWaitMs } from './temporal/workflow-client.js';
 
 /** What a create still gets, however long it has waited for its turn. */
 const leastMs = { forRoom: 1000, forAnswer: 5000 };
 /** Each waits 10 s for Temporal. */
 const cancelAttempts = 360;
-
-function whenCallerLeaves({ raw: response }: FastifyReply): AbortSignal {
-  const left = new AbortController();
-  const leave = (): void => left.abort(new CoppiceError('WrongState', 'The caller has left'));
-  if (response.destroyed) leave();
-  else response.once('close', () => response.writableEnded || leave());
-  return left.signal;
-}
 
 async function abandon({ workflows }: Services, sandboxId: string): Promise<void> {
   for (let attempt = 0; attempt < cancelAttempts; attempt++) {

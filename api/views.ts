@@ -56,13 +56,18 @@ export function listedView(record: SandboxRecord) {
   };
 }
 
+function pauseModeOf({ status }: SandboxRecord): 'filesystem' | 'full' | undefined {
+  if (status.state !== 'paused') return undefined;
+  return status.pause?.diskOnly ? 'filesystem' : 'full';
+}
+
 export const detailView = (services: Services, record: SandboxRecord) => ({
   ...listedView(record),
   ...connectionView(services, record),
   allowInternetAccess: record.spec.allowInternetAccess,
   network: (record.spec.ingress ?? record.status.egress) && { ...record.spec.ingress, ...record.status.egress },
   lifecycle: { onTimeout: record.spec.onTimeout, autoResume: record.spec.autoResume ?? false },
-  pauseMode: record.status.state !== 'paused' ? undefined : record.status.pause?.diskOnly ? 'filesystem' : 'full',
+  pauseMode: pauseModeOf(record),
 });
 
 export const nodeView = ({ spec, status }: SandboxRecord): NodeView => ({

@@ -1,9 +1,6 @@
 import { readdirSync, readFileSync } from 'node:fs';
 import { extname } from 'node:path';
-import type { FastifyInstance } from 'fastify';
-import type { InfoView } from '../../domain/http/views.js';
-import { openApiDocument } from '../openapi/document.js';
-import type { Services } from '../services.js';
+import type { Api } from '../declarations.js';
 
 const types: Readonly<Record<string, string>> = { '.html': 'text/html', '.css': 'text/css', '.js': 'text/javascript' };
 const headers = {
@@ -16,7 +13,7 @@ const headers = {
 };
 
 /** The page's own files hold no data, so a browser gets them before it has asked for the key. */
-export function consoleRoutes(app: FastifyInstance, { config }: Services): void {
+export function consoleRoutes(app: Api): void {
   const open = { config: { isPublic: true } };
   for (const folder of ['../../../console/', '../../console/'].map((path) => new URL(path, import.meta.url))) {
     for (const name of readdirSync(folder)) {
@@ -28,10 +25,4 @@ export function consoleRoutes(app: FastifyInstance, { config }: Services): void 
       );
     }
   }
-
-  app.get('/coppice/v1/info', (): InfoView => ({
-    temporalUiUrl: config.temporalUiUrl ?? null,
-    temporalNamespace: config.temporalNamespace,
-  }));
-  app.get('/coppice/v1/openapi.json', openApiDocument);
 }

@@ -1,22 +1,35 @@
-import type { FastifyInstance, FastifyReply, FastifyRequest } from 'fastify';
+import type { FastifyRequest } from 'fastify';
 import { z } from 'zod';
+import { checked } from '../../domain/checked.js';
 import { CoppiceError, hasType, unsupported } from '../../domain/errors.js';
+import { jsonBytes } from '../../domain/json.js';
 import { randomId } from '../../domain/keys.js';
 import { limits } from '../../domain/limits.js';
+import type { SandboxInput } from '../../domain/sandbox/sandbox.js';
 import { originOfBuild, sandboxInputOf } from '../../domain/sandbox/start.js';
-import type { Build } from '../../domain/templates/template.js';
-import { idempotencyOf, parse, retentionSchema, stringMap, timeoutSchema } from '../requests.js';
+import { type Api, asInE2b } from '../declarations.js';
+import { idempotencyOf, keyWasUsedOtherwise } from '../idempotency.js';
+import { requireOwnSize, retentionSchema, timeoutSchema } from '../sandbox-requests.js';
 import type { Services } from '../services.js';
 import { startSandbox } from '../start-sandbox.js';
 import { connectionView } from '../views.js';
-import { readNetwork } from './network.js';
+import { networkSchema, readNetwork } from './network.js';
 
 const checkpointKey = 'coppice.checkpointSeconds';
 
 const variableName = z.string().regex(/^[^=\0]+$/, 'a name may not be empty, or hold = or NUL');
 const variableValue = z.string().regex(/^[^\0]*$/, 'a value may not hold NUL');
 
-export const createSchema = z.object({
+function stringMap(maxBytes: number, keySchema = z.string(), valueSchema = z.string()) {
+  return z
+    .record(keySchema, valueSchema)
+    .refine((map) => jsonBytes(map) <= maxBytes, `may have at most ${maxBytes} bytes`);
+}
+
+/** The limit holds for the template's variables and the caller's together. */
+const environmentSchema = z.object({ envVars: stringMap(limits.environmentBytes) });
+
+const createSchema = z.object({
   templateID: z.string().min(1).max(400),
   timeout: timeoutSchema.optional(),
   metadata: stringMap(limits.metadataBytes).default({}),
@@ -35,7 +48,7 @@ export const createSchema = z.object({
 });
 type CreateBody = z.infer<typeof createSchema>;
 
-function check(body: CreateBody): void {
+function requireSupported(body: CreateBody): void {
   if (body.volumeMounts?.length) throw unsupported('volumes');
   if (body.mcp) throw unsupported('the MCP gateway');
   if (body.iam) throw unsupported('workload identity (iam)');
@@ -47,19 +60,6 @@ function check(body: CreateBody): void {
   }
 }
 
-export function requireOwnSize(
-  { machine }: Pick<Build, 'machine'>,
-  asked: { cpuCount?: number; memoryMB?: number },
-): void {
-  if (
-    (asked.cpuCount ?? machine.cpuCount) !== machine.cpuCount ||
-    (asked.memoryMB ?? machine.memoryMb) !== machine.memoryMb
-  ) {
-    const size = `${machine.cpuCount} vCPU and ${machine.memoryMb} MiB`;
-    throw new CoppiceError('BadRequest', `A sandbox has the size of its template, here ${size}`);
-  }
-}
-
 function checkpointSecondsOf(metadata: Readonly<Record<string, string>>, fallback: number): number {
   const given = metadata[checkpointKey];
   if (given === undefined) return fallback;
@@ -67,52 +67,67 @@ function checkpointSecondsOf(metadata: Readonly<Record<string, string>>, fallbac
   throw new CoppiceError('BadRequest', `metadata.${checkpointKey} must be a whole number of seconds; 0 means never`);
 }
 
-export function createRoutes(app: FastifyInstance, services: Services): void {
-  const { config, catalog, keys } = services;
+async function resolveTemplate({ catalog }: Services, reference: string) {
+  try {
+    return await catalog.templates.resolve(reference);
+  } catch (error) {
+    const isInterpreter = hasType(error, 'TemplateNotFound') && reference.startsWith('code-interpreter');
+    throw isInterpreter ? unsupported('the code interpreter') : error;
+  }
+}
 
-  const create = (defaultTimeout: number) => async (request: FastifyRequest, reply: FastifyReply) => {
-    await services.creates.giveWay();
-    const body = parse(createSchema, request.body);
-    check(body);
-    const { ingress, egress } = readNetwork(body.network, body.allow_internet_access);
-    const timeoutMs = 1000 * (body.timeout ?? defaultTimeout);
-    const idempotency = idempotencyOf(services, request, body);
-    const checkpointSeconds = checkpointSecondsOf(body.metadata, config.checkpointSeconds);
-    const { template, build } = await catalog.templates.resolve(body.templateID).catch((error: unknown) => {
-      throw hasType(error, 'TemplateNotFound') && body.templateID.startsWith('code-interpreter')
-        ? unsupported('the code interpreter')
-        : error;
-    });
-    requireOwnSize(build, body);
-    const environment = { ...keys.unseal(build.defaults.environment), ...body.envVars };
-    parse(z.object({ envVars: stringMap(limits.environmentBytes) }), { envVars: environment });
+async function inputOf(
+  services: Services,
+  request: FastifyRequest<{ Body: CreateBody }>,
+  defaultTimeout: number,
+): Promise<SandboxInput> {
+  const { config, keys } = services;
+  const { body } = request;
+  requireSupported(body);
+  const { ingress, egress } = readNetwork(checked(networkSchema, body.network), body.allow_internet_access);
+  const timeoutMs = 1000 * (body.timeout ?? defaultTimeout);
+  const idempotency = idempotencyOf(keys, request, body);
+  const checkpointSeconds = checkpointSecondsOf(body.metadata, config.checkpointSeconds);
+  const { template, build } = await resolveTemplate(services, body.templateID);
+  requireOwnSize(build.machine, body);
+  const environment = { ...keys.unseal(build.defaults.environment), ...body.envVars };
+  checked(environmentSchema, { envVars: environment });
 
-    const input = sandboxInputOf(originOfBuild(template, build), {
-      spec: {
-        sandboxId: idempotency?.key ?? randomId(),
-        metadata: body.metadata,
-        onTimeout: body.autoPause ? 'pause' : 'kill',
-        pausesDiskOnly: !body.autoPauseMemory,
-        autoResume: body.autoResume?.enabled,
-        ingress,
-        timeoutMs,
-        allowInternetAccess: body.allow_internet_access,
-        checkpointSeconds,
-        fingerprint: idempotency?.fingerprint,
-      },
-      environment: keys.seal(environment),
-      pacing: { timeScale: config.timeScale, queueMs: config.queueSeconds * 1000 },
+  return sandboxInputOf(originOfBuild(template, build), {
+    spec: {
+      sandboxId: idempotency?.key ?? randomId(),
+      metadata: body.metadata,
+      onTimeout: body.autoPause ? 'pause' : 'kill',
+      pausesDiskOnly: !body.autoPauseMemory,
+      autoResume: body.autoResume?.enabled,
+      ingress,
       timeoutMs,
-      retentionSeconds: body.pausedRetentionSeconds,
-      egress,
-    });
-    const record = await startSandbox(services, reply, input);
-    if (record.spec.fingerprint !== input.spec.fingerprint) {
-      throw new CoppiceError('IdempotencyMismatch', 'This Idempotency-Key was used with a different request');
-    }
-    return reply.code(201).send(connectionView(services, record));
-  };
+      allowInternetAccess: body.allow_internet_access,
+      checkpointSeconds,
+      fingerprint: idempotency?.fingerprint,
+    },
+    environment: keys.seal(environment),
+    pacing: { timeScale: config.timeScale, queueMs: config.queueSeconds * 1000 },
+    timeoutMs,
+    retentionSeconds: body.pausedRetentionSeconds,
+    egress,
+  });
+}
 
-  app.post('/sandboxes', create(15));
-  app.post('/v2/sandboxes', create(300));
+export function createRoutes(app: Api, services: Services): void {
+  for (const { path, defaultTimeout } of [
+    { path: '/sandboxes', defaultTimeout: 15 },
+    { path: '/v2/sandboxes', defaultTimeout: 300 },
+  ]) {
+    app.post(path, {
+      schema: { summary: 'Create a sandbox', body: createSchema, takesKey: true, response: { 201: asInE2b } },
+      preValidation: () => services.creates.giveWay(),
+      async handler(request, reply) {
+        const input = await inputOf(services, request, defaultTimeout);
+        const record = await startSandbox(services, reply, input);
+        if (record.spec.fingerprint !== input.spec.fingerprint) throw keyWasUsedOtherwise();
+        return reply.code(201).send(connectionView(services, record));
+      },
+    });
+  }
 }

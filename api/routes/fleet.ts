@@ -1,16 +1,15 @@
-import { WorkflowFailedError, WorkflowNotFoundError } from '@temporalio/client';
-import type { FastifyInstance, FastifyRequest } from 'fastify';
-import { CoppiceError, problemOf } from '../../domain/errors.js';
+import { z } from 'zod';
+import { CoppiceError } from '../../domain/errors.js';
 import { type Host, stateOfHost } from '../../domain/fleet/fleet.js';
 import { hostIdSchema } from '../../domain/fleet/machine.js';
-import { controlQueue } from '../../domain/temporal/names.js';
-import type { HostView, UnreadableHostView } from '../../domain/http/views.js';
-import { paramOf } from '../requests.js';
+import { type HostView, hostViewSchema, jobViewSchema, unreadableHostViewSchema } from '../../domain/http/views.js';
+import { type Api, idParams, noContent } from '../declarations.js';
 import type { Services } from '../services.js';
-import { callTemporal } from '../temporal/calls.js';
 import { isoTime } from '../views.js';
 
-const temporalWaitMs = 10_000;
+const removalId = (hostId: string): string => `remove-${hostId}`;
+const drainId = (hostId: string): string => `drain-${hostId}`;
+const collectionId = 'gc';
 
 const hostView = (host: Host): HostView => ({
   hostId: host.hostId,
@@ -29,73 +28,84 @@ const hostView = (host: Host): HostView => ({
 
 const notInFleet = (hostId: string) => new CoppiceError('NotFound', `Host ${hostId} is not in the fleet`);
 
-export function fleetRoutes(app: FastifyInstance, { catalog: { fleet }, temporal, config }: Services): void {
-  async function hostIdOf(request: FastifyRequest): Promise<string> {
-    const hostId = paramOf(request, 'id');
+function requireWellFormed(hostId: string): void {
+  if (!hostIdSchema.safeParse(hostId).success) throw notInFleet(hostId);
+}
+
+export function fleetRoutes(app: Api, { catalog: { fleet }, jobs, config }: Services): void {
+  async function requireInFleet(hostId: string): Promise<void> {
     const { hosts, unreadable } = await fleet.survey();
-    if (hosts.some((host) => host.hostId === hostId) || unreadable.has(hostId)) return hostId;
-    throw notInFleet(hostId);
+    if (!hosts.some((host) => host.hostId === hostId) && !unreadable.has(hostId)) throw notInFleet(hostId);
   }
 
-  /** Long work is a workflow with a fixed id: POST starts or joins it, and GET says how the last one stands. */
-  function job(path: string, type: string, identify: (request: FastifyRequest) => Promise<[string, unknown]>): void {
-    const call = <Value>(work: () => Promise<Value>) => callTemporal(temporal, temporalWaitMs, 'read', work);
-    app.post(path, async (request, reply) => {
-      const [workflowId, input] = await identify(request);
-      const options = {
-        workflowId,
-        taskQueue: controlQueue,
-        args: [input],
-        workflowIdConflictPolicy: 'USE_EXISTING',
-      } as const;
-      await call(() => temporal.workflow.start(type, { ...options, args: [input] }));
-      return reply.code(202).send({ state: 'running', workflowId });
-    });
-    app.get(path, async (request) => {
-      const [workflowId] = await identify(request);
-      const { status, runId } = await call(() => temporal.workflow.getHandle(workflowId).describe()).catch(
-        (error: unknown) => {
-          throw error instanceof WorkflowNotFoundError ? new CoppiceError('NotFound', 'None has been started') : error;
-        },
-      );
-      if (status.name === 'RUNNING') return { state: 'running', workflowId };
-      return call(() =>
-        temporal.workflow
-          .getHandle(workflowId, runId)
-          .result()
-          .then(
-            (result: unknown) => ({ state: 'done', workflowId, result }),
-            (error: unknown) => {
-              if (!(error instanceof WorkflowFailedError)) throw error;
-              return { state: 'failed', workflowId, message: problemOf(error).message };
-            },
-          ),
-      );
-    });
-  }
-
-  app.get('/coppice/v1/hosts', async () => (await fleet.read()).map(hostView));
-
-  app.get('/coppice/v1/hosts/unreadable', async (): Promise<UnreadableHostView[]> =>
-    [...(await fleet.survey()).unreadable].map(([hostId, { message }]) => ({ hostId, message })),
-  );
-
-  job('/coppice/v1/hosts/:id/removal', 'removeHost', async (request) => {
-    // Once it is over, the host is no longer in the fleet.
-    const hostId = request.method === 'POST' ? await hostIdOf(request) : paramOf(request, 'id');
-    if (!hostIdSchema.safeParse(hostId).success) throw notInFleet(hostId);
-    return [`remove-${hostId}`, hostId];
+  app.get('/coppice/v1/hosts', {
+    schema: { summary: 'The fleet', response: { 200: z.array(hostViewSchema) } },
+    handler: async () => (await fleet.read()).map(hostView),
   });
 
-  job('/coppice/v1/hosts/:id/drain', 'drainHost', async (request) => {
-    const hostId = await hostIdOf(request);
-    return [`drain-${hostId}`, hostId];
+  app.get('/coppice/v1/hosts/unreadable', {
+    schema: { summary: 'Hosts with a damaged or newer record', response: { 200: z.array(unreadableHostViewSchema) } },
+    async handler() {
+      const { unreadable } = await fleet.survey();
+      return [...unreadable].map(([hostId, { message }]) => ({ hostId, message }));
+    },
   });
 
-  app.delete('/coppice/v1/hosts/:id/drain', async (request, reply) => {
-    await fleet.decide(await hostIdOf(request), { draining: false });
-    return reply.code(204).send();
+  app.post('/coppice/v1/hosts/:id/removal', {
+    schema: { summary: 'Start to remove a dead host', params: idParams, response: { 202: jobViewSchema } },
+    async handler({ params: { id: hostId } }, reply) {
+      await requireInFleet(hostId);
+      requireWellFormed(hostId);
+      const job = await jobs.startOrJoin('removeHost', removalId(hostId), hostId);
+      return reply.code(202).send(job);
+    },
   });
 
-  job('/coppice/v1/gc', 'collectGarbage', () => Promise.resolve(['gc', config.gcGraceSeconds * 1000]));
+  app.get('/coppice/v1/hosts/:id/removal', {
+    schema: { summary: 'How the last removal stands', params: idParams, response: { 200: jobViewSchema } },
+    async handler({ params: { id: hostId } }) {
+      // Once it is over, the host is no longer in the fleet.
+      requireWellFormed(hostId);
+      return jobs.view(removalId(hostId));
+    },
+  });
+
+  app.post('/coppice/v1/hosts/:id/drain', {
+    schema: { summary: 'Start a drain', params: idParams, response: { 202: jobViewSchema } },
+    async handler({ params: { id: hostId } }, reply) {
+      await requireInFleet(hostId);
+      const job = await jobs.startOrJoin('drainHost', drainId(hostId), hostId);
+      return reply.code(202).send(job);
+    },
+  });
+
+  app.get('/coppice/v1/hosts/:id/drain', {
+    schema: { summary: 'How the last drain stands', params: idParams, response: { 200: jobViewSchema } },
+    async handler({ params: { id: hostId } }) {
+      await requireInFleet(hostId);
+      return jobs.view(drainId(hostId));
+    },
+  });
+
+  app.delete('/coppice/v1/hosts/:id/drain', {
+    schema: { summary: 'Let a host take sandboxes again', params: idParams, response: { 204: noContent } },
+    async handler({ params: { id: hostId } }, reply) {
+      await requireInFleet(hostId);
+      await fleet.decide(hostId, { draining: false });
+      return reply.code(204).send();
+    },
+  });
+
+  app.post('/coppice/v1/gc', {
+    schema: { summary: 'Start a collection', response: { 202: jobViewSchema } },
+    async handler(_request, reply) {
+      const job = await jobs.startOrJoin('collectGarbage', collectionId, config.gcGraceSeconds * 1000);
+      return reply.code(202).send(job);
+    },
+  });
+
+  app.get('/coppice/v1/gc', {
+    schema: { summary: 'How the last collection stands', response: { 200: jobViewSchema } },
+    handler: () => jobs.view(collectionId),
+  });
 }

@@ -1,15 +1,13 @@
-import type { FastifyInstance } from 'fastify';
 import { z } from 'zod';
 import { CoppiceError } from '../../domain/errors.js';
 import type { SandboxRecord } from '../../domain/sandbox/sandbox.js';
 import { splitReference, templateIdOfName } from '../../storage/catalog/templates.js';
-import { pageOf, pagingSchema, parse } from '../requests.js';
+import { type Api, asInE2b } from '../declarations.js';
+import { commaList, pageOf, pagingSchema } from '../paging.js';
 import type { Services } from '../services.js';
 import { e2bStateOf, listedView } from '../views.js';
 
-const commaList = z.union([z.string(), z.array(z.string())]).transform((given) => [given].flat().join().split(','));
-
-export const listSchema = pagingSchema.extend({
+const listSchema = pagingSchema.extend({
   metadata: z.string().default(''),
   state: commaList.pipe(z.array(z.enum(['running', 'paused']))).default(['running', 'paused']),
   template: z.string().optional(),
@@ -37,15 +35,25 @@ function matcherOf(query: z.infer<typeof listSchema>): (record: SandboxRecord) =
     pairs.every(([key, value]) => record.spec.metadata[key] === value);
 }
 
-export function listRoutes(app: FastifyInstance, { index }: Services): void {
-  app.get('/v2/sandboxes', async (request, reply) => {
-    const query = parse(listSchema, request.query);
-    const matching = (await index.live()).filter(matcherOf(query));
-    return pageOf(reply, matching, ({ spec, status }) => [status.startedAt, spec.sandboxId], query).map(listedView);
+export function listRoutes(app: Api, { index }: Services): void {
+  app.get('/sandboxes', {
+    schema: {
+      summary: 'The running sandboxes',
+      description: 'All of them at once: `limit`, `nextToken`, `state` and `order` are checked, and have no effect.',
+      querystring: listSchema,
+      response: { 200: asInE2b },
+    },
+    async handler({ query }) {
+      const matches = matcherOf({ ...query, state: ['running'] });
+      return (await index.live()).filter(matches).map(listedView);
+    },
   });
 
-  app.get('/sandboxes', async (request) => {
-    const matches = matcherOf({ ...parse(listSchema, request.query), state: ['running'] });
-    return (await index.live()).filter(matches).map(listedView);
+  app.get('/v2/sandboxes', {
+    schema: { summary: 'The sandboxes, in pages', querystring: listSchema, response: { 200: asInE2b } },
+    async handler({ query }, reply) {
+      const matching = (await index.live()).filter(matcherOf(query));
+      return pageOf(reply, matching, ({ spec, status }) => [status.startedAt, spec.sandboxId], query).map(listedView);
+    },
   });
 }

@@ -1,9 +1,10 @@
-import type { FastifyInstance } from 'fastify';
 import { z } from 'zod';
+import { checked } from '../../domain/checked.js';
 import { CoppiceError, unsupported } from '../../domain/errors.js';
 import { type Egress, egressSchema, everywhere } from '../../domain/sandbox/network.js';
 import type { Ingress } from '../../domain/sandbox/sandbox.js';
-import { liveRecord, parse, sandboxIdOf } from '../requests.js';
+import { type Api, noContent } from '../declarations.js';
+import { liveRecord, sandboxParams } from '../sandbox-requests.js';
 import type { Services } from '../services.js';
 
 export const networkSchema = z.object({
@@ -22,8 +23,10 @@ export const networkSchema = z.object({
   egressProxy: z.unknown().optional(),
 });
 
-export function readNetwork(given: unknown, hasInternet = true): { ingress?: Ingress; egress?: Egress } {
-  const network = parse(networkSchema, given);
+export function readNetwork(
+  network: z.output<typeof networkSchema>,
+  hasInternet = true,
+): { ingress?: Ingress; egress?: Egress } {
   if (Object.keys(network.rules ?? {}).length > 0) throw unsupported('header injection (network.rules)');
   if (network.egressProxy) throw unsupported('egressProxy');
   if (!network.exposeLocalhostPorts) {
@@ -35,19 +38,25 @@ export function readNetwork(given: unknown, hasInternet = true): { ingress?: Ing
   const hasIngress = (allowPublicTraffic ?? maskRequestHost ?? httpsPorts) !== undefined;
   return {
     ingress: hasIngress ? { allowPublicTraffic, maskRequestHost, httpsPorts } : undefined,
-    egress: allowOut.length + denyOut.length > 0 ? parse(egressSchema, { allowOut, denyOut, dnsServers }) : undefined,
+    egress: allowOut.length + denyOut.length > 0 ? checked(egressSchema, { allowOut, denyOut, dnsServers }) : undefined,
   };
 }
 
-export function networkRoutes(app: FastifyInstance, services: Services): void {
-  app.put('/sandboxes/:id/network', async (request, reply) => {
-    const sandboxId = sandboxIdOf(request);
-    const { ingress, egress } = readNetwork(request.body);
-    if (ingress) throw unsupported('changing how ports are reached once a sandbox exists');
-    if ((await liveRecord(services, sandboxId)).status.state === 'paused') {
-      throw new CoppiceError('WrongState', `Sandbox ${sandboxId} is paused`);
-    }
-    await services.workflows.update(sandboxId, 'setNetwork', { egress });
-    return reply.code(204).send();
+export function networkRoutes(app: Api, services: Services): void {
+  app.put('/sandboxes/:id/network', {
+    schema: {
+      summary: "Replace a sandbox's outbound rules",
+      params: sandboxParams,
+      body: networkSchema,
+      response: { 204: noContent },
+    },
+    async handler({ params: { id: sandboxId }, body }, reply) {
+      const { ingress, egress } = readNetwork(body);
+      if (ingress) throw unsupported('changing how ports are reached once a sandbox exists');
+      const { status } = await liveRecord(services, sandboxId);
+      if (status.state === 'paused') throw new CoppiceError('WrongState', `Sandbox ${sandboxId} is paused`);
+      await services.workflows.update(sandboxId, 'setNetwork', { egress });
+      return reply.code(204).send();
+    },
   });
 }

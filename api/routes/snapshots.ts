@@ -1,58 +1,85 @@
 import { randomUUID } from 'node:crypto';
-import type { FastifyInstance } from 'fastify';
 import { z } from 'zod';
 import { randomId } from '../../domain/keys.js';
-import { defaultTag, type TemplateTarget } from '../../domain/templates/template.js';
-import { buildOfTag, splitReference, targetOfName } from '../../storage/catalog/templates.js';
-import { idempotencyOf, pageOf, pagingSchema, parse, sandboxIdOf, waitOf } from '../requests.js';
+import { defaultTag, type Template, type TemplateTarget } from '../../domain/templates/template.js';
+import { buildOfTag, requireRoomForTags, splitReference, targetOfName } from '../../storage/catalog/templates.js';
+import { type Api, asInE2b, idParams } from '../declarations.js';
+import { idempotencyOf } from '../idempotency.js';
+import { pageOf, pagingSchema } from '../paging.js';
+import { checkedSandboxId, waitOf, waitSchema } from '../sandbox-requests.js';
 import type { Services } from '../services.js';
-import { requireRoomForTags } from '../templates/views.js';
+import { requireValid } from '../validation.js';
 import { isoTime } from '../views.js';
-import { withMemory } from './lifecycle.js';
 
-export const snapshotSchema = z.object({ name: z.string().optional(), memory: withMemory });
-export const snapshotListSchema = pagingSchema.extend({
-  sandboxID: z.string().optional(),
+const snapshotSchema = z.object({
   name: z.string().optional(),
+  memory: z.literal(true, 'Coppice does not support snapshots of the disk alone; a pause can be one').optional(),
 });
+const listSchema = pagingSchema.extend({ sandboxID: z.string().optional(), name: z.string().optional() });
 
 function snapshotView({ templateId, name, tags: [tag = defaultTag] }: TemplateTarget) {
   return { snapshotID: `${name ?? templateId}:${tag}`, names: name === undefined ? [] : [`${name}:${tag}`] };
 }
 
-export function snapshotRoutes(app: FastifyInstance, services: Services): void {
-  const { workflows, catalog } = services;
+/** A snapshot is a tagged build that was taken of a sandbox. */
+function snapshotsIn(template: Template) {
+  return template.tags.flatMap(({ tag }) => {
+    const build = buildOfTag(template, tag);
+    if (!build?.sandboxId) return [];
+    const { takenAt } = build.snapshot;
+    const view = {
+      ...snapshotView({ ...template, tags: [tag] }),
+      sandboxID: build.sandboxId,
+      createdAt: isoTime(takenAt),
+    };
+    return { tag, takenAt, view };
+  });
+}
 
-  app.post('/sandboxes/:id/snapshots', async (request, reply) => {
-    const body = parse(snapshotSchema, request.body);
-    const target = body.name ? targetOfName(body.name) : { templateId: randomId(), tags: [defaultTag] };
-    const existing = body.name ? await catalog.templates.find(target.templateId) : undefined;
-    requireRoomForTags(existing, target.tags);
-    const { result } = await workflows.update(sandboxIdOf(request), 'snapshot', {
-      operationId: randomId(),
-      buildId: randomUUID(),
-      target,
-      replaces: existing?.tags.some(({ tag }) => target.tags.includes(tag)),
-      wait: waitOf(services, request),
-      idempotency: idempotencyOf(services, request, body),
-    });
-    return reply.code(201).send(snapshotView(result.target));
+export function snapshotRoutes(app: Api, services: Services): void {
+  const { workflows, catalog, keys } = services;
+
+  app.post('/sandboxes/:id/snapshots', {
+    schema: {
+      summary: 'Snapshot a sandbox',
+      params: idParams,
+      body: snapshotSchema,
+      querystring: waitSchema,
+      takesKey: true,
+      response: { 201: asInE2b },
+    },
+    attachValidation: true,
+    async handler(request, reply) {
+      requireValid(request, 'body');
+      const { params, body } = request;
+      const target = body.name ? targetOfName(body.name) : { templateId: randomId(), tags: [defaultTag] };
+      const existing = body.name ? await catalog.templates.find(target.templateId) : undefined;
+      // Now, and not only once the snapshot has been taken.
+      requireRoomForTags(existing, target.tags);
+      const sandboxId = checkedSandboxId(params.id);
+      requireValid(request, 'querystring');
+      const { result } = await workflows.update(sandboxId, 'snapshot', {
+        operationId: randomId(),
+        buildId: randomUUID(),
+        target,
+        replaces: existing?.tags.some(({ tag }) => target.tags.includes(tag)),
+        wait: waitOf(services, request),
+        idempotency: idempotencyOf(keys, request, body),
+      });
+      return reply.code(201).send(snapshotView(result.target));
+    },
   });
 
-  app.get('/snapshots', async (request, reply) => {
-    const query = parse(snapshotListSchema, request.query);
-    const wanted = query.name === undefined ? undefined : splitReference(query.name.toLowerCase());
-    const templates = wanted ? [await catalog.templates.find(wanted.name)] : await catalog.templates.all();
-    const snapshots = templates.flatMap(
-      (template) =>
-        template?.tags.flatMap(({ tag }) => {
-          const build = buildOfTag(template, tag);
-          const matches = build?.sandboxId === (query.sandboxID ?? build?.sandboxId) && tag === (wanted?.tag ?? tag);
-          return build?.sandboxId && matches ? { view: snapshotView({ ...template, tags: [tag] }), build } : [];
-        }) ?? [],
-    );
-    return pageOf(reply, snapshots, ({ build, view }) => [build.snapshot.takenAt, view.snapshotID], query).map(
-      ({ view, build }) => ({ ...view, sandboxID: build.sandboxId, createdAt: isoTime(build.snapshot.takenAt) }),
-    );
+  app.get('/snapshots', {
+    schema: { summary: 'The snapshots, in pages', querystring: listSchema, response: { 200: asInE2b } },
+    async handler({ query }, reply) {
+      const wanted = query.name === undefined ? undefined : splitReference(query.name.toLowerCase());
+      const templates = wanted ? [await catalog.templates.find(wanted.name)] : await catalog.templates.all();
+      const snapshots = templates
+        .flatMap((template) => (template ? snapshotsIn(template) : []))
+        .filter(({ tag }) => wanted?.tag === undefined || tag === wanted.tag)
+        .filter(({ view }) => query.sandboxID === undefined || view.sandboxID === query.sandboxID);
+      return pageOf(reply, snapshots, ({ takenAt, view }) => [takenAt, view.snapshotID], query).map(({ view }) => view);
+    },
   });
 }

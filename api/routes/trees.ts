@@ -1,27 +1,17 @@
-import type { FastifyInstance } from 'fastify';
 import { LRUCache } from 'lru-cache';
 import { z } from 'zod';
 import { ignore, mapLimited } from '../../domain/async.js';
-import { sandboxNotFound } from '../../domain/errors.js';
 import { type Durability, idSchema } from '../../domain/fleet/machine.js';
 import { metadataKeys } from '../../domain/rl/messages.js';
 import { hasEnded, type SandboxRecord } from '../../domain/sandbox/sandbox.js';
-import type { Level, TreeNode, TreeView } from '../../domain/http/views.js';
-import { pageOf, pagingSchema, parse, sandboxIdOf } from '../requests.js';
-import { Episodes } from '../rl/episodes.js';
+import { type Level, nodeViewSchema, type TreeNode, treeViewSchema } from '../../domain/http/views.js';
+import { type Api, idParams } from '../declarations.js';
+import { pageOf, pagingSchema } from '../paging.js';
+import { anyRecord, checkedSandboxId } from '../sandbox-requests.js';
 import type { Services } from '../services.js';
 import { nodeView } from '../views.js';
 
 const openRewardMs = 3000;
-
-export const treeQuerySchema = z.object({ details: z.stringbool().default(false) });
-
-/** Also of one that has ended. */
-export async function anyRecord({ workflows, catalog }: Services, sandboxId: string): Promise<SandboxRecord> {
-  const record = (await workflows.describe(sandboxId)).record ?? (await catalog.lineage.find(sandboxId));
-  if (!record) throw sandboxNotFound(sandboxId);
-  return record;
-}
 
 function newestOfEach(records: readonly SandboxRecord[]): SandboxRecord[] {
   const newest = new Map<string, SandboxRecord>();
@@ -43,9 +33,8 @@ function inTreeOrder(nodes: readonly TreeNode[]): TreeNode[] {
   return ordered;
 }
 
-export function treeRoutes(app: FastifyInstance, services: Services): void {
-  const { workflows, catalog, index, hosts } = services;
-  const episodes = new Episodes(services);
+export function treeRoutes(app: Api, services: Services): void {
+  const { workflows, catalog, index, hosts, episodes } = services;
   const rewards = new LRUCache<string, { reward: number | null }>({ max: 50_000, ttl: openRewardMs });
 
   async function rewardOf({ spec: { metadata } }: SandboxRecord): Promise<number | null> {
@@ -68,29 +57,44 @@ export function treeRoutes(app: FastifyInstance, services: Services): void {
     const unsaved = new Map(await mapLimited(hostIds, 32, async (hostId) => [hostId, await ask(hostId)] as const));
     return (record) => {
       const checkpoint = checkpointOf(record);
-      const onHost = checkpoint && unsaved.get(checkpoint.hostId);
-      return checkpoint ? (onHost ? (onHost[checkpoint.snapshotId] ?? 'durable') : 'unknown') : null;
+      if (!checkpoint) return null;
+      const onHost = unsaved.get(checkpoint.hostId);
+      if (!onHost) return 'unknown';
+      return onHost[checkpoint.snapshotId] ?? 'durable';
     };
   }
 
-  app.get('/coppice/v1/sandboxes', async (request, reply) => {
-    const query = parse(pagingSchema, request.query);
-    return pageOf(reply, await index.live(), ({ spec }) => [spec.createdAt, spec.sandboxId], query).map(nodeView);
+  app.get('/coppice/v1/sandboxes', {
+    schema: {
+      summary: 'The live sandboxes, in pages',
+      querystring: pagingSchema,
+      response: { 200: z.array(nodeViewSchema) },
+    },
+    async handler({ query }, reply) {
+      return pageOf(reply, await index.live(), ({ spec }) => [spec.createdAt, spec.sandboxId], query).map(nodeView);
+    },
   });
 
-  app.get('/coppice/v1/sandboxes/:id/tree', async (request): Promise<TreeView> => {
-    const { details } = parse(treeQuerySchema, request.query);
-    const { rootId } = (await anyRecord(services, sandboxIdOf(request))).spec;
-    // In this order: a workflow stays open until its end is in the lineage.
-    const visible = await workflows.search(`CoppiceRoot = '${rootId}'`);
-    const known = index.known().filter(({ spec }) => spec.rootId === rootId);
-    const records = newestOfEach([...visible, ...known, ...(await catalog.lineage.ofRoot(rootId))]);
-    const levelOf = details ? await levelsOf(records) : undefined;
-    const nodes = await mapLimited(records, 16, async (record) => ({
-      ...nodeView(record),
-      childIds: [],
-      ...(levelOf && { level: levelOf(record), reward: await rewardOf(record) }),
-    }));
-    return { rootId, nodes: inTreeOrder(nodes) };
+  app.get('/coppice/v1/sandboxes/:id/tree', {
+    schema: {
+      summary: 'The whole fork tree',
+      params: idParams,
+      querystring: z.object({ details: z.stringbool().default(false) }),
+      response: { 200: treeViewSchema },
+    },
+    async handler({ params, query }) {
+      const { rootId } = (await anyRecord(services, checkedSandboxId(params.id))).spec;
+      // In this order: a workflow stays open until its end is in the lineage.
+      const visible = await workflows.search(`CoppiceRoot = '${rootId}'`);
+      const known = index.known().filter(({ spec }) => spec.rootId === rootId);
+      const records = newestOfEach([...visible, ...known, ...(await catalog.lineage.ofRoot(rootId))]);
+      const levelOf = query.details ? await levelsOf(records) : undefined;
+      const nodes = await mapLimited(records, 16, async (record) => ({
+        ...nodeView(record),
+        childIds: [],
+        ...(levelOf && { level: levelOf(record), reward: await rewardOf(record) }),
+      }));
+      return { rootId, nodes: inTreeOrder(nodes) };
+    },
   });
 }

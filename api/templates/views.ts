@@ -1,27 +1,11 @@
 /** Templates and builds in the shapes that E2B's clients read. */
 import type { BuildRecord, LogEntry } from '../../domain/templates/build.js';
 import { envdVersion } from '../../domain/http/envd.js';
-import { CoppiceError } from '../../domain/errors.js';
-import { limits } from '../../domain/limits.js';
 import { defaultTag, type Template } from '../../domain/templates/template.js';
-import type { Catalog } from '../../storage/catalog/catalog.js';
-import { buildOfTag, splitReference } from '../../storage/catalog/templates.js';
+import { buildOfTag } from '../../storage/catalog/templates.js';
+import { isoTime } from '../views.js';
 
 const noBuildId = '00000000-0000-0000-0000-000000000000';
-export const iso = (ms: number): string => new Date(ms).toISOString();
-
-export async function requireTemplate({ templates }: Catalog, reference: string): Promise<Template> {
-  const template = await templates.find(splitReference(reference).name);
-  if (template) return template;
-  throw new CoppiceError('TemplateNotFound', `Template '${reference}' not found`);
-}
-
-/** The catalog refuses this too, but only once the snapshot has been taken or the build has run. */
-export function requireRoomForTags(template: Template | undefined, tags: readonly string[]): void {
-  if (new Set([...(template?.tags.map(({ tag }) => tag) ?? []), ...tags]).size > limits.tagsPerTemplate) {
-    throw new CoppiceError('BadRequest', `A template may have at most ${limits.tagsPerTemplate} tags`);
-  }
-}
 
 export const namesOf = ({ name }: Pick<Template, 'name'>): string[] => (name === undefined ? [] : [name]);
 
@@ -49,8 +33,8 @@ export function summariesOf(template: Template, records: readonly BuildRecord[])
 export const buildView = (build: Summary) => ({
   buildID: build.buildId,
   status: build.status,
-  createdAt: iso(build.createdAt),
-  updatedAt: iso(build.updatedAt),
+  createdAt: isoTime(build.createdAt),
+  updatedAt: isoTime(build.updatedAt),
   cpuCount: build.cpuCount,
   memoryMB: build.memoryMb,
   tags: build.tags,
@@ -68,8 +52,8 @@ export function templateView(template: Template, records: readonly BuildRecord[]
     tags: template.tags.map(({ tag }) => tag),
     public: template.isPublic ?? false,
     isDefault: false,
-    createdAt: iso(template.createdAt),
-    updatedAt: iso(Math.max(template.createdAt, ...summaries.map(({ updatedAt }) => updatedAt))),
+    createdAt: isoTime(template.createdAt),
+    updatedAt: isoTime(Math.max(template.createdAt, ...summaries.map(({ updatedAt }) => updatedAt))),
     createdBy: null,
     lastSpawnedAt: null,
     spawnCount: 0,
@@ -84,4 +68,9 @@ export function templateView(template: Template, records: readonly BuildRecord[]
   };
 }
 
-export const logEntryView = ({ at, level, message, step }: LogEntry) => ({ timestamp: iso(at), level, message, step });
+export const logEntryView = ({ at, level, message, step }: LogEntry) => ({
+  timestamp: isoTime(at),
+  level,
+  message,
+  step,
+});

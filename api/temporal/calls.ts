@@ -1,11 +1,10 @@
+/** Which of Temporal's failures pass, and how a call is repeated until they have. */
 import { setTimeout as sleep } from 'node:timers/promises';
 import {
   ApplicationFailure,
   type Client,
   isGrpcServiceError,
   isRetryableError,
-  TerminatedFailure,
-  WorkflowFailedError,
   WorkflowNotFoundError,
   WorkflowUpdateFailedError,
 } from '@temporalio/client';
@@ -17,7 +16,9 @@ const grpcCodes = { cancelled: 1, deadlineExceeded: 4, notFound: 5 };
 const failingTasksMs = 55_000;
 
 function grpcErrorIn(error: unknown) {
-  for (let link = error; link instanceof Error; link = link.cause) if (isGrpcServiceError(link)) return link;
+  for (let link = error; link instanceof Error; link = link.cause) {
+    if (isGrpcServiceError(link)) return link;
+  }
   return undefined;
 }
 
@@ -51,11 +52,14 @@ export const metClosedWorkflow = (error: unknown): boolean =>
     error.cause instanceof ApplicationFailure &&
     error.cause.type === 'AcceptedUpdateCompletedWorkflow');
 
+/** When time is up, a `read` fails as Unavailable, which invites a repeat, and a `write` as OutcomeUnknown. */
+export type CallKind = 'read' | 'write';
+
 /** Repeats a call that is safe to repeat, until Temporal answers it or time is up. */
 export async function callTemporal<Value>(
   client: Client,
   waitMs: number,
-  kind: 'read' | 'write',
+  kind: CallKind,
   call: () => Promise<Value>,
 ): Promise<Value> {
   const deadline = Date.now() + waitMs;
@@ -68,24 +72,16 @@ export async function callTemporal<Value>(
       if (!isPassing(error)) throw type === 'Internal' ? error : new CoppiceError(type, message);
       failingSince = wasDroppedWithTask(error) ? (failingSince ?? Date.now()) : undefined;
       const pauseMs = backoffMs(attempt, 10, 500);
-      if (Date.now() + pauseMs < Math.min(deadline, (failingSince ?? Infinity) + failingTasksMs)) await sleep(pauseMs);
-      else if (type === 'Busy') throw new CoppiceError(type, message);
-      else if (kind === 'read') throw new CoppiceError('Unavailable', `Temporal does not answer: ${message}`);
-      else {
-        const cause =
-          failingSince === undefined ? `No answer in ${waitMs / 1000} s` : "Its workflow's tasks keep failing";
-        throw new CoppiceError('OutcomeUnknown', `${cause}; the call may still take effect`);
+      const giveUpAt = Math.min(deadline, (failingSince ?? Infinity) + failingTasksMs);
+      if (Date.now() + pauseMs < giveUpAt) {
+        await sleep(pauseMs);
+        continue;
       }
+      if (type === 'Busy') throw new CoppiceError(type, message);
+      if (kind === 'read') throw new CoppiceError('Unavailable', `Temporal does not answer: ${message}`);
+      const cause =
+        failingSince === undefined ? `No answer in ${waitMs / 1000} s` : "Its workflow's tasks keep failing";
+      throw new CoppiceError('OutcomeUnknown', `${cause}; the call may still take effect`);
     }
-  }
-}
-
-/** Throws what a closed workflow failed with, if it did. One that was terminated or deleted has nothing to say. */
-export async function throwFailureOf(client: Client, workflowId: string, waitMs: number): Promise<void> {
-  try {
-    await callTemporal(client, waitMs, 'read', () => client.workflow.getHandle(workflowId).result());
-  } catch (error) {
-    const wasTerminated = error instanceof WorkflowFailedError && error.cause instanceof TerminatedFailure;
-    if (!wasTerminated && !(error instanceof WorkflowNotFoundError)) throw error;
   }
 }

@@ -1,11 +1,5 @@
 import { EventEmitter } from 'node:events';
-import {
-  type Client,
-  WithStartWorkflowOperation,
-  WorkflowExecutionAlreadyStartedError,
-  type WorkflowExecutionInfo,
-  WorkflowNotFoundError,
-} from '@temporalio/client';
+import { type Client, WorkflowExecutionAlreadyStartedError, type WorkflowExecutionInfo } from '@temporalio/client';
 import { Semaphore } from 'async-mutex';
 import { CoppiceError, hasType, sandboxNotFound } from '../../domain/errors.js';
 import { randomId } from '../../domain/keys.js';
@@ -14,11 +8,9 @@ import type { AnswerOf, RequestOf, SandboxSignals, UpdateName } from '../../doma
 import { hasEnded, type HostLease, type SandboxInput, type SandboxRecord } from '../../domain/sandbox/sandbox.js';
 import { controlQueue, sandboxWorkflowId } from '../../domain/temporal/names.js';
 import { startOptionsOf } from '../../domain/sandbox/start.js';
-import type { sandbox } from '../../workflows/index.js';
-import { callTemporal, metClosedWorkflow, throwFailureOf } from './calls.js';
+import { metClosedWorkflow } from './calls.js';
+import { isOpen, WorkflowClient, writeWaitMs } from './workflow-client.js';
 
-/** Just under the 60 s after which E2B's clients give up. */
-export const writeWaitMs = 55_000;
 const readWaitMs = 10_000;
 /** A host can have any number of paused sandboxes, and reading a thousand takes a second. */
 const pausedReadWaitMs = 600_000;
@@ -30,46 +22,44 @@ export interface Described {
   readonly record?: SandboxRecord;
 }
 
-function describedBy({ memo, status: { name }, closeTime }: Omit<WorkflowExecutionInfo, 'raw'>): Described {
-  const isOpen = name === 'RUNNING' || name === 'CONTINUED_AS_NEW';
-  const { spec, status } = (memo ?? {}) as Partial<SandboxRecord>;
-  if (!spec || !status) return { workflow: isOpen ? 'open' : 'closed' };
-  if (isOpen || hasEnded(status.state)) return { workflow: isOpen ? 'open' : 'closed', record: { spec, status } };
-  const ending = { state: 'killed', reason: `its workflow was ${name.toLowerCase()}`, revision: Infinity } as const;
-  return { workflow: 'closed', record: { spec, status: { ...status, ...ending, endAt: closeTime?.getTime() ?? 0 } } };
+function describedBy(info: Omit<WorkflowExecutionInfo, 'raw'>): Described {
+  const workflow = isOpen(info) ? 'open' : 'closed';
+  const { spec, status } = (info.memo ?? {}) as Partial<SandboxRecord>;
+  if (!spec || !status) return { workflow };
+  if (workflow === 'open' || hasEnded(status.state)) return { workflow, record: { spec, status } };
+  // It was closed from outside, and could not record its own end.
+  const ending = {
+    state: 'killed',
+    reason: `its workflow was ${info.status.name.toLowerCase()}`,
+    revision: Infinity,
+    endAt: info.closeTime?.getTime() ?? 0,
+  } as const;
+  return { workflow, record: { spec, status: { ...status, ...ending } } };
 }
 
 /** The sandboxes' workflows, from outside. Emits every record that it sees. */
 export class SandboxWorkflows extends EventEmitter<{ record: [SandboxRecord] }> {
   readonly #queues = new Map<string, { slots: Semaphore; callers: number }>();
+  readonly #client: WorkflowClient;
 
   constructor(
-    private readonly client: Client,
+    temporal: Client,
     private readonly timeScale: number,
   ) {
     super();
-  }
-
-  #handle(sandboxId: string) {
-    return this.client.workflow.getHandle(sandboxWorkflowId(sandboxId));
+    this.#client = new WorkflowClient(temporal);
   }
 
   /** For an id that was made before, returns that sandbox's record. */
   async create(input: SandboxInput, waitMs = writeWaitMs * this.timeScale): Promise<SandboxRecord> {
     const { spec } = input;
-    const updateId = randomId();
+    const options = {
+      ...startOptionsOf(input),
+      taskQueue: controlQueue,
+      workflowIdReusePolicy: 'ALLOW_DUPLICATE_FAILED_ONLY',
+    } as const;
     try {
-      const { record } = await callTemporal(this.client, waitMs, 'write', () =>
-        this.client.workflow.executeUpdateWithStart<typeof sandbox, AnswerOf<'started'>, []>('started', {
-          updateId,
-          startWorkflowOperation: new WithStartWorkflowOperation<typeof sandbox>('sandbox', {
-            ...startOptionsOf(input),
-            taskQueue: controlQueue,
-            workflowIdConflictPolicy: 'USE_EXISTING',
-            workflowIdReusePolicy: 'ALLOW_DUPLICATE_FAILED_ONLY',
-          }),
-        }),
-      );
+      const { record } = await this.#client.startWithUpdate<AnswerOf<'started'>>('sandbox', options, 'started', waitMs);
       this.emit('record', record);
       return record;
     } catch (error) {
@@ -87,24 +77,18 @@ export class SandboxWorkflows extends EventEmitter<{ record: [SandboxRecord] }> 
     name: Name,
     request: RequestOf<Name>,
     waitMs = writeWaitMs * this.timeScale,
-    updateId = randomId(),
+    updateId?: string,
   ): Promise<AnswerOf<Name>> {
     const deadline = Date.now() + waitMs;
-    const options = { args: [request] as [RequestOf<Name>], updateId };
-    const send = (): Promise<AnswerOf<Name>> => {
-      if (Date.now() >= deadline) throw new CoppiceError('Busy', `Earlier calls on sandbox ${sandboxId} took too long`);
-      return callTemporal(this.client, deadline - Date.now(), 'write', () =>
-        this.#handle(sandboxId).executeUpdate<AnswerOf<Name>, [RequestOf<Name>]>(name, options),
-      );
+    const send = () => {
+      const leftMs = deadline - Date.now();
+      if (leftMs <= 0) throw new CoppiceError('Busy', `Earlier calls on sandbox ${sandboxId} took too long`);
+      return this.#client.update<AnswerOf<Name>>(sandboxWorkflowId(sandboxId), name, request, leftMs, updateId);
     };
-    try {
-      const answer = await (name === 'kill' ? send() : this.#inQueue(sandboxId, send));
-      this.emit('record', answer.record);
-      return answer;
-    } catch (error) {
-      if (!metClosedWorkflow(error)) throw error;
-      throw sandboxNotFound(sandboxId, (await this.describe(sandboxId)).record?.status.reason);
-    }
+    const answered = await (name === 'kill' ? send() : this.#inQueue(sandboxId, send));
+    if (!answered) throw sandboxNotFound(sandboxId, (await this.describe(sandboxId)).record?.status.reason);
+    this.emit('record', answered.answer.record);
+    return answered.answer;
   }
 
   /** For a sandbox that a workflow started. However often this is called, Temporal has one update in flight. */
@@ -114,7 +98,7 @@ export class SandboxWorkflows extends EventEmitter<{ record: [SandboxRecord] }> 
     } catch (error) {
       // A start that failed before anyone waited for it left its cause as the workflow's result.
       if (hasType(error, 'SandboxNotFound')) {
-        await throwFailureOf(this.client, sandboxWorkflowId(sandboxId), readWaitMs);
+        await this.#client.throwFailureOf(sandboxWorkflowId(sandboxId), readWaitMs);
       }
       throw error;
     }
@@ -122,15 +106,8 @@ export class SandboxWorkflows extends EventEmitter<{ record: [SandboxRecord] }> 
 
   /** Of a workflow of any type. */
   async isOpen(workflowId: string): Promise<boolean> {
-    try {
-      const call = () => this.client.workflow.getHandle(workflowId).describe();
-      return (
-        describedBy(await callTemporal(this.client, readWaitMs * this.timeScale, 'read', call)).workflow === 'open'
-      );
-    } catch (error) {
-      if (error instanceof WorkflowNotFoundError) return false;
-      throw error;
-    }
+    const described = await this.#client.describe(workflowId, readWaitMs * this.timeScale);
+    return described !== undefined && isOpen(described);
   }
 
   async #inQueue<Value>(sandboxId: string, work: () => Promise<Value>): Promise<Value> {
@@ -143,34 +120,27 @@ export class SandboxWorkflows extends EventEmitter<{ record: [SandboxRecord] }> 
     try {
       return await queue.slots.runExclusive(work);
     } finally {
-      if (--queue.callers === 0) this.#queues.delete(sandboxId);
+      queue.callers--;
+      if (queue.callers === 0) this.#queues.delete(sandboxId);
     }
   }
 
   /** Current, and needs no worker. */
   async describe(sandboxId: string, waitMs = readWaitMs): Promise<Described> {
-    try {
-      const call = () => this.#handle(sandboxId).describe();
-      const described = describedBy(await callTemporal(this.client, waitMs * this.timeScale, 'read', call));
-      if (described.record) this.emit('record', described.record);
-      return described;
-    } catch (error) {
-      if (error instanceof WorkflowNotFoundError) return { workflow: 'unknown' };
-      throw error;
-    }
+    const info = await this.#client.describe(sandboxWorkflowId(sandboxId), waitMs * this.timeScale);
+    if (!info) return { workflow: 'unknown' };
+    const described = describedBy(info);
+    if (described.record) this.emit('record', described.record);
+    return described;
   }
 
   /** From visibility, which lags a little. `condition` must hold no text of a user's. */
   search(condition: string, waitMs = readWaitMs): Promise<SandboxRecord[]> {
-    return callTemporal(this.client, waitMs * this.timeScale, 'read', async () => {
-      const records: SandboxRecord[] = [];
-      const query = `WorkflowType = 'sandbox' AND ExecutionStatus != 'ContinuedAsNew' AND (${condition})`;
-      for await (const info of this.client.workflow.list({ query })) {
-        const { record } = describedBy(info);
-        // One that never started is nobody's concern.
-        if (record?.status.placement) records.push(record);
-      }
-      return records;
+    const query = `WorkflowType = 'sandbox' AND ExecutionStatus != 'ContinuedAsNew' AND (${condition})`;
+    return this.#client.list(query, waitMs * this.timeScale, (info) => {
+      const { record } = describedBy(info);
+      // One that never started is nobody's concern.
+      return record?.status.placement ? record : undefined;
     });
   }
 
@@ -181,20 +151,12 @@ export class SandboxWorkflows extends EventEmitter<{ record: [SandboxRecord] }> 
     return records.filter(({ status }) => !hasEnded(status.state));
   }
 
-  async #tellIfOpen(call: () => Promise<unknown>): Promise<void> {
-    try {
-      await callTemporal(this.client, readWaitMs * this.timeScale, 'read', call);
-    } catch (error) {
-      if (!(error instanceof WorkflowNotFoundError)) throw error;
-    }
-  }
-
   #signal<Name extends keyof SandboxSignals>(sandboxId: string, name: Name, value: SandboxSignals[Name]) {
-    return this.#tellIfOpen(() => this.#handle(sandboxId).signal(name, value));
+    return this.#client.signal(sandboxWorkflowId(sandboxId), name, value, readWaitMs * this.timeScale);
   }
 
   cancel(sandboxId: string): Promise<void> {
-    return this.#tellIfOpen(() => this.#handle(sandboxId).cancel());
+    return this.#client.cancel(sandboxWorkflowId(sandboxId), readWaitMs * this.timeScale, 'read');
   }
 
   reportMissing(sandboxId: string): Promise<void> {

@@ -64,6 +64,7 @@ export const jobViewSchema = z.object({
   result: z.unknown().optional(),
   message: z.string().optional(),
 });
+export type JobView = z.infer<typeof jobViewSchema>;
 
 export const infoViewSchema = z.object({ temporalUiUrl: z.string().nullable(), temporalNamespace: z.string() });
 export type InfoView = z.infer<typeof infoViewSchema>;

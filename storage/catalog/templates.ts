@@ -45,14 +45,19 @@ export function buildOfTag(template: Template, tag: string): Build | undefined {
   return template.builds.find((build) => build.buildId === buildId);
 }
 
+export function requireRoomForTags(template: Template | undefined, tags: readonly string[]): void {
+  const present = template?.tags.map(({ tag }) => tag) ?? [];
+  if (new Set([...present, ...tags]).size > limits.tagsPerTemplate) {
+    throw new CoppiceError('BadRequest', `A template may have at most ${limits.tagsPerTemplate} tags`);
+  }
+}
+
 function withTags(template: Template, tags: readonly string[], buildId: string): Template {
+  requireRoomForTags(template, tags);
   const merged = [
     ...template.tags.filter(({ tag }) => !tags.includes(tag)),
     ...[...new Set(tags)].map((tag) => ({ tag, buildId, createdAt: Date.now() })),
   ];
-  if (merged.length > limits.tagsPerTemplate) {
-    throw new CoppiceError('BadRequest', `A template may have at most ${limits.tagsPerTemplate} tags`);
-  }
   const untagged = template.builds.filter((build) => !merged.some((entry) => entry.buildId === build.buildId));
   const recent = untagged.filter(({ createdAt = 0 }) => Date.now() - createdAt < dayMs);
   const spared = recent.slice(-buildLimits.recentUntaggedBuilds);

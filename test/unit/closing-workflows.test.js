@@ -3,9 +3,9 @@ import assert from 'node:assert/strict';
 import { test } from 'node:test';
 import { Client } from '@temporalio/client';
 import proto from '@temporalio/proto';
-import { update as updateEpisode } from '../../dist/api/rl/workflows.js';
 import { callTemporal } from '../../dist/api/temporal/calls.js';
 import { SandboxWorkflows } from '../../dist/api/temporal/sandbox-workflows.js';
+import { WorkflowClient } from '../../dist/api/temporal/workflow-client.js';
 import { controlQueue } from '../../dist/domain/temporal/names.js';
 import { presentationOf } from '../../dist/domain/sandbox/visibility.js';
 import { connectToNewTemporal } from '../support/temporal.js';
@@ -99,8 +99,7 @@ test('a call that meets a closing workflow gets the answer that it would get a m
       assert.deepEqual(await workflows.create(input), recordOf(sandboxId, 'killed'));
     },
     async 'a call on an episode finds it closed'(sandboxId) {
-      const services = { temporal: client, config: { timeScale: 3 } };
-      assert.equal(await updateEpisode(services, `sandbox-${sandboxId}`, 'close', {}), undefined);
+      assert.equal(await new WorkflowClient(client).update(`sandbox-${sandboxId}`, 'close', {}, 60_000), undefined);
     },
   };
 

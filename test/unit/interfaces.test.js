@@ -7,25 +7,24 @@ import { join } from 'node:path';
 import { after, test } from 'node:test';
 import { Validator } from '@seriousme/openapi-schema-validator';
 import { parse } from 'yaml';
-import { openApiDocument } from '../../dist/api/openapi/document.js';
 import { configKeys, variableFor } from '../../dist/domain/process/config.js';
 import { temporalSettings } from '../../dist/infra/temporal-dev-server.js';
 import { coppiceCommand, repository, runToEnd, scratchFolder } from '../support/processes.js';
-import { registeredRoutes } from '../support/routes.js';
+import { openApiDocument, registeredRoutes } from '../support/routes.js';
 
 const scratch = scratchFolder();
 after(() => rmSync(scratch, { recursive: true }));
 const read = (path) => readFileSync(join(repository, path), 'utf8');
 
 test('the OpenAPI document is valid, and has exactly the routes that are served', async () => {
-  const document = JSON.parse(JSON.stringify(openApiDocument()));
+  const document = JSON.parse(JSON.stringify(await openApiDocument()));
   assert.deepEqual(await new Validator().validate(document), { valid: true });
   const documented = Object.entries(document.paths).flatMap(([path, methods]) =>
     Object.keys(methods).map((method) => `${method.toUpperCase()} ${path.replace(/\{\w+\}/g, ':')}`),
   );
   const served = (await registeredRoutes())
     .filter(([method, path]) => method !== 'HEAD' && !/^\/(console|volume|secrets)|\*/.test(path))
-    .map(([method, path]) => `${method} ${path.replace(/:[\w|:]+/g, ':')}`);
+    .map(([method, path]) => `${method} ${path.replace(/:\w+/g, ':')}`);
   assert.deepEqual(documented.sort(), served.sort());
 });
 

@@ -38,11 +38,12 @@ async function startWithoutHosts(t) {
   const worker = new Child([...coppiceCommand, 'worker'], variables);
   const config = readConfig(variables);
   const store = new FolderStore(folder);
-  const services = createServices(config, createTemporalClient(config), new Catalog(store));
+  const temporal = createTemporalClient(config);
+  const services = createServices(config, temporal, new Catalog(store));
   const app = createApp(services, createLogger('test', 'error'));
   t.after(async () => {
     app.server.closeAllConnections();
-    await Promise.all([worker.kill(), app.close(), services.temporal.connection.close()]);
+    await Promise.all([worker.kill(), app.close(), temporal.connection.close()]);
     rmSync(folder, { recursive: true });
   });
   const api = new Client(await app.listen({ host: '127.0.0.1', port: 0 }), variables.COPPICE_API_KEY);
@@ -64,7 +65,7 @@ async function startWithoutHosts(t) {
       .map((entry) => join(entry.parentPath, entry.name))
       .filter((path) => !/^(locks|gc)\//.test(relative(folder, path)))
       .map((path) => `${relative(folder, path)} ${sha256(readFileSync(path))}`);
-  return { ...services, api, store, addTemplate, contents };
+  return { ...services, temporal, api, store, addTemplate, contents };
 }
 
 test('refused calls', async (t) => {

@@ -1,6 +1,5 @@
 /** The control plane's routes: their schemas come from the API, and what they refer to from here. */
 import { z } from 'zod';
-import { e2bOperations, ownOperations } from '../../../dist/api/openapi/operations.js';
 import { networkSchema } from '../../../dist/api/routes/network.js';
 import { requirePlain } from '../../../dist/domain/json.js';
 import { sleep, until } from '../wait.js';
@@ -160,11 +159,11 @@ const firstFor = (table, name) => table.find(([pattern]) => pattern.test(name))?
 const costlyPattern =
   /^(DELETE .*\{id\}|POST .*(sandboxes|resume|pause|timeout|fork|snapshots|checkpoint|rollback|\{buildId\}|tasks|episodes|steps|branch|grade|rollouts|cancel|drain|gc))$/;
 
-function routeOf(method, path, { query, body, takesKey } = {}) {
+function routeOf(method, path, { querystring: query, body, takesArchive, takesKey } = {}) {
   const name = `${method} ${path}`;
   const asGet = name.replace(/^HEAD/, 'GET');
   const inPath = [...path.matchAll(/\{(\w+)\}/g)].map(([, parameter]) => parameter);
-  const bodySchema = body && body !== 'archive' ? jsonSchemaOf(body) : {};
+  const bodySchema = body ? jsonSchemaOf(body) : {};
   // The route checks this field in a second pass.
   if (bodySchema.properties?.network) bodySchema.properties.network = jsonSchemaOf(networkSchema);
   const querySchema = query
@@ -186,13 +185,13 @@ function routeOf(method, path, { query, body, takesKey } = {}) {
     name,
     method,
     path,
-    schema: objectOf(parts, ['path', 'query', 'headers', ...(body ? ['body'] : [])]),
+    schema: objectOf(parts, ['path', 'query', 'headers', ...(body || takesArchive ? ['body'] : [])]),
     isCostly: costlyPattern.test(name),
     usual: async (...given) => ({
       templateID: 'base',
       'body.timeout': 3600,
       'dnsServers.0': '127.0.0.1',
-      ...(body === 'archive' && { body: archive }),
+      ...(takesArchive && { body: archive }),
       ...(await firstFor(needs, asGet)?.(...given)),
     }),
     sequel: firstFor(sequels, name),
@@ -201,7 +200,7 @@ function routeOf(method, path, { query, body, takesKey } = {}) {
       try {
         const parsed = JSON.parse(toJson(given ?? {}));
         requirePlain(parsed, path.endsWith('/steps'));
-        return body?.safeParse?.(parsed).success ?? true;
+        return body?.safeParse(parsed).success ?? true;
       } catch {
         return false;
       }
@@ -209,25 +208,10 @@ function routeOf(method, path, { query, body, takesKey } = {}) {
   };
 }
 
-const shapeOf = (method, path) => `${method} ${path.replace(/:[\w|:]+|\{\w+\}/g, ':')}`;
-
-/** One for each [method, path]. Those that the OpenAPI document leaves out have no schema, and `isDocumented` is false. */
+/** One for each registered route. `isDocumented` is false for those that the OpenAPI document leaves out. */
 export function controlRoutes(registered) {
-  const documented = new Map(
-    Object.entries({ '': e2bOperations, '/coppice/v1': ownOperations }).flatMap(([prefix, operations]) =>
-      Object.entries(operations).map(([name, [, , operation]]) => {
-        const [method, path] = name.split(' ');
-        return [shapeOf(method, prefix + path), { path: prefix + path, operation }];
-      }),
-    ),
-  );
-  const order = [...documented.keys()];
-  return registered
-    .map(([method, served]) => {
-      const found = documented.get(shapeOf(method === 'HEAD' ? 'GET' : method, served));
-      const path = found?.path ?? served.replace(/\/?\*$/, '/{rest}').replace(/:(\w+)[\w|:]*/g, '{$1}');
-      const position = order.indexOf(shapeOf(method, served));
-      return { ...routeOf(method, path, found?.operation), isDocumented: position >= 0, position };
-    })
-    .sort((a, b) => a.position - b.position);
+  return registered.map(([method, served, schema]) => {
+    const path = served.replace(/\/\*$/, '/{rest}').replace(/:(\w+)/g, '{$1}');
+    return { ...routeOf(method, path, schema), isDocumented: method !== 'HEAD' && schema?.summary !== undefined };
+  });
 }

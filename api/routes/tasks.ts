@@ -1,0 +1,45 @@
+import { z } from 'zod';
+import { CoppiceError } from '../../domain/errors.js';
+import { taskIdSchema, taskRequestSchema } from '../../domain/rl/task.js';
+import { withUnreadBodies } from '../bodies.js';
+import type { Api } from '../declarations.js';
+import { readArchive } from '../rl/task-archive.js';
+import type { Services } from '../services.js';
+import { uploadIdleMs, UploadQueue } from '../upload-queue.js';
+
+const uploadsAtOnce = 4;
+const uploadsWaiting = 256;
+
+export function taskRoutes(app: Api, { catalog: { rl, templates }, keys }: Services): void {
+  const uploads = new UploadQueue(uploadsAtOnce, uploadsWaiting);
+
+  withUnreadBodies(app, (scope) => {
+    scope.post('/coppice/v1/task-files', {
+      schema: {
+        summary: "Upload a folder of a task's",
+        takesArchive: true,
+        response: { 201: z.object({ id: z.string() }) },
+      },
+      async handler({ raw }, reply) {
+        const id = await uploads.run(async () => {
+          if (raw.destroyed) throw new CoppiceError('BadRequest', 'The upload was cut short');
+          raw.setTimeout(uploadIdleMs, () => raw.destroy(new Error('it stalled')));
+          return rl.bundles.put(await readArchive(raw));
+        });
+        return reply.code(201).send({ id });
+      },
+    });
+  });
+
+  app.post('/coppice/v1/tasks', {
+    schema: { summary: 'Add a task', body: taskRequestSchema, response: { 201: z.object({ taskId: taskIdSchema }) } },
+    async handler({ body: task }, reply) {
+      for (const environment of [task.environment, task.verifier.environment]) {
+        if (environment && !(await rl.tasks.builds.recipeOf(environment.template))) {
+          await templates.resolve(environment.template);
+        }
+      }
+      return reply.code(201).send({ taskId: await rl.tasks.add(task, keys) });
+    },
+  });
+}
