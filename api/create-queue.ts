@@ -105,7 +105,8 @@ export class CreateQueue {
     const waiter = { since: Date.now(), turn: deferred<Start>() };
     this.#lanes.set(key, lane);
     lane.waiting.add(waiter);
-    waitingCreates.set(++this.#waitingCount);
+    this.#waitingCount++;
+    waitingCreates.set(this.#waitingCount);
     callerLeft.addEventListener('abort', () => this.#refuse(lane, waiter, callerLeft.reason as Error));
     this.#admit(lane);
     if (lane.waiting.size > 0) void this.#keepLooking();
@@ -130,7 +131,9 @@ export class CreateQueue {
   }
 
   #leave(lane: Lane, waiter: Waiter): void {
-    if (lane.waiting.delete(waiter)) waitingCreates.set(--this.#waitingCount);
+    if (!lane.waiting.delete(waiter)) return;
+    this.#waitingCount--;
+    waitingCreates.set(this.#waitingCount);
   }
 
   #refuse(lane: Lane, waiter: Waiter, error: Error): void {
@@ -158,7 +161,8 @@ export class CreateQueue {
     const underWay = [...lane.starting].filter(({ since }) => Date.now() - since < stuckAfterMs * this.timeScale);
     let free = Math.min(Math.max(slots, 1 + lane.luckyScouts), byCpus, startsAtOnce.max) - underWay.length;
     for (const waiter of lane.waiting) {
-      if (free-- <= 0) break;
+      if (free <= 0) break;
+      free--;
       const start = { since: Date.now(), isScout: hosts.length > 0 && slots === 0 };
       this.#leave(lane, waiter);
       lane.starting.add(start);

@@ -71,7 +71,10 @@ export class Proxy {
         await this.router.wake(route.sleeper).catch((error: unknown) => {
           if (!hasType(error, 'SandboxNotFound')) throw error;
         });
-      } else if (route !== 'wait' && (await this.#offer(sandboxId, port, route, exchange, attempt > 0))) return;
+      } else if (route !== 'wait') {
+        const wasTaken = await this.#offer(sandboxId, port, route, exchange, attempt > 0);
+        if (wasTaken) return;
+      }
       if (Date.now() > deadline) return answer(503, 'The host of the sandbox cannot be reached', { sandboxId });
       if (attempt > 0) await sleep(backoffMs(attempt, 10, 500));
     }
@@ -103,19 +106,20 @@ export class Proxy {
       const onEarlyAnswer = (answer: IncomingMessage): void => {
         const isRefusal = hostHeaders.refused in answer.headers && answer.statusCode === 421;
         settle(!isRefusal);
-        if (isRefusal) outgoing.destroy();
-        else {
-          relayResponse(
-            answer.once('end', () => outgoing.destroy()),
-            exchange.response,
-          );
+        if (isRefusal) {
+          outgoing.destroy();
+          return;
         }
+        answer.once('end', () => outgoing.destroy());
+        relayResponse(answer, exchange.response);
       };
-      outgoing.once('response', onEarlyAnswer).once('close', settle.bind(undefined, false));
+      outgoing.once('response', onEarlyAnswer);
+      outgoing.once('close', () => settle(false));
       outgoing.once('continue', () => {
         settle(true);
         const isRpc = port === envdPort && /^\/(process|filesystem)\./.test(request.url ?? '');
-        connect(outgoing.off('response', onEarlyAnswer), exchange, isRpc);
+        outgoing.off('response', onEarlyAnswer);
+        connect(outgoing, exchange, isRpc);
       });
     });
   }
@@ -139,17 +143,27 @@ function connect(outgoing: ClientRequest, { request, response, isUpgrade }: Exch
   };
   outgoing.once('response', (answer) => {
     isAnswered = true;
-    answer.once('close', () => answer.complete || cut());
-    // What is left of a body that the host has stopped reading.
-    answer.once('end', () => outgoing.writableEnded || (request.unpipe().resume(), outgoing.destroy()));
+    answer.once('close', () => {
+      if (!answer.complete) cut();
+    });
+    answer.once('end', () => {
+      if (outgoing.writableEnded) return;
+      // What is left of a body that the host has stopped reading.
+      request.unpipe().resume();
+      outgoing.destroy();
+    });
     relayResponse(answer, response);
   });
   outgoing.once('upgrade', (answer, far, head) => {
     isAnswered = true;
     relayUpgrade(answer, far, head, request.socket);
   });
-  outgoing.once('close', () => isAnswered || cut());
-  response.once('close', () => isAnswered || outgoing.destroy());
+  outgoing.once('close', () => {
+    if (!isAnswered) cut();
+  });
+  response.once('close', () => {
+    if (!isAnswered) outgoing.destroy();
+  });
   if (response.destroyed) outgoing.destroy();
   else if (isUpgrade) outgoing.end();
   else request.pipe(outgoing);

@@ -39,7 +39,8 @@ export class Signers {
       );
     }
 
-    const [given, operation] = [Buffer.from(signature), method === 'GET' ? 'read' : 'write'] as const;
+    const given = Buffer.from(signature);
+    const operation = method === 'GET' ? 'read' : 'write';
     const isSigner = (id: string): boolean =>
       timingSafeEqual(given, Buffer.from(fileSignature(query, operation, this.keys.envdToken(id))));
     const tried = new Set<string>();
@@ -72,7 +73,8 @@ async function scan(
   for (const { spec } of candidates) {
     if (tried.has(spec.sandboxId)) continue;
     if (isSigner(spec.sandboxId)) return spec.sandboxId;
-    if (tried.add(spec.sandboxId).size % sandboxesPerSlice === 0) await nextTurn();
+    tried.add(spec.sandboxId);
+    if (tried.size % sandboxesPerSlice === 0) await nextTurn();
   }
   return undefined;
 }

@@ -59,8 +59,10 @@ export function doctor(config: Config): boolean {
       process.platform === 'linux' && process.arch === 'x64' ? 'ok' : 'FAIL',
       `${process.platform} ${process.arch}, Node ${process.version}`,
     ],
-    Privileges: () =>
-      isRoot() ? ['ok', 'root'] : findOnPath('sudo') ? ['ok', 'through sudo'] : ['FAIL', 'root or sudo is needed'],
+    Privileges() {
+      if (isRoot()) return ['ok', 'root'];
+      return findOnPath('sudo') ? ['ok', 'through sudo'] : ['FAIL', 'root or sudo is needed'];
+    },
     FUSE: () =>
       existsSync('/dev/fuse') ? ['ok', '/dev/fuse'] : ['FAIL', 'there is no /dev/fuse; try `modprobe fuse`'],
     Network: () =>

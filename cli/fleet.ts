@@ -4,22 +4,26 @@ import type { Removed } from '../activities/fleet.js';
 import { describePlatform } from '../domain/fleet/machine.js';
 import type { HostView, UnreadableHostView } from '../domain/http/views.js';
 import type { Collected } from '../storage/remote/collector.js';
-import { examples, print, printTable, withProgress } from './output.js';
+import { examples } from './flags.js';
+import { print, printTable, withProgress } from './output.js';
 import { apiOf, withServerFlags } from './settings.js';
 
 async function listHosts(_options: unknown, command: Command): Promise<void> {
   const hosts = await apiOf(command).call<HostView[]>('GET', '/coppice/v1/hosts');
   const rows = hosts.map(({ hostId, state, sandboxes, memory, cache, snapshotsNotDurable, platform }) => [
-    ...[hostId, state, sandboxes, `${memory.usedMb}/${memory.capacityMb}`, `${cache.usedMb}/${cache.limitMb}`],
-    ...[snapshotsNotDurable, describePlatform(platform)],
+    hostId,
+    state,
+    sandboxes,
+    `${memory.usedMb}/${memory.capacityMb}`,
+    `${cache.usedMb}/${cache.limitMb}`,
+    snapshotsNotDurable,
+    describePlatform(platform),
   ]);
   print(command, hosts, () =>
     printTable([['HOST', 'STATE', 'SANDBOXES', 'MEMORY MiB', 'CACHE MiB', 'NOT DURABLE', 'PLATFORM'], ...rows]),
   );
-  for (const { hostId, message } of await apiOf(command).call<UnreadableHostView[]>(
-    'GET',
-    '/coppice/v1/hosts/unreadable',
-  )) {
+  const unreadable = await apiOf(command).call<UnreadableHostView[]>('GET', '/coppice/v1/hosts/unreadable');
+  for (const { hostId, message } of unreadable) {
     console.error(`${hostId} takes no sandboxes. ${message}.`);
   }
 }

@@ -113,11 +113,9 @@ export class LocalCluster {
     const { config, hosts, isReady, onReady } = this.plan;
     const client = new HostClient(new Catalog(await openStore(config)).fleet, new Keys(required(config, 'secret')), 1);
     const startedAt = Date.now();
-    for (
-      let shownAt = startedAt - 7000;
-      this.#interruptedAt === undefined;
-      await sleep(100 * config.timeScale ** 1.5)
-    ) {
+    // So that the first notice comes after 8 s.
+    let shownAt = startedAt - 7000;
+    while (this.#interruptedAt === undefined) {
       const failing = this.#supervisor.findFailing();
       if (failing !== undefined) {
         const log = this.#supervisor.logFile(failing);
@@ -132,12 +130,14 @@ export class LocalCluster {
         onReady();
         return;
       }
-      if (Date.now() - shownAt < 15_000) continue;
-      shownAt = Date.now();
-      const what = states.some(Boolean)
-        ? 'Building the base template'
-        : `Waiting for Temporal and the store; logs are in ${config.dataDir}/logs`;
-      console.error(`==> ${what} (${Math.round((shownAt - startedAt) / 1000)} s)`);
+      if (Date.now() - shownAt >= 15_000) {
+        shownAt = Date.now();
+        const what = states.some(Boolean)
+          ? 'Building the base template'
+          : `Waiting for Temporal and the store; logs are in ${config.dataDir}/logs`;
+        console.error(`==> ${what} (${Math.round((shownAt - startedAt) / 1000)} s)`);
+      }
+      await sleep(100 * config.timeScale ** 1.5);
     }
   }
 

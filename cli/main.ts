@@ -3,7 +3,8 @@ import { messageOf } from '../domain/errors.js';
 
 import { addFleetCommands } from './fleet.js';
 import { rememberedPort, sdkExports, withLocalSecrets } from './local-settings.js';
-import { examples, plain } from './output.js';
+import { examples } from './flags.js';
+import { plain } from './output.js';
 import { addRolloutCommands } from './rollout.js';
 import { addSandboxCommands } from './sandbox/lifecycle.js';
 import { clientConfigOf, clusterFlags, configOf, withFlags } from './settings.js';
@@ -47,7 +48,8 @@ withFlags(program.command('env'), 'port', 'dataDir')
 withFlags(program.command('doctor'), 'dataDir', 'vmm')
   .description('check this machine, and change nothing')
   .action(async (_options, command: Command) => {
-    process.exitCode = (await import('./doctor.js')).doctor(configOf(command)) ? 0 : 1;
+    const { doctor } = await import('./doctor.js');
+    process.exitCode = doctor(configOf(command)) ? 0 : 1;
   });
 
 withFlags(program.command('setup'), 'vmm')
@@ -55,9 +57,8 @@ withFlags(program.command('setup'), 'vmm')
   .option('--image', "for a container's image: all that a host needs, less the guests' files, which need mounts")
   .option('--buildkit', 'also make the image in which BuildKit runs, which is otherwise made on first need')
   .action(async ({ image = false, buildkit }: { image?: boolean; buildkit?: boolean }, command: Command) => {
-    await (
-      await import('../infra/setup/setup.js')
-    ).setUp(configOf(command), { temporal: !image, vms: true, image, buildKit: buildkit });
+    const { setUp } = await import('../infra/setup/setup.js');
+    await setUp(configOf(command), { temporal: !image, vms: true, image, buildKit: buildkit });
   });
 
 withFlags(program.command('api'), 'port', 'listen', ...clusterFlags)

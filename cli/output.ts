@@ -1,5 +1,5 @@
 /** What the commands print. Results go to stdout, and everything for a person who is waiting to stderr. */
-import { type Command, InvalidArgumentError } from 'commander';
+import type { Command } from 'commander';
 
 type Cell = string | number;
 
@@ -33,8 +33,10 @@ export class StatusLine {
   show(text: string): void {
     if (process.stderr.isTTY) {
       process.stderr.write(`\r${plain(text).slice(0, (process.stderr.columns || 80) - 1)}\x1b[K`);
-    } else if (text === this.#shown.text || Date.now() - this.#shown.at < 5000) return;
-    else console.error(plain(text));
+    } else {
+      if (text === this.#shown.text || Date.now() - this.#shown.at < 5000) return;
+      console.error(plain(text));
+    }
     this.#shown = { text, at: Date.now() };
   }
 
@@ -57,31 +59,4 @@ export async function withProgress<Value>(what: string | (() => string), work: P
     clearInterval(timer);
     line.clear();
   }
-}
-
-export const repeated = (value: string, earlier: string[] = []): string[] => [...earlier, value];
-
-export function whole(text: string): number {
-  if (/^\d{1,9}$/.test(text)) return Number(text);
-  throw new InvalidArgumentError('It must be a whole number.');
-}
-
-export function decimal(text: string): number {
-  if (/^-?(\d{1,9}(\.\d*)?|\.\d+)$/.test(text)) return Number(text);
-  throw new InvalidArgumentError('It must be a number.');
-}
-
-export function positive(text: string): number {
-  if (decimal(text) > 0) return Number(text);
-  throw new InvalidArgumentError('It must be more than 0.');
-}
-
-export const examples = (...lines: string[]): string =>
-  `\nExamples:\n${lines.map((line) => `  coppice ${line}`).join('\n')}`;
-
-/** For a repeated `name=value`. */
-export function pairs(text: string, earlier: Readonly<Record<string, string>> = {}): Record<string, string> {
-  const [, name, value = ''] = /^([^=]+)=(.*)$/s.exec(text) ?? [];
-  if (name === undefined) throw new InvalidArgumentError('It must be name=value.');
-  return { ...earlier, [name]: value };
 }

@@ -33,17 +33,25 @@ function printSummary(byTask: ReadonlyMap<string, (number | null)[]>, groupSize:
     });
   const sum = (name: 'count' | 'ungraded'): number => rows.reduce((total, row) => total + row[name], 0);
   const scores = [0, ...ks].map((_, column) => mean(rows.map((row) => row.scores[column])));
+  const total = { task: 'all', count: sum('count'), ungraded: sum('ungraded'), scores };
   printTable([
     ['TASK', 'EPISODES', 'NO REWARD', 'MEAN REWARD', ...ks.map((k) => `PASS@${k}`)],
-    ...[...rows, { task: 'all', count: sum('count'), ungraded: sum('ungraded'), scores }].map((row) => [
-      ...[row.task, row.count, row.ungraded],
+    ...[...rows, total].map((row) => [
+      row.task,
+      row.count,
+      row.ungraded,
       ...row.scores.map((score) => score?.toFixed(3) ?? '-'),
     ]),
   ]);
 }
 
-export const progressOf = ({ state, progress: p }: RolloutView): string =>
-  `${state}: ${p.finished}/${p.total} episodes, ${p.running} running, ${p.settingUp} setting up, ${p.building > 0 ? `${p.building} task(s) to build, ` : ''}mean reward ${p.meanReward?.toFixed(3) ?? '-'}`;
+export function progressOf({ state, progress }: RolloutView): string {
+  const { finished, total, running, settingUp, building, meanReward } = progress;
+  const parts = [`${finished}/${total} episodes`, `${running} running`, `${settingUp} setting up`];
+  if (building > 0) parts.push(`${building} task(s) to build`);
+  parts.push(`mean reward ${meanReward?.toFixed(3) ?? '-'}`);
+  return `${state}: ${parts.join(', ')}`;
+}
 
 export const causeOf = ({ error }: RolloutView): string => (error === undefined ? '' : `: ${plain(error)}`);
 
@@ -78,11 +86,15 @@ export async function watch(
   process.on('SIGINT', leave).on('SIGTERM', leave);
   let view = await rollout.describe();
   const unread: string[] = [];
-  for (let page = { cursor: 0, done: false }; !page.done; view = await rollout.describe()) {
+  let cursor = 0;
+  for (;;) {
     line.show(progressOf(view));
-    const { results, errors = [] } = (page = await rollout.page(page.cursor, 1));
-    for (const result of results) take(result);
-    unread.push(...errors);
+    const page = await rollout.page(cursor, 1);
+    for (const result of page.results) take(result);
+    unread.push(...(page.errors ?? []));
+    view = await rollout.describe();
+    if (page.done) break;
+    cursor = page.cursor;
   }
   line.clear();
   process.off('SIGINT', leave).off('SIGTERM', leave);

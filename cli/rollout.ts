@@ -2,10 +2,11 @@ import { rmSync } from 'node:fs';
 import { type Command, Option } from 'commander';
 import { Rollout } from '../client/rollout.js';
 import type { RolloutRequest, RolloutView } from '../domain/rl/rollout.js';
-import { decimal, examples, print, printTable, whole } from './output.js';
+import { decimal, examples, whole } from './flags.js';
+import { print, printTable } from './output.js';
 import { follow, openResults, progressOf } from './rollout-report.js';
 import { apiOf, withServerFlags } from './settings.js';
-import { readAsFlagged, sendForRollout, withSendingFlags } from './task-flags.js';
+import { attemptsFlag, concurrencyFlag, readAsFlagged, sendForRollout, withSendingFlags } from './task-flags.js';
 
 interface Options {
   readonly policy: RolloutRequest['policy']['type'];
@@ -48,14 +49,14 @@ function policyOf(options: Options): unknown {
   if (baseUrl === undefined || model === undefined) throw new Error('--policy chat needs --base-url and --model');
   try {
     const parameters: unknown = JSON.parse(options.parameters ?? '{}');
-    const waits = { timeoutSeconds: options.requestTimeout, patienceSeconds: options.patience };
     return {
       type,
       baseUrl,
       model,
       systemPrompt,
       parameters,
-      ...waits,
+      timeoutSeconds: options.requestTimeout,
+      patienceSeconds: options.patience,
       apiKey: process.env.COPPICE_CHAT_API_KEY || undefined,
     };
   } catch (cause) {
@@ -71,7 +72,7 @@ async function start(path: string, options: Options, command: Command): Promise<
   ]);
   const { group: groupSize, concurrency, buildConcurrency, attempts, name, out } = options;
   const { maxSteps, stepTimeout: stepTimeoutSeconds, agentErrorReward } = options;
-  const wish = {
+  const asked = {
     policy: policyOf(options),
     groupSize,
     concurrency,
@@ -80,7 +81,7 @@ async function start(path: string, options: Options, command: Command): Promise<
     name,
     episode: { maxSteps, stepTimeoutSeconds, agentErrorReward },
   };
-  const request = checked(rolloutRequestSchema.omit({ tasks: true }), wish);
+  const request = checked(rolloutRequestSchema.omit({ tasks: true }), asked);
   const local = await readAsFlagged(command, path, options.policy === 'oracle' ? 'oracle' : 'agent');
 
   const api = apiOf(command);
@@ -123,8 +124,8 @@ export function addRolloutCommands(program: Command): void {
       new Option('--policy <type>', 'who acts').choices(['oracle', 'noop', 'chat', 'activity']).makeOptionMandatory(),
     )
     .option('--group <size>', 'episodes of each task (default: 1)', whole)
-    .option('--concurrency <count>', 'set-ups and episodes at once (default: 4)', whole)
-    .option('--attempts <count>', 'of each, while the infrastructure fails (default: 3)', whole)
+    .addOption(concurrencyFlag())
+    .addOption(attemptsFlag())
     .option('--max-steps <count>', 'then an episode is truncated (default: 100)', whole)
     .option('--step-timeout <seconds>', 'for each command (default: 600)', whole)
     .option('--agent-error-reward <reward>', 'for an agent that breaks its verifier or its guest (default: 0)', decimal)

@@ -2,6 +2,7 @@ import { type Command, Option } from 'commander';
 import { Connection } from '../client/connection.js';
 import { type Config, configKeys, readConfig, variableFor } from '../domain/process/config.js';
 import { fileKeyFor, readConfigFile } from './config-file.js';
+import { withJsonFlag } from './flags.js';
 import { apiUrlOf, rememberedPort, withLocalSecrets } from './local-settings.js';
 import { didYouMean } from './suggest.js';
 
@@ -89,5 +90,4 @@ export function apiOf(command: Command): Connection {
   return new Connection({ url: url ?? apiUrlOf(config), apiKey });
 }
 
-export const withServerFlags = (command: Command): Command =>
-  withFlags(command, 'port', 'dataDir').option('--json', 'print JSON');
+export const withServerFlags = (command: Command): Command => withJsonFlag(withFlags(command, 'port', 'dataDir'));

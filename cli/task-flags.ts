@@ -1,12 +1,13 @@
 /** What `rollout` and `tasks` share: the flags that select and change tasks, and the way to the server. */
 import { type Command, Option } from 'commander';
 import type { Connection } from '../client/connection.js';
-import type { BuildWishes } from '../client/tasks/environments.js';
+import type { TaskBuildOptions } from '../client/tasks/environments.js';
 import type { LocalTask } from '../client/tasks/harbor.js';
 import type { ReadOptions, TaskOptions } from '../client/tasks/options.js';
 import type { Sent } from '../client/tasks/send.js';
 import type { Remark } from '../client/tasks/tasks.js';
-import { plain, positive, repeated, whole, withProgress } from './output.js';
+import { positive, repeated, whole } from './flags.js';
+import { plain, withProgress } from './output.js';
 
 const maxNotesShown = 20;
 
@@ -30,6 +31,12 @@ export const withSendingFlags = (command: Command): Command =>
   withTaskFlags(command)
     .option('--skip-invalid', 'leave out the tasks that are refused, and go on with the rest')
     .option('--build-concurrency <count>', 'builds at once (default: 4)', whole);
+
+/** Flags of every command that starts a rollout. */
+export const concurrencyFlag = (): Option =>
+  new Option('--concurrency <count>', 'set-ups and episodes at once (default: 4)').argParser(whole);
+export const attemptsFlag = (): Option =>
+  new Option('--attempts <count>', 'of each, while the infrastructure fails (default: 3)').argParser(whole);
 
 /** Loaded late, as is all that reads tasks, so that other commands start quickly. */
 export async function taskOptionsOf(command: Command): Promise<TaskOptions> {
@@ -66,11 +73,16 @@ export async function readAsFlagged(command: Command, path: string, purpose?: Re
 export async function sendWithProgress(
   api: Connection,
   tasks: readonly LocalTask[],
-  wishes: BuildWishes,
+  options: TaskBuildOptions,
 ): Promise<Sent> {
   const { sendTasks } = await import('../client/tasks/send.js');
   let lastLine = '';
-  const sending = sendTasks(api, tasks, { ...wishes, onLine: (line) => (lastLine = line) });
+  const sending = sendTasks(api, tasks, {
+    ...options,
+    onLine: (line) => {
+      lastLine = line;
+    },
+  });
   return withProgress(() => `Preparing ${tasks.length} task(s). ${lastLine.slice(0, 50)}`, sending);
 }
 

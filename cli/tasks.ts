@@ -2,10 +2,13 @@ import type { Command } from 'commander';
 import type { AddedTask } from '../client/tasks/send.js';
 import { unreadGroups } from '../client/rollout.js';
 import type { Result } from '../domain/rl/rollout.js';
-import { examples, plain, print, printTable, whole } from './output.js';
+import { examples, whole, withJsonFlag } from './flags.js';
+import { plain, print, printTable } from './output.js';
 import { causeOf, watch } from './rollout-report.js';
 import { apiOf, withServerFlags } from './settings.js';
 import {
+  attemptsFlag,
+  concurrencyFlag,
   lineOf,
   readAsFlagged,
   sayNotes,
@@ -112,16 +115,15 @@ export function addTaskCommands(program: Command): void {
     .description("check, try and add a Harbor task's folder, a folder of those, or a JSON Lines file")
     .addHelpText('after', examples('tasks check examples/tasks', "tasks validate examples/tasks -i 'fix-*' --group 4"));
 
-  withTaskFlags(tasks.command('check <tasks>'))
+  withJsonFlag(withTaskFlags(tasks.command('check <tasks>')))
     .description('say which tasks would be refused, and why; needs no server')
-    .option('--json', 'print JSON')
     .action(check);
 
   withSendingFlags(withServerFlags(tasks.command('validate <tasks>')))
     .description('run the oracle and the no-op, and list the tasks that are broken, trivial or flaky')
     .option('--group <size>', 'episodes of each task with each of the two (default: 2)', whole)
-    .option('--concurrency <count>', 'set-ups and episodes at once (default: 4)', whole)
-    .option('--attempts <count>', 'of each, while the infrastructure fails (default: 3)', whole)
+    .addOption(concurrencyFlag())
+    .addOption(attemptsFlag())
     .action(validate);
 
   withSendingFlags(withServerFlags(tasks.command('add <tasks>')))

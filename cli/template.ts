@@ -3,7 +3,8 @@ import { basename, join } from 'node:path';
 import { type Command, Option } from 'commander';
 import type { templateView } from '../api/templates/views.js';
 import type { Connection } from '../client/connection.js';
-import { printTable, repeated, whole } from './output.js';
+import { repeated, whole, withJsonFlag } from './flags.js';
+import { print, printTable } from './output.js';
 import { apiOf, withFlags } from './settings.js';
 import type { BuildOptions } from '../client/templates/build.js';
 import type { Builder } from '../client/templates/plan.js';
@@ -58,14 +59,28 @@ const nameOfImage = (image: string): string =>
     .replace(/@.*|:latest$|\.(tar(\.gz)?|tgz)$/, '')
     .replace(/[^a-z0-9_-]+/g, '-');
 
-async function list(api: Connection, asJson: boolean): Promise<void> {
-  const templates = await api.call<ReturnType<typeof templateView>[]>('GET', '/templates');
-  if (asJson) return console.log(JSON.stringify(templates, null, 2));
-  const rows = templates.map(({ names, templateID, tags, buildStatus, cpuCount, memoryMB, diskSizeMB, updatedAt }) => [
-    ...[names[0] ?? templateID, tags.join(',') || '-', buildStatus],
-    ...[cpuCount, memoryMB, diskSizeMB, updatedAt],
-  ]);
-  printTable([['NAME', 'TAGS', 'STATUS', 'CPUS', 'MEMORY MiB', 'DISK MiB', 'UPDATED'], ...rows.sort()]);
+async function pull(image: string, name: string | undefined, options: BuildOptions, command: Command): Promise<void> {
+  const { build } = await import('../client/templates/build.js');
+  const plan = { from: image, steps: [] };
+  console.log(await build(apiOf(command), name ?? nameOfImage(image), plan, { ...options, onLine: console.error }));
+}
+
+async function list(_options: unknown, command: Command): Promise<void> {
+  const templates = await apiOf(command).call<ReturnType<typeof templateView>[]>('GET', '/templates');
+  print(command, templates, () => {
+    const rows = templates.map(
+      ({ names, templateID, tags, buildStatus, cpuCount, memoryMB, diskSizeMB, updatedAt }) => [
+        names[0] ?? templateID,
+        tags.join(',') || '-',
+        buildStatus,
+        cpuCount,
+        memoryMB,
+        diskSizeMB,
+        updatedAt,
+      ],
+    );
+    printTable([['NAME', 'TAGS', 'STATUS', 'CPUS', 'MEMORY MiB', 'DISK MiB', 'UPDATED'], ...rows.sort()]);
+  });
 }
 
 export function addTemplateCommands(program: Command): void {
@@ -90,23 +105,9 @@ export function addTemplateCommands(program: Command): void {
 
   withBuildFlags(subcommand('pull <image> [name]'))
     .description('make a template of an image in a registry, or of ./a-layout-or-archive')
-    .action(async (image: string, name: string | undefined, options: BuildOptions, command: Command) => {
-      const { build } = await import('../client/templates/build.js');
-      console.log(
-        await build(
-          apiOf(command),
-          name ?? nameOfImage(image),
-          { from: image, steps: [] },
-          { ...options, onLine: console.error },
-        ),
-      );
-    });
+    .action(pull);
 
-  subcommand('list')
-    .alias('ls')
-    .description('show the templates')
-    .option('--json', 'print JSON')
-    .action(({ json }: { json?: true }, command: Command) => list(apiOf(command), json ?? false));
+  withJsonFlag(subcommand('list')).alias('ls').description('show the templates').action(list);
 
   subcommand('rm <names...>')
     .description('delete templates, or with name:tag one tag; sandboxes that run from them go on')

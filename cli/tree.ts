@@ -19,10 +19,8 @@ function rowsOf(nodes: readonly TreeNode[]): (string | number)[][] {
       node.recoveryCount,
       node.reward ?? '-',
     ]);
-    for (const [fromLast, child] of node.childIds
-      .flatMap((id) => byId.get(id) ?? [])
-      .toReversed()
-      .entries()) {
+    const children = node.childIds.flatMap((id) => byId.get(id) ?? []);
+    for (const [fromLast, child] of children.toReversed().entries()) {
       stack.push({
         node: child,
         branch: trunk + (fromLast ? '├─ ' : '└─ '),

@@ -37,6 +37,14 @@ type Headers = Readonly<Record<string, string>>;
 
 const passingStatuses = new Set([0, 429, 502, 503, 504]);
 
+function jsonIn(body: string): unknown {
+  try {
+    return JSON.parse(body);
+  } catch {
+    return undefined;
+  }
+}
+
 /** HTTP to one server. Not with `fetch`, which gives up on an answer after five minutes and buffers uploads. */
 export class Connection {
   readonly url: string;
@@ -57,32 +65,34 @@ export class Connection {
     this.#patienceMs = patienceMs;
   }
 
-  async #send(method: string, url: string, headers: Headers, body: string | AsyncIterable<Buffer> | undefined) {
+  async #answerTo(request: http.ClientRequest) {
+    try {
+      const [response] = (await once(request, 'response')) as [http.IncomingMessage];
+      return { status: response.statusCode ?? 500, headers: response.headers, text: await text(response) };
+    } catch (cause) {
+      const message = `Nothing answers at ${this.url}. Start Coppice with \`coppice up\`, or set E2B_API_URL.`;
+      throw new ApiError(0, { message }, { cause });
+    }
+  }
+
+  async #send(method: string, url: string, headers: Headers, body?: string | AsyncIterable<Buffer>) {
     const request = (url.startsWith('https:') ? https : http).request(url, { method, headers }).on('error', ignore);
     request.on('socket', (socket) => socket.setKeepAlive(true, 30_000));
-    const answering = (async () => {
-      try {
-        const [response] = (await once(request, 'response')) as [http.IncomingMessage];
-        return { status: response.statusCode ?? 500, headers: response.headers, text: await text(response) };
-      } catch (cause) {
-        const message = `Nothing answers at ${this.url}. Start Coppice with \`coppice up\`, or set E2B_API_URL.`;
-        throw new ApiError(0, { message }, { cause });
-      }
-    })();
-    // A source that cannot be read is the cause, and not the request that it cuts short.
-    const sourceFault: { error?: unknown } = {};
-    if (typeof body !== 'object') request.end(body);
-    else void pipeline(body, request).catch((error: unknown) => (sourceFault.error = error));
+    const answering = this.#answerTo(request);
+    let uploadError: unknown;
+    if (typeof body === 'object') {
+      pipeline(body, request).catch((error: unknown) => {
+        uploadError = error;
+      });
+    } else {
+      request.end(body);
+    }
     const answer = await answering.catch((error: unknown) => {
-      throw sourceFault.error instanceof Error && 'path' in sourceFault.error ? sourceFault.error : error;
+      // A file that cannot be read is the cause, and not the request that it cuts short.
+      throw uploadError instanceof Error && 'path' in uploadError ? uploadError : error;
     });
     this.#hasAnswered = true;
-    let value: unknown;
-    try {
-      value = JSON.parse(answer.text);
-    } catch {
-      value = undefined;
-    }
+    const value = jsonIn(answer.text);
     if (answer.status >= 300) throw new ApiError(answer.status, value ?? {});
     return { value, headers: answer.headers };
   }
@@ -94,7 +104,8 @@ export class Connection {
 
   /** For calls that are safe to repeat. A server that has never answered is not waited for: its address may be wrong. */
   async patiently<Value>(call: () => Promise<Value>): Promise<Value> {
-    for (let attempt = 0, deadline: number | undefined; ; attempt++) {
+    let deadline: number | undefined;
+    for (let attempt = 0; ; attempt++) {
       try {
         return await call();
       } catch (error) {
@@ -109,8 +120,9 @@ export class Connection {
   /** Every page of a list. */
   async list<Item>(path: string): Promise<Item[]> {
     const items: Item[] = [];
-    for (let query = ''; ;) {
-      const { value, headers } = await this.#send('GET', this.url + path + query, { 'x-api-key': this.key }, undefined);
+    let query = '';
+    for (;;) {
+      const { value, headers } = await this.#send('GET', this.url + path + query, { 'x-api-key': this.key });
       items.push(...(value as Item[]));
       const token = headers['x-next-token'];
       if (typeof token !== 'string') return items;
@@ -120,21 +132,19 @@ export class Connection {
 
   /** To a path of this server, or to a signed URL, which gets no key. */
   async upload<Value>(method: 'PUT' | 'POST', target: string, content: AsyncIterable<Buffer>): Promise<Value> {
-    const isOwn = target.startsWith('/');
-    return (
-      await this.#send(method, isOwn ? this.url + target : target, isOwn ? { 'x-api-key': this.key } : {}, content)
-    ).value as Value;
+    const { value } = target.startsWith('/')
+      ? await this.#send(method, this.url + target, { 'x-api-key': this.key }, content)
+      : await this.#send(method, target, {}, content);
+    return value as Value;
   }
 
   async runJob<Result>(path: string): Promise<Result> {
-    for (
-      let job = await this.call<Job<Result>>('POST', path);
-      ;
-      job = await this.patiently(() => this.call('GET', path))
-    ) {
+    let job = await this.call<Job<Result>>('POST', path);
+    for (;;) {
       if (job.state === 'done') return job.result;
       if (job.state === 'failed') throw new Error(job.message);
       await sleep(500);
+      job = await this.patiently(() => this.call('GET', path));
     }
   }
 }

@@ -6,7 +6,7 @@ import type { LightTask } from '../domain/rl/task.js';
 import { Connection, type ConnectionOptions } from './connection.js';
 import { Episode, newKey } from './episode.js';
 import { Rollout } from './rollout.js';
-import type { BuildWishes } from './tasks/environments.js';
+import type { TaskBuildOptions } from './tasks/environments.js';
 import type { TaskOptions } from './tasks/options.js';
 import { type AddedTask, requireAdded, sendTasks } from './tasks/send.js';
 import { readTasks, type Remark } from './tasks/tasks.js';
@@ -18,7 +18,7 @@ export type { Result, RolloutRequest, RolloutView } from '../domain/rl/rollout.j
 export { ApiError } from './connection.js';
 export { type AddedTask, type ConnectionOptions, Episode, type LightTask, type Remark, Rollout };
 
-export interface AddTasksOptions extends TaskOptions, BuildWishes {
+export interface AddTasksOptions extends TaskOptions, TaskBuildOptions {
   /** Hears of each task that `skipInvalid` leaves out. */
   readonly onSkip?: (remark: Remark) => void;
   /** Hears what there is to know of a task that is taken, such as a script whose line ends are changed. */

@@ -32,12 +32,15 @@ export class Rollout {
    */
   async *groups(skip = 0): AsyncGenerator<Result[], void> {
     const unread: string[] = [];
-    for (let page = { cursor: skip, done: false }; !page.done;) {
-      const { results, errors = [] } = (page = await this.page(page.cursor, 30));
-      unread.push(...errors);
-      for (const group of new Set(results.map((result) => result.group))) {
-        yield results.filter((result) => result.group === group);
+    let cursor = skip;
+    for (;;) {
+      const page = await this.page(cursor, 30);
+      unread.push(...(page.errors ?? []));
+      for (const group of new Set(page.results.map((result) => result.group))) {
+        yield page.results.filter((result) => result.group === group);
       }
+      if (page.done) break;
+      cursor = page.cursor;
     }
     if (unread.length > 0) throw unreadGroups(unread);
   }

@@ -74,7 +74,9 @@ export function button(label: string, act: () => unknown): HTMLButtonElement {
     void Promise.resolve()
       .then(act)
       .catch(showProblem)
-      .finally(() => (made.disabled = false));
+      .finally(() => {
+        made.disabled = false;
+      });
   });
   return made;
 }

@@ -1,7 +1,7 @@
 import type { TreeNode } from '../domain/http/views.js';
 import { rounded, svg } from './dom.js';
 
-const box = { width: 196, height: 38 };
+const nodeSize = { width: 196, height: 38 };
 const pitch = { x: 236, y: 48 };
 const margin = 14;
 
@@ -13,7 +13,8 @@ function layOut(nodes: readonly TreeNode[]): Map<string, { x: number; y: number 
     .filter((node) => !byId.has(node.parentId ?? ''))
     .map((node) => ({ node, depth: 0 }))
     .reverse();
-  for (let row = 0, next = stack.pop(); next; next = stack.pop()) {
+  let row = 0;
+  for (let next = stack.pop(); next; next = stack.pop()) {
     const { node, depth } = next;
     places.set(node.sandboxId, { x: margin + depth * pitch.x, y: margin + row * pitch.y });
     if (node.childIds.length === 0) row++;
@@ -65,10 +66,11 @@ export class Graph {
     for (const node of nodes) {
       const { x, y } = places.get(node.sandboxId) ?? { x: 0, y: 0 };
       const from = places.get(node.parentId ?? '');
-      if (from) edges.push(`M${from.x + box.width} ${from.y + box.height / 2}H${x - 20}V${y + box.height / 2}H${x}`);
+      const middle = nodeSize.height / 2;
+      if (from) edges.push(`M${from.x + nodeSize.width} ${from.y + middle}H${x - 20}V${y + middle}H${x}`);
       this.#size = {
-        width: Math.max(this.#size.width, x + box.width + margin),
-        height: Math.max(this.#size.height, y + box.height + margin),
+        width: Math.max(this.#size.width, x + nodeSize.width + margin),
+        height: Math.max(this.#size.height, y + nodeSize.height + margin),
       };
       this.#draw(node, `translate(${x} ${y})`, node.sandboxId === selectedId);
     }
@@ -86,7 +88,7 @@ export class Graph {
     group.setAttribute('class', `node ${node.state}${isSelected ? ' selected' : ''}`);
     group.setAttribute('transform', transform);
     const texts = [svg('text', { x: 24, y: 16 }, title), svg('text', { x: 24, y: 30 }, details)];
-    group.replaceChildren(svg('rect', { ...box, rx: 6 }), svg('circle', { cx: 13, cy: 19, r: 4 }), ...texts);
+    group.replaceChildren(svg('rect', { ...nodeSize, rx: 6 }), svg('circle', { cx: 13, cy: 19, r: 4 }), ...texts);
     this.#drawn.set(node.sandboxId, { group, look });
   }
 }

@@ -3,7 +3,9 @@ import { gauge, h, type Page, showIfChanged, table } from './dom.js';
 import { get } from './server.js';
 
 const rowOf = ({ hostId, state, sandboxes, memory, cache, snapshotsNotDurable, platform }: HostView) => [
-  ...[hostId, state, sandboxes],
+  hostId,
+  state,
+  sandboxes,
   gauge(memory.usedMb, memory.capacityMb, ' MiB'),
   `${memory.roomMb} MiB`,
   gauge(cache.usedMb, cache.limitMb, ' MiB'),

@@ -44,23 +44,22 @@ function signInForm(): HTMLElement {
 
 /** Waits for each refresh before the next, so a slow server gets no pile of them. */
 async function keepFresh(page: Page): Promise<void> {
-  for (
-    let hasFailed = false;
-    page.element.isConnected;
-    await new Promise((resolve) => setTimeout(resolve, refreshMs))
-  ) {
-    if (document.hidden) continue;
-    try {
-      await loadInfo();
-      await page.refresh();
-      if (hasFailed) showProblem();
-      hasFailed = false;
-    } catch (error) {
-      if (!main?.contains(page.element)) return;
-      if (error instanceof Unauthorized) forgetKey();
-      showProblem(error);
-      hasFailed = true;
+  let hasFailed = false;
+  while (page.element.isConnected) {
+    if (!document.hidden) {
+      try {
+        await loadInfo();
+        await page.refresh();
+        if (hasFailed) showProblem();
+        hasFailed = false;
+      } catch (error) {
+        if (!main?.contains(page.element)) return;
+        if (error instanceof Unauthorized) forgetKey();
+        showProblem(error);
+        hasFailed = true;
+      }
     }
+    await new Promise((resolve) => setTimeout(resolve, refreshMs));
   }
 }
 

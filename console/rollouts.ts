@@ -6,18 +6,20 @@ import { call, get, list, workflowLink } from './server.js';
 
 const rowsAtOnce = 200;
 const maxBars = 10;
+const actionsByState: Partial<Record<RolloutView['state'], string[]>> = {
+  running: ['Pause', 'Cancel'],
+  paused: ['Resume', 'Cancel'],
+};
 
 export function rolloutsPage(): Page {
   const element = h('div');
   const rowOf = ({ rolloutId, name, state, policy, progress, createdAt }: RolloutView) => [
     link(`rollout/${rolloutId}`, name ?? rolloutId),
-    ...[
-      state,
-      policy,
-      gauge(progress.finished, progress.total),
-      rounded(progress.meanReward),
-      new Date(createdAt).toLocaleString(),
-    ],
+    state,
+    policy,
+    gauge(progress.finished, progress.total),
+    rounded(progress.meanReward),
+    new Date(createdAt).toLocaleString(),
   ];
   const headings = ['Rollout', 'State', 'Policy', 'Episodes', 'Mean reward', 'Started'];
   return {
@@ -68,11 +70,7 @@ export function rolloutPage(rolloutId: string): Page {
   const unread: string[] = [];
   const drawSummary = ({ name, state, error, policy, progress }: RolloutView): Child[] => [
     h('h1', {}, `Rollout ${name ?? rolloutId}`),
-    h(
-      'div',
-      { class: 'row' },
-      ...(state === 'running' ? ['Pause', 'Cancel'] : state === 'paused' ? ['Resume', 'Cancel'] : []).map(action),
-    ),
+    h('div', { class: 'row' }, ...(actionsByState[state] ?? []).map(action)),
     facts([
       ['State', error === undefined ? state : `${state}: ${error}`],
       ['Policy', policy],
@@ -90,13 +88,11 @@ export function rolloutPage(rolloutId: string): Page {
     ]),
   ];
   const rowOf = ({ task, member, episode, outcome, reward, steps, error, trajectory }: Result) => [
-    ...[
-      task,
-      trajectory ? link(`episode/${episode}`, `episode ${member}`) : `episode ${member}`,
-      outcome,
-      rounded(reward),
-      steps,
-    ],
+    task,
+    trajectory ? link(`episode/${episode}`, `episode ${member}`) : `episode ${member}`,
+    outcome,
+    rounded(reward),
+    steps,
     error?.slice(0, 200),
   ];
   const showResults = (): void =>
@@ -109,8 +105,12 @@ export function rolloutPage(rolloutId: string): Page {
         results.slice(0, rowsShown).map(rowOf),
         'None has finished.',
       ),
-      results.length > rowsShown && button('Show more', () => ((rowsShown += rowsAtOnce), showResults())),
+      results.length > rowsShown && button('Show more', showMore),
     ]);
+  const showMore = (): void => {
+    rowsShown += rowsAtOnce;
+    showResults();
+  };
 
   return {
     element: h('div', {}, summary, listing),

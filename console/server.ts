@@ -31,7 +31,8 @@ export const get = <Value>(path: string): Promise<Value> => call('GET', `/coppic
 /** The first pages of a list. */
 export async function list<Item>(path: string, maxItems: number): Promise<Item[]> {
   const items: Item[] = [];
-  for (let token: string | null = ''; token !== null && items.length < maxItems;) {
+  let token: string | null = '';
+  while (token !== null && items.length < maxItems) {
     const page = await send('GET', `/coppice/v1${path}?nextToken=${token}`);
     items.push(...(page.value as Item[]));
     token = page.nextToken;

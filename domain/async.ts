@@ -12,7 +12,9 @@ export interface Deferred<Value> {
 export function deferred<Value = void>(): Deferred<Value> {
   let resolve!: (value: Value) => void;
   let reject!: (error: Error) => void;
-  const promise = new Promise<Value>((...settle) => ([resolve, reject] = settle));
+  const promise = new Promise<Value>((...settle) => {
+    [resolve, reject] = settle;
+  });
   promise.catch(ignore);
   return { promise, resolve, reject };
 }

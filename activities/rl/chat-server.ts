@@ -89,7 +89,8 @@ export class ChatServer {
     const pieces: Buffer[] = [];
     let bytes = 0;
     for await (const data of response as AsyncIterable<Buffer>) {
-      if ((bytes += data.length) > maxResponseBytes) break;
+      bytes += data.length;
+      if (bytes > maxResponseBytes) break;
       pieces.push(data);
     }
     const isTooLarge = bytes > maxResponseBytes;
@@ -105,23 +106,28 @@ export class ChatServer {
     };
   }
 
-  /** Once a request is overdue, asks for one token of it now and then. Fails if none comes within the patience. */
-  async #watch(body: Fields, done: AbortSignal, onLife: () => void): Promise<never> {
+  /** Asks for one token until one comes. Fails if none does within the patience. */
+  async #requireLife(body: Fields, done: AbortSignal): Promise<void> {
     const { patienceSeconds } = this.policy;
     const probe = withTokenLimit(body, 1);
+    const giveUpAt = Date.now() + 1000 * patienceSeconds;
+    for (;;) {
+      const leftMs = giveUpAt - Date.now();
+      if (leftMs <= 0) {
+        const silence = `no reply came, and a request for one token got none in ${patienceSeconds} s`;
+        throw new CoppiceError('PolicyFailed', `The chat server at ${this.#url} hangs: ${silence}`);
+      }
+      const reply = await this.#postWithin(Math.min(leftMs, maxRequestMs), probe, done).catch(ignore);
+      if (reply !== undefined && isCompletion(reply)) return;
+      await sleep(Math.max(0, Math.min(probeRetryMs, giveUpAt - Date.now())), null, { signal: done });
+    }
+  }
+
+  /** Once a request is overdue, checks now and then that the server still works. */
+  async #watch(body: Fields, done: AbortSignal, onLife: () => void): Promise<never> {
     await sleep(Math.min(this.budgetMs, maxRequestMs / 2), undefined, { signal: done });
     for (;;) {
-      const giveUpAt = Date.now() + 1000 * patienceSeconds;
-      for (let isAlive = false; !isAlive;) {
-        const leftMs = giveUpAt - Date.now();
-        if (leftMs <= 0) {
-          const silence = `no reply came, and a request for one token got none in ${patienceSeconds} s`;
-          throw new CoppiceError('PolicyFailed', `The chat server at ${this.#url} hangs: ${silence}`);
-        }
-        const reply = await this.#postWithin(Math.min(leftMs, maxRequestMs), probe, done).catch(ignore);
-        isAlive = reply !== undefined && isCompletion(reply);
-        if (!isAlive) await sleep(Math.max(0, Math.min(probeRetryMs, giveUpAt - Date.now())), null, { signal: done });
-      }
+      await this.#requireLife(body, done);
       onLife();
       await sleep(probeEveryMs, undefined, { signal: done });
     }
@@ -146,7 +152,9 @@ export class ChatServer {
     try {
       const reply = await Promise.race([
         this.#postWithin(this.#timeoutMs, body, done),
-        this.#watch(body, done, () => (seen.isAlive = true)),
+        this.#watch(body, done, () => {
+          seen.isAlive = true;
+        }),
       ]);
       if (reply || seen.isAlive) return reply;
       throw new ServerBusy(`The chat server at ${this.#url} does not answer within ${this.#timeoutMs / 1000} s`);

@@ -153,9 +153,9 @@ class Asking {
     let control = await this.#send(harmless);
     // An earlier turn may be one that is only taken in the plain style.
     if (refusalOf(control)?.kind === 'rejected') control = await this.#send(harmless, plainStyle);
-    const verdict = refusalOf(control)?.kind;
-    if (verdict === 'busy') throw this.#busy(control);
-    if (verdict !== undefined) throw kind === 'crashed' ? this.#busy(refused) : this.#failure(refused);
+    const controlRefusal = refusalOf(control)?.kind;
+    if (controlRefusal === 'busy') throw this.#busy(control);
+    if (controlRefusal !== undefined) throw kind === 'crashed' ? this.#busy(refused) : this.#failure(refused);
 
     const again = await this.#send();
     return isAlike(again) ? undefined : again;

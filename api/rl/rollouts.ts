@@ -3,6 +3,7 @@ import { ignore, mapLimited } from '../../domain/async.js';
 import { CoppiceError, hasType, messageOf } from '../../domain/errors.js';
 import { randomId } from '../../domain/keys.js';
 import { isRolloutOver } from '../../domain/rl/messages.js';
+import type { RolloutUpdateName } from '../../domain/rl/rollout-messages.js';
 import { firstRolloutView, withEveryCounter } from '../../domain/rl/rollout-view.js';
 import type { ResultsPage, RolloutPlan, RolloutView } from '../../domain/rl/rollout.js';
 import type { Idempotency } from '../../domain/sandbox/sandbox.js';
@@ -14,7 +15,7 @@ import { notFound } from './ids.js';
 const resultsPerPage = 1000;
 const pollMs = 250;
 
-type RolloutUpdates = Record<'pause' | 'resume' | 'cancel', { request: undefined; result: unknown }>;
+type RolloutUpdates = Record<RolloutUpdateName, { request: undefined; result: undefined }>;
 
 /** Rollouts, from outside: their workflows while Temporal has them, and the store afterwards. */
 export class Rollouts {
@@ -52,7 +53,7 @@ export class Rollouts {
     return this.read(rolloutId).catch(() => view);
   }
 
-  async send(rolloutId: string, name: keyof RolloutUpdates): Promise<RolloutView> {
+  async send(rolloutId: string, name: RolloutUpdateName): Promise<RolloutView> {
     await this.#workflows.update(rolloutId, name, undefined);
     const view = await this.read(rolloutId);
     if (name === 'cancel' || view.state === 'running' || view.state === 'paused') return view;

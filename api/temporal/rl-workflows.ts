@@ -1,7 +1,7 @@
 import type { Idempotency } from '../../domain/sandbox/sandbox.js';
 import { controlQueue, episodeWorkflowId, rolloutWorkflowId, workflowTaskMs } from '../../domain/temporal/names.js';
 import { keyWasUsedOtherwise } from '../idempotency.js';
-import { isOpen, type WorkflowClient } from './workflow-client.js';
+import { type Answered, isOpen, type WorkflowClient } from './workflow-client.js';
 
 /** For a call that waits for no sandbox. */
 const promptMs = 20_000;
@@ -75,7 +75,7 @@ export class RlWorkflows<Updates extends UpdateTable<Updates>, Memo> {
     name: Name,
     request: Updates[Name]['request'],
     { waitMs = promptMs * this.timeScale, updateId }: { waitMs?: number; updateId?: string } = {},
-  ): Promise<{ answer: Updates[Name]['result'] } | undefined> {
+  ): Promise<Answered<Updates[Name]['result']> | undefined> {
     return this.client.update(this.#workflowId(id), name, request ?? {}, waitMs, updateId);
   }
 

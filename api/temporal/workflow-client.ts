@@ -16,6 +16,11 @@ import { type CallKind, callTemporal, metClosedWorkflow } from './calls.js';
 /** Just under the 60 s after which E2B's clients give up. */
 export const writeWaitMs = 55_000;
 
+/** Wrapped, since an update's answer may itself be undefined. */
+export interface Answered<Answer> {
+  readonly answer: Answer;
+}
+
 export const isOpen = ({ status }: Pick<WorkflowExecutionInfo, 'status'>): boolean =>
   status.name === 'RUNNING' || status.name === 'CONTINUED_AS_NEW';
 
@@ -73,7 +78,7 @@ export class WorkflowClient {
     request: unknown,
     waitMs: number,
     updateId = randomId(),
-  ): Promise<{ answer: Answer } | undefined> {
+  ): Promise<Answered<Answer> | undefined> {
     const call = () => this.#handle(workflowId).executeUpdate<Answer, [unknown]>(name, { args: [request], updateId });
     try {
       return { answer: await callTemporal(this.client, waitMs, 'write', call) };

@@ -53,7 +53,9 @@ export async function copyOut(guest: Guest, from: string, to: string, counted: C
   if (await isFolderThere(guest, from)) {
     mkdirSync(target, { recursive: true });
     // The guest made this archive. `tar` writes nothing outside the folder or through a link, and is given no owners or special modes.
-    const onReadEntry = (entry: { mode?: number }): void => void (entry.mode &&= entry.mode & 0o777);
+    const onReadEntry = (entry: { mode?: number }): void => {
+      if (entry.mode) entry.mode &= 0o777;
+    };
     let problems = 0;
     const onwarn = (_code: string, message: string): void => {
       problems++;

@@ -84,7 +84,10 @@ export async function exec(guest: Guest, launch: Launch): Promise<number> {
     for await (const { event } of guest.process.start(request)) {
       if (!event) continue;
       const { case: kind, value } = event.event;
-      if (kind === 'start') attach(guest, (pid = value.pid), launch);
+      if (kind === 'start') {
+        pid = value.pid;
+        attach(guest, pid, launch);
+      }
       // The stream is read to its end, or its socket would keep this process alive.
       if (kind === 'end') status = statusOf(value);
       if (kind !== 'data' || value.output.case === undefined) continue;

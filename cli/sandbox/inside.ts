@@ -1,6 +1,7 @@
 /** The commands that work inside a sandbox. What they need is loaded late, so that other commands start quickly. */
 import type { Command } from 'commander';
-import { examples, pairs, withProgress } from '../output.js';
+import { examples, pairs } from '../flags.js';
+import { withProgress } from '../output.js';
 import { apiOf, withFlags } from '../settings.js';
 
 interface Options {

@@ -1,7 +1,8 @@
 import { type Command, Option } from 'commander';
 import { messageOf } from '../../domain/errors.js';
 import type { NodeView } from '../../domain/http/views.js';
-import { examples, pairs, print, printTable, whole, withProgress } from '../output.js';
+import { examples, pairs, whole } from '../flags.js';
+import { print, printTable, withProgress } from '../output.js';
 import { apiOf, withServerFlags } from '../settings.js';
 import { addInsideCommands } from './inside.js';
 
@@ -29,7 +30,8 @@ export async function forEach(
   what: string,
   work: (id: string) => Promise<unknown>,
 ): Promise<void> {
-  const [done, faults]: [string[], string[]] = [[], []];
+  const done: string[] = [];
+  const faults: string[] = [];
   for (const id of ids) {
     await withProgress(`${what} ${id}`, work(id)).then(
       () => done.push(id),
@@ -61,14 +63,12 @@ async function list({ metadata = {} }: Options, command: Command): Promise<void>
   const all = await apiOf(command).list<NodeView>('/coppice/v1/sandboxes');
   const views = all.filter((view) => Object.entries(metadata).every(([key, value]) => view.metadata[key] === value));
   const rows = views.map((view) => [
-    ...[
-      view.sandboxId,
-      view.state,
-      view.hostId ?? '-',
-      view.templateName ?? view.templateId,
-      view.parentId ?? '-',
-      view.createdAt,
-    ],
+    view.sandboxId,
+    view.state,
+    view.hostId ?? '-',
+    view.templateName ?? view.templateId,
+    view.parentId ?? '-',
+    view.createdAt,
     Object.entries(view.metadata)
       .map((pair) => pair.join('='))
       .join(' ')

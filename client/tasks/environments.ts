@@ -7,7 +7,7 @@ import { type Recipe, startRecipe, templateNameOf } from './recipe.js';
 /** The most that a timer takes. */
 const maxTimerMs = 2 ** 31 - 1;
 
-export interface BuildWishes {
+export interface TaskBuildOptions {
   /** Only uploads the recipes, and the first rollout that needs one builds it. */
   readonly deferBuilds?: boolean;
   /** By default, 4. */
@@ -19,13 +19,13 @@ export interface BuildWishes {
 /** Builds or defers each distinct recipe once: its template is named after its content. */
 export class Environments {
   readonly #templates = new Map<string, Promise<string>>();
-  readonly #turns: Semaphore;
+  readonly #buildSlots: Semaphore;
 
   constructor(
     private readonly api: Connection,
-    private readonly wishes: BuildWishes,
+    private readonly options: TaskBuildOptions,
   ) {
-    this.#turns = new Semaphore(wishes.buildConcurrency ?? 4);
+    this.#buildSlots = new Semaphore(options.buildConcurrency ?? 4);
   }
 
   templateFor(recipe: Recipe): Promise<string> {
@@ -52,8 +52,8 @@ export class Environments {
     const { api } = this;
     if (await this.#isBuilt(name)) return;
     // Also if somebody is building it now, since that build may fail.
-    if (this.wishes.deferBuilds) await api.patiently(() => startRecipe(api, name, recipe, { deferred: true }));
-    else await this.#turns.runExclusive(() => this.#build(name, recipe));
+    if (this.options.deferBuilds) await api.patiently(() => startRecipe(api, name, recipe, { deferred: true }));
+    else await this.#buildSlots.runExclusive(() => this.#build(name, recipe));
   }
 
   async #build(name: string, recipe: Recipe): Promise<void> {
@@ -71,7 +71,7 @@ export class Environments {
     };
     const timer = setTimeout(cancel, Math.min(maxTimerMs, 1000 * recipe.timeoutSeconds));
     try {
-      await follow(api, path, this.wishes.onLine);
+      await follow(api, path, this.options.onLine);
     } catch (cause) {
       if (!time.isUp) throw cause;
       throw new Error(`The build took more than ${recipe.timeoutSeconds} s (build_timeout_sec)`, { cause });

@@ -2,7 +2,7 @@ import { Readable } from 'node:stream';
 import { mapLimited } from '../../domain/async.js';
 import { messageOf } from '../../domain/errors.js';
 import { ApiError, type Connection } from '../connection.js';
-import { type BuildWishes, Environments } from './environments.js';
+import { type TaskBuildOptions, Environments } from './environments.js';
 import type { LocalTask, Sender } from './harbor.js';
 import { errorOfFaults, type Remark } from './tasks.js';
 
@@ -22,8 +22,12 @@ export interface Sent {
 const isTasksOwn = (error: unknown): boolean => !(error instanceof ApiError) || [400, 404, 413].includes(error.status);
 
 /** Uploads, and builds or defers what is missing. A task that fails does not stop the others. */
-export async function sendTasks(api: Connection, tasks: readonly LocalTask[], wishes: BuildWishes): Promise<Sent> {
-  const environments = new Environments(api, wishes);
+export async function sendTasks(
+  api: Connection,
+  tasks: readonly LocalTask[],
+  options: TaskBuildOptions,
+): Promise<Sent> {
+  const environments = new Environments(api, options);
   const sender: Sender = {
     template: (recipe) => environments.templateFor(recipe),
     async files(folder) {
@@ -32,7 +36,7 @@ export async function sendTasks(api: Connection, tasks: readonly LocalTask[], wi
       return (await api.patiently(upload)).id;
     },
   };
-  const atOnce = tasksAtOnce + (wishes.buildConcurrency ?? 0);
+  const atOnce = tasksAtOnce + (options.buildConcurrency ?? 0);
   const answers = await mapLimited(tasks, atOnce, async (task): Promise<AddedTask | Remark> => {
     try {
       const request = await task.request(sender);

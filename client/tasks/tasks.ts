@@ -30,7 +30,7 @@ export interface TaskSet {
   readonly refused: Remark[];
 }
 
-type Wishes = TaskOptions & Pick<ReadOptions, 'purpose'>;
+type RequestedOptions = TaskOptions & Pick<ReadOptions, 'purpose'>;
 
 function readLightTask(where: string, light: unknown, options: ReadOptions): LocalTask {
   const asGiven = requestOfLightTask(checked(lightTaskSchema, light));
@@ -69,8 +69,11 @@ function withDistinctNames(tasks: readonly LocalTask[], top: string): LocalTask[
   });
 }
 
-export async function checkTasks(from: string | readonly LightTask[], wishes: Wishes = {}): Promise<TaskSet> {
-  const { purpose, ...given } = wishes;
+export async function checkTasks(
+  from: string | readonly LightTask[],
+  requested: RequestedOptions = {},
+): Promise<TaskSet> {
+  const { purpose, ...given } = requested;
   const options = { ...checked(taskOptionsSchema, given), purpose };
   const accepted: LocalTask[] = [];
   const refused: Remark[] = [];
@@ -102,11 +105,11 @@ export function errorOfFaults(heading: string, faults: readonly Remark[]): Error
 /** Fails with every fault that it finds, unless those tasks are to be skipped and some other is left. */
 export async function readTasks(
   from: string | readonly LightTask[],
-  wishes: Wishes = {},
+  requested: RequestedOptions = {},
   onSkip?: (remark: Remark) => void,
 ): Promise<LocalTask[]> {
-  const { accepted, refused } = await checkTasks(from, wishes);
-  if (refused.length > 0 && (!wishes.skipInvalid || accepted.length === 0)) {
+  const { accepted, refused } = await checkTasks(from, requested);
+  if (refused.length > 0 && (!requested.skipInvalid || accepted.length === 0)) {
     const total = accepted.length + refused.length;
     throw errorOfFaults(`${refused.length} of ${total} task(s) cannot run, so none was started:`, refused);
   }

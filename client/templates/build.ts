@@ -81,7 +81,8 @@ async function requestOf({
 }
 
 export async function follow(api: Connection, buildPath: string, onLine?: (line: string) => void): Promise<void> {
-  for (let offset = 0; ;) {
+  let offset = 0;
+  for (;;) {
     const { status, reason, logEntries } = await api.patiently(() =>
       api.call<Status>('GET', `${buildPath}/status?logsOffset=${offset}`),
     );

@@ -60,7 +60,8 @@ export function readDockerfile(content: string): Dockerfile {
   const continues = directives.get('escape') === '`' ? /`[ \t]*$/ : /\\[ \t]*$/;
 
   const instructions: Instruction[] = [];
-  for (let next = 0; next < lines.length;) {
+  let next = 0;
+  while (next < lines.length) {
     const line = next + 1;
     if (isBlankOrComment(lines[next++] ?? '')) continue;
     const isOpen = (part = ''): boolean => isBlankOrComment(part) || continues.test(part);

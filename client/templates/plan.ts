@@ -38,7 +38,7 @@ export interface BuildPlan {
   readonly notices?: readonly string[];
 }
 
-export interface DockerfileWish {
+export interface PlanOptions {
   readonly guest: GuestKind;
   /** Only if the user named it, and then it may be a pipe. */
   readonly file?: string;
@@ -66,17 +66,17 @@ async function packSteps({ steps }: QuickBuild, context: BuildContext): Promise<
 }
 
 /** A Dockerfile's own faults are left for BuildKit to name. */
-export async function planDockerfile(folder: string, wish: DockerfileWish): Promise<BuildPlan> {
-  const { guest, file = join(folder, 'Dockerfile'), buildArguments = {}, builder = 'auto' } = wish;
-  const text = wish.file === undefined ? readText(file) : readNamedText(file);
+export async function planDockerfile(folder: string, options: PlanOptions): Promise<BuildPlan> {
+  const { guest, file = join(folder, 'Dockerfile'), buildArguments = {}, builder = 'auto' } = options;
+  const text = options.file === undefined ? readText(file) : readNamedText(file);
   const dockerfile = readDockerfile(text);
   const context = new BuildContext(folder, file);
   const { first, all } = imagesOf(dockerfile, buildArguments);
-  if (wish.from !== undefined && first === undefined) {
+  if (options.from !== undefined && first === undefined) {
     throw new Error('--from needs a last stage that starts from an image');
   }
   const images = all
-    .map((name) => ({ name, from: name === first ? (wish.from ?? name) : name }))
+    .map((name) => ({ name, from: name === first ? (options.from ?? name) : name }))
     .filter(({ name }) => isImageName(name));
   const buildKit = { text: withBuiltInSyntax(dockerfile), buildArguments, images };
 
@@ -91,7 +91,7 @@ export async function planDockerfile(folder: string, wish: DockerfileWish): Prom
     if (builder === 'buildkit') throw new NotQuick('--builder buildkit');
     if (checksHealth) throw new NotQuick("a task's HEALTHCHECK");
     const quick = readQuickBuild(dockerfile, buildArguments);
-    const from = wish.from ?? images[0]?.from;
+    const from = options.from ?? images[0]?.from;
     if (from === undefined) throw new NotQuick('a FROM that names no image');
     const steps = await packSteps(quick, context);
     const copied = steps.flatMap(({ archive }) => archive ?? []);

@@ -118,17 +118,23 @@ class Reader implements QuickBuild {
       case 'ARG':
         return this.#argument(text);
       case 'ENV':
-        return void this.steps.push({ type: 'ENV', args: environmentOf(text) });
+        this.steps.push({ type: 'ENV', args: environmentOf(text) });
+        return;
       case 'RUN':
         if (!commandOf(text)[0]) throw new NotQuick('an empty list');
-        return void this.steps.push({ type: 'RUN', args: commandOf(text) });
+        this.steps.push({ type: 'RUN', args: commandOf(text) });
+        return;
       case 'WORKDIR':
       case 'USER':
-        return void this.steps.push({ type: keyword, args: [unquote(text)] });
+        this.steps.push({ type: keyword, args: [unquote(text)] });
+        return;
       case 'COPY':
-        return void this.steps.push(copyOf(instruction));
+        this.steps.push(copyOf(instruction));
+        return;
       case 'VOLUME':
-        return void (this.runSettings.volumes ??= []).push(...volumesOf(text));
+        this.runSettings.volumes ??= [];
+        this.runSettings.volumes.push(...volumesOf(text));
+        return;
       case 'CMD':
       case 'ENTRYPOINT':
         this.runSettings[keyword === 'CMD' ? 'cmd' : 'entrypoint'] = commandOf(text);

@@ -20,7 +20,10 @@ export function endToEnd(headers: IncomingHttpHeaders, keepUpgrade = false): Inc
 }
 
 export function sendJson(response: ServerResponse, status: number, body: unknown): void {
-  if (response.headersSent) return void response.destroy();
+  if (response.headersSent) {
+    response.destroy();
+    return;
+  }
   const text = JSON.stringify(body);
   response
     .writeHead(status, { 'content-type': 'application/json', 'content-length': Buffer.byteLength(text) })
@@ -32,13 +35,18 @@ export function relayResponse(from: IncomingMessage, to: ServerResponse): void {
     to.writeHead(from.statusCode ?? 502, endToEnd(from.headers));
   } catch {
     from.destroy();
-    return void to.destroy();
+    to.destroy();
+    return;
   }
   if (from.headers['content-length'] === undefined) to.flushHeaders();
   from.on('error', ignore).pipe(to);
   // A cut must reach the client as a cut, not as an orderly end.
-  from.once('close', () => from.complete || to.destroy());
-  to.once('close', () => from.complete || from.destroy());
+  from.once('close', () => {
+    if (!from.complete) to.destroy();
+  });
+  to.once('close', () => {
+    if (!from.complete) from.destroy();
+  });
 }
 
 export function writeHead(socket: Duplex, status: number, headers: IncomingHttpHeaders): void {
@@ -51,8 +59,12 @@ export function relayUpgrade(answer: IncomingMessage, far: Duplex, farHead: Buff
   writeHead(near, 101, endToEnd(answer.headers, true));
   near.write(farHead);
   far.on('error', ignore).pipe(near).pipe(far);
-  far.once('close', () => far.readableEnded || near.destroy());
-  near.once('close', () => near.readableEnded || far.destroy());
+  far.once('close', () => {
+    if (!far.readableEnded) near.destroy();
+  });
+  near.once('close', () => {
+    if (!near.readableEnded) far.destroy();
+  });
 }
 
 /** Lets one handler serve plain requests and upgrades: it answers either through a response. */

@@ -1,6 +1,7 @@
 /** What callers send to an episode and get from it. */
 import { z } from 'zod';
 import { durabilitySchema, idSchema } from '../fleet/machine.js';
+import { longList } from '../long-lists.js';
 import { rlLimits } from './limits.js';
 import { commandSchema, lightTaskSchema, secondsSchema, taskIdSchema } from './task.js';
 
@@ -35,11 +36,8 @@ export const resetSchema = episodeOptionsSchema.extend({
 });
 export type Reset = z.input<typeof resetSchema>;
 
-/** Stops at the first wrong item. `z.array` would describe each of millions, and run out of memory. */
 const numbers = (what: string, isValid: (item: unknown) => boolean, items: object) =>
-  z
-    .custom<number[]>((list) => Array.isArray(list) && list.every(isValid), `must be a list of ${what}`)
-    .meta({ type: 'array', items });
+  longList<number>(isValid, `must be a list of ${what}`).meta({ type: 'array', items });
 
 const tokenIds = numbers('whole numbers from 0', (id) => Number.isSafeInteger(id) && (id as number) >= 0, {
   type: 'integer',

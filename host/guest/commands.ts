@@ -1,6 +1,7 @@
 import { randomBytes } from 'node:crypto';
 import { z } from 'zod';
 import { CoppiceError } from '../../domain/errors.js';
+import { longList } from '../../domain/long-lists.js';
 import { type Agent, isGuestError } from './agent.js';
 import { Command, type CommandLabel, exitOf, type Listener } from './command.js';
 import { bytes, GuestProtocolError, text, texts, u32, u64 } from './fields.js';
@@ -14,10 +15,10 @@ const failedSteps = { user: 2, directory: 3, program: 4 };
 
 const areTexts = (values: object): boolean => Object.values(values).every((value) => typeof value === 'string');
 
-/** Its lists are judged whole: zod would describe each of a million wrong items, which takes seconds and a gigabyte. */
+/** Its lists are judged whole, since a guest can make them as long as it likes. */
 const labelSchema = z.object({
   cmd: z.string(),
-  args: z.custom<string[]>((value) => Array.isArray(value) && areTexts(value)),
+  args: longList<string>((item) => typeof item === 'string'),
   envs: z.custom<Record<string, string>>(
     (value) => value instanceof Object && !Array.isArray(value) && areTexts(value),
   ),

@@ -95,7 +95,7 @@ test('a call that meets a closing workflow gets the answer that it would get a m
       await assert.rejects(workflows.update(sandboxId, 'connect', { timeoutMs: 1 }), { type: 'SandboxNotFound' });
     },
     async 'a repeated create gives the sandbox that was made'(sandboxId) {
-      const input = { spec: recordOf(sandboxId).spec, timeoutMs: 1 };
+      const input = { spec: recordOf(sandboxId).spec, timeoutMs: 1, pacing: { timeScale: 1 } };
       assert.deepEqual(await workflows.create(input), recordOf(sandboxId, 'killed'));
     },
     async 'a call on an episode finds it closed'(sandboxId) {
@@ -127,7 +127,7 @@ test('a call that meets a closing workflow gets the answer that it would get a m
   for (const end of [acceptAndTerminate, terminateUnseen]) {
     await t.test(`a create whose workflow is terminated before it has a VM says so (${end.name})`, async () => {
       const sandboxId = `s${count++}`;
-      const input = { spec: { ...recordOf(sandboxId).spec, createdAt: 0 }, timeoutMs: 1 };
+      const input = { spec: { ...recordOf(sandboxId).spec, createdAt: 0 }, timeoutMs: 1, pacing: { timeScale: 1 } };
       const expected = { type: 'WrongState', message: /did not start: its workflow was terminated/ };
       await Promise.all([
         assert.rejects(workflows.create(input), expected),

@@ -202,6 +202,28 @@ test('refused calls', async (t) => {
     ],
     'an upload with no proof': [403, /not valid/, 'PUT', `/templates/${build.templateID}/files/h`, 'x'],
     'an empty upload': [400, /empty/, 'PUT', (await build.link('h')).url.slice(api.url.length)],
+    'a bad body and a malformed id, where the id comes first': [
+      404,
+      /BAD was not found/,
+      'POST',
+      '/sandboxes/BAD/connect',
+      { timeout: -1 },
+    ],
+    'the same, where the body comes first': [400, /^memory: /, 'POST', '/sandboxes/BAD/pause?wait=x', { memory: 1 }],
+    'a malformed id, ahead of a bad wait': [404, /BAD was not found/, 'POST', '/sandboxes/BAD/pause?wait=x'],
+    'a pause with a bad wait': [400, /^wait: /, 'POST', '/sandboxes/a/pause?wait=x'],
+    'a snapshot with a bad wait': [400, /^wait: /, 'POST', '/sandboxes/a/snapshots?wait=x'],
+    'a bad recipe of no build': [404, /no build/, 'POST', '/v2/templates/built/builds/absent', { steps: 1 }],
+    'a bad deferral of a bad recipe': [400, /^deferred: [^;]*$/, 'POST', `/v2${build.path}`, { deferred: 1, steps: 1 }],
+    'a bad query of no episode': [404, /not found/, 'GET', `${own}/episodes/a/trajectory?prompts=x`],
+    'a bad page of rollouts': [400, /^limit: /, 'GET', `${own}/rollouts?limit=0`],
+    'a retention that is absent, and not null': [
+      400,
+      /^body\.pausedRetentionSeconds: /,
+      'PUT',
+      '/sandboxes/a/paused-retention',
+      {},
+    ],
     'one bad network rule': [400, /denyOut\.1/, 'PUT', '/sandboxes/a/network', { denyOut: ['192.0.2.1', 'x'] }],
   };
   for (const [name, [status, message, ...call]] of Object.entries(refusals)) {
