@@ -3,7 +3,7 @@ import { getSystemErrorMap } from 'node:util';
 import type { FieldReader } from './fields.js';
 import type { GuestLink } from './link.js';
 
-/** As in native/agent/agent.h. docs/guest-link.md gives the fields of each. */
+/** As in native/agent/protocol.h. docs/guest-link.md gives the fields of each. */
 const operations = {
   restored: 1,
   findUser: 2,

@@ -1,4 +1,5 @@
-/* Takes the guest from the initramfs to its own root, and freshens it after each restore. */
+#include "boot.h"
+
 #include <errno.h>
 #include <fcntl.h>
 #include <linux/random.h>
@@ -13,7 +14,9 @@
 #include <time.h>
 #include <unistd.h>
 
-#include "agent.h"
+#include "container.h"
+#include "die.h"
+#include "network.h"
 
 #define HOSTNAME "sandbox"
 #define SEED_BYTES 32
@@ -49,7 +52,8 @@ static int mount_at(const char *path, const char *type, unsigned long flags, con
 }
 
 static void switch_root(void) {
-  const char *device = setting("coppice_root", "/dev/vda"), *type = setting("coppice_root_type", "ext4");
+  const char *device = setting("coppice_root", "/dev/vda");
+  const char *type = setting("coppice_root_type", "ext4");
   unsigned long flags = getenv("coppice_root_read_only") ? MS_RDONLY : MS_NOATIME;
   mkdir("/new-root", 0755);
   for (int attempt = 1; mount(device, "/new-root", type, flags, NULL) < 0; attempt++) {

@@ -1,4 +1,5 @@
-/* Makes the guest look, from inside, as a container of Docker's does. */
+#include "container.h"
+
 #include <dirent.h>
 #include <errno.h>
 #include <linux/capability.h>
@@ -10,7 +11,7 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
-#include "agent.h"
+#include "folders.h"
 
 #define COUNT(array) (sizeof(array) / sizeof *(array))
 #define MAX_FILES 1048576

@@ -1,7 +1,7 @@
-/* Calls on paths. All of them run as root; the host says who owns what they make. */
+#include "files.h"
+
 #include <dirent.h>
 #include <errno.h>
-#include <ftw.h>
 #include <limits.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -11,21 +11,10 @@
 #include <sys/xattr.h>
 #include <unistd.h>
 
-#include "agent.h"
+#include "folders.h"
+#include "users.h"
 
 #define MAX_ATTRIBUTE_BYTES 65536
-#define MAX_OPEN_FOLDERS 32
-
-int make_parents(const char *path, uid_t uid, gid_t gid) {
-  char parent[PATH_MAX];
-  if (snprintf(parent, sizeof parent, "%s", path) >= (int)sizeof parent) return errno = ENAMETOOLONG;
-  for (char *slash = parent; *slash && (slash = strchr(slash + 1, '/'));) {
-    *slash = '\0';
-    if (mkdir(parent, 0755) == 0 ? chown(parent, uid, gid) < 0 : errno != EEXIST) return errno;
-    *slash = '/';
-  }
-  return 0;
-}
 
 static bool has_prefix(const char *text, const char *prefix) { return strncmp(text, prefix, strlen(prefix)) == 0; }
 
@@ -68,14 +57,17 @@ static int put_entry(struct buffer *reply, const char *path, const char *name, c
 }
 
 int handle_stat(struct request *request, struct buffer *reply) {
-  const char *path = take_text(request), *attribute_prefix = take_text(request);
+  const char *path = take_text(request);
+  const char *attribute_prefix = take_text(request);
   return request->malformed ? EPROTO : put_entry(reply, path, "", attribute_prefix);
 }
 
 /* The reply starts with the position to go on from, which is 0 at the end. */
 int handle_read_directory(struct request *request, struct buffer *reply) {
-  const char *path = take_text(request), *attribute_prefix = take_text(request);
-  uint64_t position = take_u64(request), next = 0;
+  const char *path = take_text(request);
+  const char *attribute_prefix = take_text(request);
+  uint64_t position = take_u64(request);
+  uint64_t next = 0;
   if (request->malformed) return EPROTO;
   DIR *folder = opendir(path);
   if (!folder) return errno;
@@ -105,20 +97,14 @@ int handle_make_directory(struct request *request, struct buffer *reply) {
 
 int handle_rename(struct request *request, struct buffer *reply) {
   (void)reply;
-  const char *from = take_text(request), *to = take_text(request);
+  const char *from = take_text(request);
+  const char *to = take_text(request);
   uid_t uid = take_u32(request);
   gid_t gid = take_u32(request);
   if (request->malformed) return EPROTO;
   struct stat source;
   return lstat(from, &source) < 0 || make_parents(to, uid, gid) || rename(from, to) < 0 ? errno : 0;
 }
-
-static int remove_one(const char *path, const struct stat *status, int kind, struct FTW *place) {
-  (void)status, (void)kind, (void)place;
-  return remove(path) < 0 && errno != ENOENT ? -1 : 0;
-}
-
-int remove_tree(const char *path) { return nftw(path, remove_one, MAX_OPEN_FOLDERS, FTW_DEPTH | FTW_PHYS); }
 
 int handle_remove(struct request *request, struct buffer *reply) {
   (void)reply;
@@ -139,7 +125,8 @@ int handle_set_mode(struct request *request, struct buffer *reply) {
 int handle_set_attributes(struct request *request, struct buffer *reply) {
   (void)reply;
   static char names[MAX_ATTRIBUTE_BYTES];
-  const char *path = take_text(request), *prefix = take_text(request);
+  const char *path = take_text(request);
+  const char *prefix = take_text(request);
   if (request->malformed) return EPROTO;
   ssize_t names_bytes = listxattr(path, names, sizeof names);
   for (ssize_t at = 0; at < names_bytes; at += (ssize_t)strlen(names + at) + 1) {

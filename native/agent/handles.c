@@ -1,3 +1,5 @@
+#include "handles.h"
+
 #include <errno.h>
 #include <fcntl.h>
 #include <netinet/in.h>
@@ -8,7 +10,10 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
-#include "agent.h"
+#include "folders.h"
+#include "link.h"
+#include "loop.h"
+#include "pending_write.h"
 
 enum open_mode { OPEN_READ = 0, OPEN_WRITE = 1 };
 
@@ -116,7 +121,8 @@ int handle_open(struct request *request, struct buffer *reply) {
   if (fd < 0 && errno == ENOENT && writing && make_parents(path, uid, gid) == 0) fd = open(path, flags, 0644);
   if (fd < 0) return errno;
   struct stat status;
-  int error = fstat(fd, &status) < 0 ? errno : S_ISDIR(status.st_mode) ? EISDIR : 0;
+  int error = fstat(fd, &status) < 0 ? errno : 0;
+  if (!error && S_ISDIR(status.st_mode)) error = EISDIR;
   /* Files under /proc and the like have no owner to set. */
   if (!error && writing && S_ISREG(status.st_mode) && fchown(fd, uid, gid) < 0 && errno != EPERM) error = errno;
   if (!error) return reply_with_handle(fd, reply);

@@ -1,4 +1,5 @@
-/* Starts one process, with pipes or a terminal, as any user. */
+#include "launch.h"
+
 #include <errno.h>
 #include <fcntl.h>
 #include <pty.h>
@@ -10,7 +11,8 @@
 #include <sys/syscall.h>
 #include <unistd.h>
 
-#include "agent.h"
+#include "container.h"
+#include "users.h"
 
 #define MAX_STRINGS 16384
 

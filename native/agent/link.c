@@ -1,6 +1,8 @@
+#include "link.h"
+
 #include <string.h>
 
-#include "agent.h"
+#include "transport.h"
 
 #define MAX_FRAME_PAYLOAD 16384u
 #define FRAME_HEADER_BYTES 3u
@@ -10,6 +12,8 @@
 #define READ_BYTES 65536u
 
 enum frame_type { FRAME_HELLO = 1, FRAME_WELCOME = 2, FRAME_DATA = 3 };
+
+static struct link_events notify;
 
 /* Bytes as they are on the wire. */
 static struct buffer wire_in, wire_out;
@@ -25,7 +29,8 @@ static struct {
 
 static void put_frame(enum frame_type type, const void *head, size_t head_bytes, const void *body, size_t body_bytes) {
   size_t bytes = head_bytes + body_bytes;
-  uint8_t header[FRAME_HEADER_BYTES] = {(uint8_t)type, (uint8_t)bytes, (uint8_t)(bytes >> 8)}, end = FRAME_END;
+  uint8_t header[FRAME_HEADER_BYTES] = {(uint8_t)type, (uint8_t)bytes, (uint8_t)(bytes >> 8)};
+  uint8_t end = FRAME_END;
   buffer_append(&wire_out, header, sizeof header);
   buffer_append(&wire_out, head, head_bytes);
   buffer_append(&wire_out, body, body_bytes);
@@ -39,7 +44,7 @@ static void acknowledge(uint64_t offset) {
 }
 
 static void start_session(const uint8_t *id) {
-  forget_session();
+  notify.on_session_end();
   buffer_free(&session.incoming);
   buffer_free(&session.outgoing);
   memset(&session, 0, sizeof session);
@@ -48,7 +53,8 @@ static void start_session(const uint8_t *id) {
 
 static void on_hello(struct request *frame) {
   size_t nonce_bytes, id_bytes;
-  const uint8_t *nonce = take_bytes(frame, &nonce_bytes), *id = take_bytes(frame, &id_bytes);
+  const uint8_t *nonce = take_bytes(frame, &nonce_bytes);
+  const uint8_t *id = take_bytes(frame, &id_bytes);
   uint64_t host_received = take_u64(frame);
   if (frame->malformed || nonce_bytes != ID_BYTES || id_bytes != ID_BYTES) return;
 
@@ -82,7 +88,7 @@ static void dispatch_messages(void) {
     if (session.incoming.length < sizeof(uint32_t) + bytes) return;
     request.end = request.next + bytes;
     request.id = take_u32(&request);
-    handle_request(take_u32(&request), &request);
+    notify.on_request(take_u32(&request), &request);
     buffer_consume(&session.incoming, sizeof(uint32_t) + bytes);
   }
 }
@@ -123,13 +129,13 @@ static void parse_frames(void) {
   }
 }
 
-void link_reset_framing(void) {
+static void reset_framing(void) {
   buffer_consume(&wire_in, wire_in.length);
   buffer_consume(&wire_out, wire_out.length);
   greeted = false;
 }
 
-void link_receive(void) {
+static void receive(void) {
   size_t bytes;
   while ((bytes = transport_read(buffer_reserve(&wire_in, READ_BYTES), READ_BYTES)) > 0) {
     wire_in.length += bytes;
@@ -139,7 +145,8 @@ void link_receive(void) {
 
 static void frame_outgoing(void) {
   while (greeted && wire_out.length < READ_BYTES) {
-    size_t done = session.sent - session.acknowledged, bytes = session.outgoing.length - done;
+    size_t done = session.sent - session.acknowledged;
+  size_t bytes = session.outgoing.length - done;
     if (bytes == 0 && session.received - session.received_and_reported < ACKNOWLEDGE_AFTER_BYTES) return;
     if (bytes > MAX_FRAME_PAYLOAD - sizeof session.received) bytes = MAX_FRAME_PAYLOAD - sizeof session.received;
     put_frame(FRAME_DATA, &session.received, sizeof session.received, buffer_data(&session.outgoing) + done, bytes);
@@ -148,7 +155,8 @@ static void frame_outgoing(void) {
   }
 }
 
-bool link_flush(void) {
+/* Returns whether more is left. */
+static bool flush(void) {
   for (;;) {
     frame_outgoing();
     if (wire_out.length == 0) return false;
@@ -157,6 +165,13 @@ bool link_flush(void) {
     buffer_consume(&wire_out, bytes);
   }
 }
+
+void link_open(struct link_events events) {
+  notify = events;
+  transport_open((struct transport_events){.on_connected = reset_framing, .on_ready = receive});
+}
+
+void link_wait(void) { transport_wait(flush()); }
 
 void link_reply(uint32_t id, int error, const struct buffer *reply) {
   size_t bytes = reply ? reply->length : 0;

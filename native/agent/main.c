@@ -1,24 +1,36 @@
+/*
+ * The guest agent: PID 1 of every sandbox. docs/guest-link.md specifies its protocol.
+ *
+ * A module is a header and its source, and uses only those on the lines below its own:
+ *
+ *   main
+ *   boot  files  handles  processes
+ *   launch  pending_write
+ *   link  users
+ *   container  transport
+ *   loop
+ *   protocol
+ *   buffer  network
+ *   die  folders
+ *
+ * Requests travel the other way, through the callbacks that `link_open` and `transport_open` are given.
+ */
 #include <errno.h>
-#include <limits.h>
 #include <signal.h>
-#include <stdio.h>
-#include <stdlib.h>
-#include <string.h>
 #include <sys/signalfd.h>
-#include <time.h>
 #include <unistd.h>
 
-#include "agent.h"
+#include "boot.h"
+#include "container.h"
+#include "die.h"
+#include "files.h"
+#include "handles.h"
+#include "link.h"
+#include "loop.h"
+#include "processes.h"
+#include "protocol.h"
+#include "users.h"
 
-#define MAX_WAITS (3 * MAX_PROCESSES + 2 * MAX_HANDLES + 8)
-
-static struct pollfd waits[MAX_WAITS];
-static struct {
-  on_ready *callback;
-  void *context;
-} waiters[MAX_WAITS];
-static nfds_t wait_count;
-static uint64_t wake_time;
 static int child_signals;
 
 static handler *const handlers[] = {
@@ -51,28 +63,7 @@ static handler *const handlers[] = {
     [OP_SET_MODE] = handle_set_mode,
 };
 
-void die(const char *action) {
-  fprintf(stderr, "coppice agent: cannot %s: %s\n", action, strerror(errno));
-  _exit(EXIT_FAILURE);
-}
-
-uint64_t monotonic_ms(void) {
-  struct timespec now;
-  clock_gettime(CLOCK_MONOTONIC, &now);
-  return (uint64_t)now.tv_sec * 1000 + (uint64_t)now.tv_nsec / 1000000;
-}
-
-void wait_for(int fd, short events, on_ready *callback, void *context) {
-  waits[wait_count] = (struct pollfd){.fd = fd, .events = events};
-  waiters[wait_count].callback = callback;
-  waiters[wait_count++].context = context;
-}
-
-void wake_at(uint64_t time) {
-  if (time < wake_time) wake_time = time;
-}
-
-void handle_request(uint32_t operation, struct request *request) {
+static void handle_request(uint32_t operation, struct request *request) {
   static struct buffer reply;
   buffer_consume(&reply, reply.length);
   bool known = operation < sizeof handlers / sizeof *handlers && handlers[operation];
@@ -80,7 +71,7 @@ void handle_request(uint32_t operation, struct request *request) {
   if (result != REPLY_LATER) link_reply(request->id, result, &reply);
 }
 
-void forget_session(void) {
+static void forget_session(void) {
   processes_forget_session();
   handles_forget_session();
 }
@@ -92,35 +83,28 @@ static void on_child_signal(void *unused) {
   processes_reap();
 }
 
-static int poll_timeout_ms(void) {
-  if (wake_time == UINT64_MAX) return -1;
-  uint64_t now = monotonic_ms();
-  if (wake_time <= now) return 0;
-  return wake_time - now > INT_MAX ? INT_MAX : (int)(wake_time - now);
-}
-
-int main(void) {
-  boot();
+static void watch_children(void) {
   sigset_t blocked;
   sigemptyset(&blocked);
   sigaddset(&blocked, SIGCHLD);
   child_signals = signalfd(-1, &blocked, SFD_NONBLOCK | SFD_CLOEXEC);
   if (child_signals < 0) die("watch for child processes");
+  /* Also that of a write to a child which has gone. */
   sigaddset(&blocked, SIGPIPE);
   sigprocmask(SIG_BLOCK, &blocked, NULL);
-  transport_open();
+}
+
+int main(void) {
+  boot();
+  watch_children();
+  link_open((struct link_events){.on_request = handle_request, .on_session_end = forget_session});
 
   for (;;) {
-    wait_count = 0;
-    wake_time = UINT64_MAX;
     wait_for(child_signals, POLLIN, on_child_signal, NULL);
     processes_wait();
     handles_wait();
     /* Last, because a request can close descriptors that earlier callbacks were given. */
-    transport_wait(link_flush());
-    if (poll(waits, wait_count, poll_timeout_ms()) < 0) continue;
-    for (nfds_t i = 0; i < wait_count; i++) {
-      if (waits[i].revents) waiters[i].callback(waiters[i].context);
-    }
+    link_wait();
+    loop_finish_turn();
   }
 }

@@ -1,4 +1,5 @@
-/* Every guest has the same addresses, as in host/network/addresses.ts, so a restore has nothing to change. */
+#include "network.h"
+
 #include <arpa/inet.h>
 #include <fcntl.h>
 #include <net/if.h>
@@ -9,7 +10,7 @@
 #include <sys/ioctl.h>
 #include <unistd.h>
 
-#include "agent.h"
+#include "die.h"
 
 #define DEVICE "eth0"
 #define GUEST "10.192.0.2"

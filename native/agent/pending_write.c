@@ -1,7 +1,10 @@
+#include "pending_write.h"
+
 #include <errno.h>
 #include <unistd.h>
 
-#include "agent.h"
+#include "link.h"
+#include "protocol.h"
 
 /* Returns 0 when all is written, EAGAIN when the reader is behind, or another errno. */
 static int write_some(int fd, const uint8_t *data, size_t bytes, size_t *written) {

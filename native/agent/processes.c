@@ -1,4 +1,5 @@
-/* The table of commands. It outlives sessions, so a new host worker can pick every command up. */
+#include "processes.h"
+
 #include <errno.h>
 #include <signal.h>
 #include <stdlib.h>
@@ -7,7 +8,10 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
-#include "agent.h"
+#include "launch.h"
+#include "link.h"
+#include "loop.h"
+#include "pending_write.h"
 
 #define ID_BYTES 16
 #define MAX_LABEL_BYTES (512u << 10)
@@ -43,6 +47,16 @@ static bool has_ended(const struct process *process) {
   return process->reaped && process->streams.output[0] < 0 && process->streams.output[1] < 0;
 }
 
+static enum stage stage_of(const struct process *process) {
+  if (process->exit_acknowledged) return STAGE_ACKNOWLEDGED;
+  return has_ended(process) ? STAGE_ENDED : STAGE_RUNNING;
+}
+
+static enum channel channel_of(const struct process *process, int index) {
+  if (process->streams.terminal) return CHANNEL_TERMINAL;
+  return index == 0 ? CHANNEL_STDOUT : CHANNEL_STDERR;
+}
+
 static struct process *take_process(struct request *request) {
   size_t bytes;
   const uint8_t *id = take_bytes(request, &bytes);
@@ -65,7 +79,7 @@ static void close_output(struct process *process, int index) {
 
 static bool read_output(struct process *process, int index) {
   if (process->streams.output[index] < 0) return false;
-  uint32_t header[2] = {process->streams.terminal ? CHANNEL_TERMINAL : index ? CHANNEL_STDERR : CHANNEL_STDOUT};
+  uint32_t header[2] = {channel_of(process, index)};
   uint8_t *record = buffer_reserve(&process->output, sizeof header + READ_BYTES);
   ssize_t bytes = read(process->streams.output[index], record + sizeof header, READ_BYTES);
   if (bytes <= 0) {
@@ -169,13 +183,15 @@ int handle_spawn(struct request *request, struct buffer *reply) {
   struct process *process = take_process(&repeated);
   if (!process) {
     size_t id_bytes, label_bytes;
-    const uint8_t *id = take_bytes(request, &id_bytes), *label = take_bytes(request, &label_bytes);
+    const uint8_t *id = take_bytes(request, &id_bytes);
+    const uint8_t *label = take_bytes(request, &label_bytes);
     uint64_t timeout_ms = take_u64(request);
     if (id_bytes != ID_BYTES) return EPROTO;
     if (label_bytes > MAX_LABEL_BYTES) return E2BIG;
     forget_oldest_exit();
     if (process_count == MAX_PROCESSES) return EAGAIN;
-    if (!(process = calloc(1, sizeof *process))) return ENOMEM;
+    process = calloc(1, sizeof *process);
+    if (!process) return ENOMEM;
     enum launch_step failed_step;
     int error = launch(request, &process->streams, &failed_step);
     if (error) {
@@ -206,7 +222,7 @@ int handle_list_processes(struct request *request, struct buffer *reply) {
     put_u64(reply, process->sequence);
     put_bytes(reply, process->id, ID_BYTES);
     put_u32(reply, (uint32_t)process->streams.pid);
-    put_u32(reply, process->exit_acknowledged ? STAGE_ACKNOWLEDGED : has_ended(process) ? STAGE_ENDED : STAGE_RUNNING);
+    put_u32(reply, stage_of(process));
     put_u32(reply, (uint32_t)process->status);
     put_bytes(reply, buffer_data(&process->label), process->label.length);
   }

@@ -1,3 +1,5 @@
+#include "transport.h"
+
 #include <errno.h>
 #include <fcntl.h>
 #include <glob.h>
@@ -9,12 +11,15 @@
 
 #include <linux/vm_sockets.h>
 
-#include "agent.h"
+#include "die.h"
+#include "loop.h"
 
 #define VSOCK_PORT 1024
 #define SERIAL_ATTEMPTS 1000
 
-static int stream = -1, listener = -1;
+static struct transport_events notify;
+static int stream = -1;
+static int listener = -1;
 /* A serial port with no host polls as ready for ever, so only its changes are waited for. */
 static int serial_changes = -1;
 
@@ -39,7 +44,8 @@ static void listen_on_vsock(void) {
   if (bind(listener, (struct sockaddr *)&address, sizeof address) < 0 || listen(listener, 16) < 0) die("listen on vsock");
 }
 
-void transport_open(void) {
+void transport_open(struct transport_events events) {
+  notify = events;
   const char *kind = getenv("coppice_link");
   if (kind && strcmp(kind, "vsock") == 0) listen_on_vsock();
   else open_serial_port();
@@ -58,14 +64,14 @@ static void on_connection(void *unused) {
   }
   if (stream >= 0) close(stream);
   stream = connection;
-  link_reset_framing();
+  notify.on_connected();
 }
 
 static void on_stream_ready(void *unused) {
   (void)unused;
   struct epoll_event change;
   if (serial_changes >= 0) epoll_wait(serial_changes, &change, 1, 0);
-  link_receive();
+  notify.on_ready();
 }
 
 void transport_wait(bool has_output) {

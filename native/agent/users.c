@@ -1,4 +1,5 @@
-/* Reads /etc/passwd and /etc/group directly: a static program cannot load the image's name services. */
+#include "users.h"
+
 #include <errno.h>
 #include <grp.h>
 #include <pwd.h>
@@ -7,7 +8,7 @@
 #include <string.h>
 #include <unistd.h>
 
-#include "agent.h"
+#include "container.h"
 
 #define MAX_GROUPS 256
 
