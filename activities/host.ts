@@ -6,6 +6,7 @@ import type { PauseRequest } from '../domain/sandbox/sandbox.js';
 import type { Captures } from '../host/snapshots/captures.js';
 import type { Uploader } from '../host/snapshots/uploader.js';
 import type { Sandboxes } from '../host/sandboxes/sandboxes.js';
+import type { Starter } from '../host/sandboxes/starter.js';
 import { namedPin } from '../storage/daemon/protocol.js';
 import { asActivities } from './failures.js';
 
@@ -16,6 +17,7 @@ interface Booted {
 
 export interface HostActivityParts {
   readonly sandboxes: Sandboxes;
+  readonly starter: Starter;
   readonly captures: Captures;
   readonly uploader: Uploader;
   readonly keys: Keys;
@@ -24,12 +26,20 @@ export interface HostActivityParts {
 }
 
 /** What runs on one host's queue. A repeat of any call joins the first, or returns its result. */
-export function createHostActivities({ sandboxes, captures, uploader, keys, bootBase, saveWaitMs }: HostActivityParts) {
+export function createHostActivities({
+  sandboxes,
+  starter,
+  captures,
+  uploader,
+  keys,
+  bootBase,
+  saveWaitMs,
+}: HostActivityParts) {
   const boots = new SharedWork<Booted>();
   return asActivities(
     {
       /** Needs: the snapshot here or in the store. Effect: the guest runs, freshened. On failure: no VM. */
-      startSandbox: (call: StartCall) => sandboxes.start(call),
+      startSandbox: (call: StartCall) => starter.start(call),
 
       /**
        * Needs: that epoch running here. Effect: one snapshot, held; the source running on, about to, or paused; each child

@@ -3,6 +3,7 @@ import assert from 'node:assert/strict';
 import { execFileSync } from 'node:child_process';
 import { closeSync, mkdirSync, mkdtempSync, openSync, readSync, rmSync, writeSync } from 'node:fs';
 import { join } from 'node:path';
+import { deferred } from '../dist/domain/async.js';
 import { readConfig } from '../dist/domain/process/config.js';
 import { randomId } from '../dist/domain/keys.js';
 import { createLogger } from '../dist/domain/process/log.js';
@@ -69,8 +70,7 @@ export class BareVm {
   /** As the SDK runs one. Resolves at its end, or with `until` once it has printed that. */
   async run(line: string, until?: string): Promise<string> {
     let output = '';
-    let onSeen!: () => void;
-    const seen = new Promise<void>((resolve) => (onSeen = resolve));
+    const seen = deferred();
     const launch = {
       cmd: '/bin/bash',
       args: ['-l', '-c', line],
@@ -81,10 +81,10 @@ export class BareVm {
       { ...launch, user: 'user', directory: '', stdin: until !== undefined, timeoutMs: 0 },
       ({ data }) => {
         output += data.toString();
-        if (until !== undefined && output.includes(until)) onSeen();
+        if (until !== undefined && output.includes(until)) seen.resolve();
       },
     );
-    await Promise.race([seen, command.exit.then(({ code }) => assert.equal(code, 0, output))]);
+    await Promise.race([seen.promise, command.exit.then(({ code }) => assert.equal(code, 0, output))]);
     return output.trim();
   }
 
@@ -100,7 +100,8 @@ export class BareVm {
       for (const [first, pages] of runsOf(
         await addon().findAnonymousPages(memory.pid, span.address, span.pages, true),
       )) {
-        for (let at = first * pageBytes, end = at + pages * pageBytes; at < end; at += copyStepBytes) {
+        const end = (first + pages) * pageBytes;
+        for (let at = first * pageBytes; at < end; at += copyStepBytes) {
           const bytes = readSync(from, buffer, 0, Math.min(copyStepBytes, end - at), span.address + at);
           writeSync(to, buffer, 0, bytes, span.page * pageBytes + at);
         }

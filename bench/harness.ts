@@ -7,6 +7,7 @@ import { setTimeout as sleep } from 'node:timers/promises';
 import { fileURLToPath } from 'node:url';
 import type { Client } from '@temporalio/client';
 import type { Sandbox } from 'e2b';
+import { deferred } from '../dist/domain/async.js';
 import { megabytesIn } from '../dist/host/sandboxes/admission.js';
 import type { Catalog } from '../dist/storage/catalog/catalog.js';
 import { StorageClient } from '../dist/storage/daemon/client.js';
@@ -76,15 +77,14 @@ export const privateMbOf = (cluster: LocalCluster, { sandboxId }: Sandbox): numb
 
 /** Starts a process that holds that much noise, and checks it at a line of input. Returns its pid. */
 export async function dirty(cluster: LocalCluster, sandbox: Sandbox, megabytes: number): Promise<number> {
-  let onStdout!: () => void;
-  const isReady = new Promise<void>((resolve) => (onStdout = resolve));
+  const ready = deferred();
   const noise = await sandbox.commands.run(`noise hold ${megabytes}`, {
     background: true,
     stdin: true,
     timeoutMs: 0,
-    onStdout,
+    onStdout: () => ready.resolve(),
   });
-  await isReady;
+  await ready.promise;
   await noise.disconnect();
   // The VMM's private pages are the dirty set, so this shows that a capture really has that much to deal with.
   assert.ok(privateMbOf(cluster, sandbox) >= megabytes);

@@ -37,7 +37,10 @@ async function sharing(cluster: LocalCluster, template: string): Promise<Row[]> 
 
   let last = await cluster.create({}, template);
   const chain = [last];
-  while (chain.length < count) chain.push(([last] = await cluster.fork(last))[0]);
+  while (chain.length < count) {
+    [last] = await cluster.fork(last);
+    chain.push(last);
+  }
   const chainMb = await idlePss(cluster, chain);
   for (const sandbox of chain) await sandbox.pause();
   await settle(cluster);

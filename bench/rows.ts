@@ -31,7 +31,8 @@ export class Samples {
   readonly all: Record<string, number[]> = {};
 
   add(name: string, value: number): void {
-    (this.all[name] ??= []).push(value);
+    this.all[name] ??= [];
+    this.all[name].push(value);
   }
 
   median(name: string): number {

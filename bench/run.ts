@@ -62,10 +62,9 @@ for (const benchmark of chosen) {
   for (const row of await benchmark(Number(values.rounds))) {
     const { measure, figures, target } = row;
     const bound = target?.atMost === undefined ? `at least ${target?.atLeast ?? 0}` : `at most ${target.atMost}`;
-    const mark = target ? (isMet(row) ? 'ok' : 'MISSED') : '';
-    console.log(
-      `${mark.padEnd(6)} ${measure}\n       ${target ? `${target.value.toFixed(2)} (${bound}): ` : ''}${figures}`,
-    );
+    const mark = isMet(row) ? 'ok' : 'MISSED';
+    const result = target ? `${target.value.toFixed(2)} (${bound}): ${figures}` : figures;
+    console.log(`${(target ? mark : '').padEnd(6)} ${measure}\n       ${result}`);
     rows.push(row);
   }
   if (values.json !== undefined) writeFileSync(values.json, JSON.stringify({ machine, rows }, null, 2));

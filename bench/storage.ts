@@ -73,8 +73,11 @@ async function snapshotAfterWrites(cluster: Cluster, rounds: number): Promise<Ro
       const sandbox = await cluster.create({}, template);
       await run(sandbox, `noise print ${writtenMb} > written; sync`);
       let snapshotId = '';
-      samples[index]?.push(await timed(async () => ({ snapshotId } = await sandbox.createSnapshot())));
-      console.error(`snapshot after writing ${writtenMb} MiB: ${Math.round(samples[index]?.at(-1) ?? NaN)} ms`);
+      const tookMs = await timed(async () => {
+        snapshotId = (await sandbox.createSnapshot()).snapshotId;
+      });
+      samples[index]?.push(tookMs);
+      console.error(`snapshot after writing ${writtenMb} MiB: ${Math.round(tookMs)} ms`);
       await cluster.record(sandbox, 'durable');
       await sandbox.kill();
       await cluster.call('DELETE', `/templates/${snapshotId}`);

@@ -3,7 +3,8 @@ import { release } from 'node:os';
 import { dirname, join } from 'node:path';
 import type { Config } from '../domain/process/config.js';
 import { messageOf } from '../domain/errors.js';
-import { chooseDriver, findFirecracker, findOnPath, kvmObstacle } from '../host/vmm/choose.js';
+import { findOnPath } from '../host/find-on-path.js';
+import { chooseDriver, findVmm, kvmObstacle } from '../host/vmm/choose.js';
 import { guestFiles } from '../infra/setup/guest-files.js';
 import { findTemporal } from '../infra/setup/programs.js';
 import { requirementsFor } from '../infra/setup/setup.js';
@@ -82,8 +83,7 @@ export function doctor(config: Config): boolean {
       const choice = chooseDriver(config.vmm);
       return [choice.usesKvm ? 'ok' : 'note', describeChoice(choice)];
     },
-    VMM: () =>
-      made(chooseDriver(config.vmm).driver === 'qemu' ? findOnPath('qemu-system-x86_64') : findFirecracker(config)),
+    VMM: () => made(findVmm(config)),
     Packages() {
       const missing = unmet(requirementsFor(config, { temporal: true, vms: true })).map(({ name }) => name);
       return missing.length === 0 ? ['ok', 'all installed'] : ['todo', `missing: ${missing.join(' ')}`];

@@ -6,7 +6,8 @@ import { join } from 'node:path';
 import { ignore } from '../domain/async.js';
 import { type Config, toVariables, type Variables } from '../domain/process/config.js';
 import { withoutSecrets } from '../domain/process/secrets.js';
-import { findFirecracker, findOnPath } from '../host/vmm/choose.js';
+import { findOnPath } from '../host/find-on-path.js';
+import { findFirecracker } from '../host/vmm/choose.js';
 import { findTemporal } from '../infra/setup/programs.js';
 import { networkVariables, throughSudo } from '../infra/setup/sudo.js';
 

@@ -1,5 +1,6 @@
 import { type Command, Option } from 'commander';
 import { Connection } from '../client/connection.js';
+import { driverNames } from '../domain/fleet/machine.js';
 import { type Config, configKeys, readConfig, variableFor } from '../domain/process/config.js';
 import { fileKeyFor, readConfigFile } from './config-file.js';
 import { withJsonFlag } from './flags.js';
@@ -10,7 +11,7 @@ import { didYouMean } from './suggest.js';
 const flags = {
   port: ['--port <port>', "the API's port; Temporal, its UI and the hosts take the next ones (default: 8400)"],
   dataDir: ['--data-dir <folder>', 'where everything is kept (default: ~/.local/share/coppice)'],
-  vmm: ['--vmm <name>', 'auto, firecracker or qemu (default: auto)'],
+  vmm: ['--vmm <name>', `auto, ${driverNames.join(' or ')} (default: auto)`],
   hosts: ['--hosts <count>', 'how many hosts to run on this machine (default: 1)'],
   listen: ['--listen <address>', 'the address to listen on (default: 127.0.0.1)'],
   store: ['--store <location>', 'a folder, or s3://bucket/prefix'],

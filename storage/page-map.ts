@@ -140,7 +140,8 @@ export const extentBytes = ({ extents }: PageMap): Buffer =>
 export function mapFromBytes(pages: number, sources: readonly string[], bytes: Uint8Array): PageMap {
   if (bytes.length % (fields * 4) !== 0) throw new CoppiceError('Corrupt', 'A list of extents is cut short');
   const extents = new Uint32Array(new Uint8Array(bytes).buffer);
-  for (let i = 0, end = 0; i < extents.length; i += fields) {
+  let end = 0;
+  for (let i = 0; i < extents.length; i += fields) {
     const page = at(extents, i);
     const count = at(extents, i + 1);
     if (page < end || count === 0 || page + count > pages || at(extents, i + 2) >= sources.length) {

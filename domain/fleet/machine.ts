@@ -3,9 +3,13 @@ import { z } from 'zod';
 export const idSchema = z.string().regex(/^[a-z0-9]{1,64}$/);
 export const hostIdSchema = z.string().regex(/^[a-z0-9][a-z0-9.-]{0,62}$/, 'must be lowercase letters, digits, . or -');
 
+/** The VMMs. host/vmm/driver.ts says how to add one. */
+export const driverNames = ['firecracker', 'qemu'] as const;
+export type DriverName = (typeof driverNames)[number];
+
 /** What a host has, or what a snapshot was taken on. */
 export const platformSchema = z.object({
-  driver: z.enum(['firecracker', 'qemu']),
+  driver: z.enum(driverNames),
   vmmVersion: z.string(),
   /** `emulated`, or the processor's vendor, family and model. */
   cpu: z.string(),

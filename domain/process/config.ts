@@ -2,7 +2,7 @@ import { homedir } from 'node:os';
 import { join, resolve } from 'node:path';
 import { z } from 'zod';
 import { CoppiceError } from '../errors.js';
-import { durabilitySchema, hostIdSchema } from '../fleet/machine.js';
+import { driverNames, durabilitySchema, hostIdSchema } from '../fleet/machine.js';
 import { allowanceSchema } from '../sandbox/network.js';
 import { learnSecrets } from './secrets.js';
 
@@ -78,7 +78,7 @@ const configSchema = z.object({
   hostId: hostIdSchema.optional(),
   hostPort: whole(1, 65535).optional(),
   hostUrl: withoutLogin(webUrl).optional(),
-  vmm: z.enum(['auto', 'firecracker', 'qemu']).default('auto'),
+  vmm: z.enum(['auto', ...driverNames]).default('auto'),
   firecracker: path.optional(),
   kernel: path.optional(),
   hostMemoryMb: whole(1, 1 << 26).optional(),

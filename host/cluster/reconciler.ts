@@ -27,7 +27,7 @@ export class Reconciler {
 
   constructor(
     private readonly hostId: string,
-    private readonly generation: () => number,
+    private readonly hostGeneration: () => number,
     private readonly sandboxes: Sandboxes,
     private readonly storage: StorageClient,
     private readonly cluster: ClusterView,
@@ -91,7 +91,7 @@ export class Reconciler {
   async #willNeverBeBorn(sandboxId: string, pin: Pin | undefined): Promise<boolean> {
     const { parentId, generation } = pin?.owner ?? {};
     if (parentId === undefined) return false;
-    if (generation !== this.generation()) return true;
+    if (generation !== this.hostGeneration()) return true;
     if ((await this.cluster.describe(parentId)).workflow !== 'closed') return false;
     // Asked again, because a parent starts its children before it closes.
     return (await this.cluster.describe(sandboxId)).workflow === 'unknown';

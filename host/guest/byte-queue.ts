@@ -31,7 +31,8 @@ export class ByteQueue {
   drop(bytes = this.length): void {
     this.#start += bytes;
     if (this.length > 0) return;
-    this.#start = this.#end = 0;
+    this.#start = 0;
+    this.#end = 0;
     if (this.#memory.length > keptCapacity) this.#memory = Buffer.alloc(0);
   }
 }

@@ -65,6 +65,12 @@ function explain(error: unknown, launch: Launch): unknown {
   return new CoppiceError('Busy', `The sandbox cannot start another process (at most ${maxCommands} commands at once)`);
 }
 
+function flagsOf({ terminal, stdin, isIsolated }: Launch): number {
+  const isolation = isIsolated ? flags.isolated : 0;
+  if (terminal) return flags.terminal | isolation;
+  return (stdin ? flags.stdin : 0) | isolation;
+}
+
 /** A view of the agent's table of commands. */
 export class Commands {
   /** By id, oldest first. */
@@ -74,7 +80,11 @@ export class Commands {
 
   /** Picks up what was running before this session: in a fork, after a resume, or after the worker's restart. */
   async load(): Promise<void> {
-    for (let after = 0, hasMore = true, labelsBytes = 0, seen = 0; hasMore;) {
+    let after = 0;
+    let labelsBytes = 0;
+    let seen = 0;
+    let hasMore = true;
+    while (hasMore) {
       const reply = await this.agent('listProcesses', u64(after));
       hasMore = reply.u32() !== 0 && !reply.isEmpty;
       while (!reply.isEmpty) {
@@ -105,7 +115,7 @@ export class Commands {
       bytes(id),
       bytes(Buffer.from(JSON.stringify(label))),
       u64(launch.timeoutMs),
-      u32((terminal ? flags.terminal : launch.stdin ? flags.stdin : 0) | (launch.isIsolated ? flags.isolated : 0)),
+      u32(flagsOf(launch)),
       u32(terminal?.cols ?? 0),
       u32(terminal?.rows ?? 0),
       text(launch.user),

@@ -36,7 +36,10 @@ export class Guest {
   attach(target: LinkTarget): void {
     this.#link.attach(target, () => {
       const freshened = this.agent('restored', u64(Date.now()), bytes(randomBytes(32)), text(this.sandboxId));
-      if (this.#hasConnected) return void freshened.catch(ignore);
+      if (this.#hasConnected) {
+        freshened.catch(ignore);
+        return;
+      }
       this.#hasConnected = true;
       this.#greeted.resolve();
       Promise.all([freshened, this.commands.load(), this.prepare?.(this.files)]).then(() => {

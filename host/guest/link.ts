@@ -105,7 +105,11 @@ export class GuestLink {
       const socket = this.#socket;
       if (!socket || socket.destroyed || socket.writableNeedDrain) return;
       const frames: Buffer[] = [];
-      for (let next; frames.length < 64 && (next = this.#session.nextFrame());) frames.push(next);
+      while (frames.length < 64) {
+        const frame = this.#session.nextFrame();
+        if (!frame) break;
+        frames.push(frame);
+      }
       if (frames.length > 0 && socket.write(Buffer.concat(frames))) this.#flushSoon();
     });
   }

@@ -89,7 +89,8 @@ export class Session {
       const piece = this.#piece;
       const copied = data.copy(piece, this.#filled);
       data = data.subarray(copied);
-      if ((this.#filled += copied) < piece.length) return;
+      this.#filled += copied;
+      if (this.#filled < piece.length) return;
       this.#filled = 0;
       this.#piece = piece === this.#header ? roomForReply(piece.readUInt32LE()) : this.#header;
       if (piece !== this.#header) this.#deliver(new FieldReader(piece));
@@ -123,6 +124,9 @@ export class Session {
     this.#filled = 0;
     this.#id = randomBytes(16);
     this.#isNew = true;
-    this.#acknowledged = this.#sent = this.#received = this.#reported = 0;
+    this.#acknowledged = 0;
+    this.#sent = 0;
+    this.#received = 0;
+    this.#reported = 0;
   }
 }

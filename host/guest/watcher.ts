@@ -91,9 +91,12 @@ export class Watcher {
     for (const entry of this.recursive ? await this.guest.files.list(path, this.#budget) : []) {
       if (entry.name.length > maxPathLength) throw new GuestProtocolError('The guest lists an impossible name');
       const name = posix.join(folder, entry.name);
-      found?.changes.push({ name, kind: 'create' });
-      if (found?.isNew && isFile(entry.mode) && entry.size > 0n) found.changes.push({ name, kind: 'write' });
-      if (found && (this.#foundBytes += name.length + bytesPerChange) > maxFoundBytes) throw tooManyChanges();
+      if (found) {
+        found.changes.push({ name, kind: 'create' });
+        if (found.isNew && isFile(entry.mode) && entry.size > 0n) found.changes.push({ name, kind: 'write' });
+        this.#foundBytes += name.length + bytesPerChange;
+        if (this.#foundBytes > maxFoundBytes) throw tooManyChanges();
+      }
       if (isDirectory(entry.mode) && name.length > folder.length) await this.#watchIfThere(name, found);
     }
   }

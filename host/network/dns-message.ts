@@ -17,9 +17,13 @@ export function readQuestion(message: Buffer): Question | undefined {
   if (!isPlainQuery || message.readUInt16BE(4) !== 1) return undefined;
   const labels: string[] = [];
   let at = headerBytes;
-  for (let length; (length = message[at++]) !== 0; at += length) {
+  for (;;) {
+    const length = message[at];
+    at++;
+    if (length === 0) break;
     if (length === undefined || length > 63 || at + length > headerBytes + 255) return undefined;
     labels.push(message.toString('latin1', at, at + length).toLowerCase());
+    at += length;
   }
   // A dot inside a label would let a name pass for one in an allowed domain.
   if (at + 4 > message.length || message.readUInt16BE(at + 2) !== 1) return undefined;
@@ -42,14 +46,23 @@ export const answers = (message: Buffer, query: Buffer): boolean =>
   (message.readUInt8(2) & 0x80) !== 0 &&
   message.subarray(headerBytes, query.length).equals(query.subarray(headerBytes));
 
+/** A name is labels, each after its length, and then a zero or a pointer of two bytes. */
+function endOfName(message: Buffer, start: number): number {
+  let at = start;
+  for (;;) {
+    const length = message[at] ?? 0;
+    if (length === 0) return at + 1;
+    if (length >= 0xc0) return at + 2;
+    at += 1 + length;
+  }
+}
+
 /** Returns the IPv4 addresses in an answer, and sets its lifetimes to 0: a copy of the guest elsewhere must ask again. */
 export function takeAddresses(answer: Buffer, { query }: Question): string[] {
   const addresses: string[] = [];
   let at = query.length;
   for (let left = answer.readUInt16BE(6); left > 0; left--) {
-    let length;
-    while ((length = answer[at] ?? 0) > 0 && length < 0xc0) at += 1 + length;
-    at += length === 0 ? 1 : 2;
+    at = endOfName(answer, at);
     if (at + 10 > answer.length) break;
     const type = answer.readUInt16BE(at);
     const end = at + 10 + answer.readUInt16BE(at + 8);

@@ -19,7 +19,9 @@ async function* messagesOn(socket: Socket): AsyncGenerator<Buffer> {
   let pending = Buffer.of();
   for await (const data of socket) {
     pending = Buffer.concat([pending, data as Buffer]);
-    for (let end; pending.length >= 2 && pending.length >= (end = 2 + pending.readUInt16BE());) {
+    while (pending.length >= 2) {
+      const end = 2 + pending.readUInt16BE();
+      if (pending.length < end) break;
       yield pending.subarray(2, end);
       pending = pending.subarray(end);
     }

@@ -48,11 +48,15 @@ export async function startEntrypoint(
       stdin: false,
       timeoutMs: 0,
     },
-    ({ data }) => void (tail = Buffer.concat([tail, data]).subarray(-tailBytes)),
+    ({ data }) => {
+      tail = Buffer.concat([tail, data]).subarray(-tailBytes);
+    },
   );
   const { files } = sandbox.guest;
   try {
-    for (let looks = 0, quiet = 0, ticks = await busyTicksOf(files); looks < maxLooks && quiet < 2; looks++) {
+    let ticks = await busyTicksOf(files);
+    let quiet = 0;
+    for (let looks = 0; looks < maxLooks && quiet < 2; looks++) {
       await sleep(lookEveryMs);
       const before = ticks;
       ticks = await busyTicksOf(files);

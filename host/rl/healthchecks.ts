@@ -31,7 +31,8 @@ export function imageHealthcheckOf({ healthcheck = {} }: Partial<RunSettings>): 
 
 export async function awaitHealth(shell: Shell, check: Healthcheck, key: string): Promise<void> {
   const graceEndsAt = Date.now() + 1000 * check.startPeriodSeconds;
-  for (let round = 0, failures = 0; ; round++) {
+  let failures = 0;
+  for (let round = 0; ; round++) {
     const isEarly = Date.now() < graceEndsAt;
     const job = {
       key: `${key} ${graceEndsAt} ${round}`,

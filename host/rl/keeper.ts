@@ -157,7 +157,9 @@ export class Keeper {
       throw new CoppiceError('BadRequest', 'A path may not hold a NUL byte');
     }
     let complaint = '';
-    const hear: Listener = ({ data }) => void (complaint = (complaint + data.toString()).slice(0, maxComplaintBytes));
+    const hear: Listener = ({ data }) => {
+      complaint = (complaint + data.toString()).slice(0, maxComplaintBytes);
+    };
     const { command } = await this.#start({ args: ['arrange'], timeoutMs: choreMs }, hear, mayInstall);
     // It stops reading at its first failure.
     await command.write(Buffer.from(`${fields.join('\0')}\0`)).catch(ignore);

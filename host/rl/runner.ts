@@ -113,7 +113,8 @@ export class TaskRunner {
     // As in Harbor, the oracle has a bash of its own, which asks no questions while it installs.
     const isOracle = 'solution' in source;
     const variables = isOracle ? { DEBIAN_FRONTEND: 'noninteractive', ...this.#unseal(task.solution?.env) } : {};
-    const [jobs, observations]: [Job[], Observation[]] = [[], []];
+    const jobs: Job[] = [];
+    const observations: Observation[] = [];
     let spentMs = 0;
     for (const [at, { command, fault = '' }] of action.calls.entries()) {
       const timeoutMs = Math.min(call.timeoutMs, call.budgetMs - spentMs);

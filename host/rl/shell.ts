@@ -122,7 +122,9 @@ export class Shell {
     const timeoutMs = Math.max(1, Math.ceil(job.timeoutMs));
     const step = job.keepsState ? { command, sandboxId: this.sandbox.sandboxId } : undefined;
     const deadline = Date.now() + timeoutMs;
-    for (let attempt = 0, late = 0, starts = 0; late < 2 * maxLateWatches; attempt++) {
+    let late = 0;
+    let starts = 0;
+    for (let attempt = 0; late < 2 * maxLateWatches; attempt++) {
       const bash = await this.#bashOf(job);
       if (late === maxLateWatches) await bash.signal(sigkill).catch(ignore);
       const watch = { ...placeOf(job), pid: bash.pid, timeoutMs, outputBytes, outputPath, step };

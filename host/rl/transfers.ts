@@ -20,10 +20,14 @@ export function unlessGuestError(...errnos: string[]): (error: unknown) => undef
 
 /** Entries belong to root. Links are made last, so that no file is written through one. */
 export async function putEntries(shell: Shell, folder: string, entries: readonly Entry[]): Promise<void> {
-  const [modes, links]: [Change[], Change[]] = [[], []];
+  const modes: Change[] = [];
+  const links: Change[] = [];
   await mapLimited(entries, 4, async ({ path: name, type, mode, content }) => {
     const path = posix.join(folder, name);
-    if (type === 'link') return void links.push({ kind: 'link', value: content.toString(), path });
+    if (type === 'link') {
+      links.push({ kind: 'link', value: content.toString(), path });
+      return;
+    }
     if (type === 'folder') await shell.files.makeDirectory(path, root).catch(unlessGuestError('EEXIST'));
     else await shell.files.write(path, root, [content]);
     if (mode !== (type === 'folder' ? 0o755 : 0o644)) modes.push({ kind: 'mode', value: mode.toString(8), path });

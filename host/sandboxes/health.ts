@@ -29,7 +29,9 @@ export class HealthCheck {
   constructor(private readonly guest: Guest) {}
 
   read(waitMs: number): Promise<Health> {
-    this.#question ??= ask(this.guest).finally(() => (this.#question = undefined));
+    this.#question ??= ask(this.guest).finally(() => {
+      this.#question = undefined;
+    });
     return within(waitMs, "The guest's answer", this.#question).catch(() => 'unresponsive');
   }
 }

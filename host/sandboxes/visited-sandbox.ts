@@ -12,6 +12,8 @@ export class VisitedSandbox extends LiveSandbox {
 
   override track(stream: Parameters<LiveSandbox['track']>[0]): void {
     super.track(stream);
-    stream.once('close', () => (this.#leftAt = performance.now()));
+    stream.once('close', () => {
+      this.#leftAt = performance.now();
+    });
   }
 }

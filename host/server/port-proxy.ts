@@ -23,7 +23,10 @@ export async function proxyToPort(
     refuse('The sandbox is running but port is not open');
     return;
   }
-  if (response.destroyed) return void stream.destroy();
+  if (response.destroyed) {
+    stream.destroy();
+    return;
+  }
   response.once('close', () => stream.destroy());
 
   const headers = endToEnd(request.headers, isUpgrade);
@@ -54,7 +57,8 @@ export async function proxyToPort(
   if (!isUpgrade) {
     // Node would drop an upgrade that was not asked for with no error, and leave the caller waiting.
     outgoing.on('upgrade', fail);
-    return void request.pipe(outgoing);
+    request.pipe(outgoing);
+    return;
   }
   outgoing.end().on('upgrade', (answer, far, head) => {
     relayUpgrade(answer, far, head, request.socket);

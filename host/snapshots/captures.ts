@@ -14,6 +14,7 @@ import type { CaptureJournal, JournalEntry } from './capture-journal.js';
 import { captureVm, type NewSnapshot } from './capture-vm.js';
 import type { LiveSandbox } from '../sandboxes/live-sandbox.js';
 import type { Sandboxes } from '../sandboxes/sandboxes.js';
+import type { Starter } from '../sandboxes/starter.js';
 import type { VmRecord, Vms } from '../vmm/vms.js';
 
 /** A guest that has waited longer for its turn is checked again. */
@@ -30,6 +31,7 @@ export interface CapturesParts {
   readonly hostId: string;
   readonly instance: string;
   readonly sandboxes: Sandboxes;
+  readonly starter: Starter;
   readonly vms: Vms;
   readonly storage: StorageClient;
   readonly journal: CaptureJournal;
@@ -227,7 +229,7 @@ export class Captures {
 
   /** The source gets a new VMM like any child. That costs the same whatever is dirty, and empties its dirty set. */
   async #restoreSource({ call, source }: JournalEntry): Promise<boolean> {
-    const { sandboxes, vms, fences, log } = this.parts;
+    const { sandboxes, starter, vms, fences, log } = this.parts;
     const sandbox = sandboxes.all().find(({ sandboxId }) => sandboxId === call.sandboxId);
     if (sandbox?.vm.snapshotId === call.operationId) return true;
     if (call.source === 'runs on') {
@@ -239,7 +241,7 @@ export class Captures {
           sandbox.onRunning();
           sandboxes.connect(sandbox);
         } else {
-          await sandboxes.launch(source.tenant, call.operationId);
+          await starter.launch(source.tenant, call.operationId);
         }
         return true;
       } catch (err) {
@@ -252,11 +254,11 @@ export class Captures {
   }
 
   #startChild({ call, source }: JournalEntry, sandboxId: string): Promise<ForkedChild> {
-    const { sandboxes, storage, crashPoint } = this.parts;
+    const { sandboxes, starter, storage, crashPoint } = this.parts;
     return sandboxes.mutex.run(sandboxId, async () => {
       try {
         const own = { sandboxId, placement: { ...call.placement, epoch: 1 }, egress: call.egress, egressSequence: 0 };
-        await sandboxes.run({ ...source.tenant, ...own }, call.operationId, {
+        await starter.run({ ...source.tenant, ...own }, call.operationId, {
           learned: sandboxes.find(call.sandboxId)?.slot.learned,
         });
         crashPoint('capture-child-started');

@@ -50,7 +50,9 @@ export class Uploader {
   }
 
   async #follow(name: string): Promise<void> {
-    for (let failures = 0, pauseMs = uploadDelayMs; this.#changed.get(name);) {
+    let failures = 0;
+    let pauseMs = uploadDelayMs;
+    while (this.#changed.get(name)) {
       await sleep(pauseMs);
       this.#changed.set(name, false);
       try {
@@ -89,7 +91,8 @@ export class Uploader {
   async await(call: AwaitCall, waitMs: number): Promise<void> {
     const { snapshotId, level } = call;
     const deadline = performance.now() + waitMs;
-    for (let failures = 0, cause: string | undefined; ; failures++) {
+    let cause: string | undefined;
+    for (let failures = 0; ; failures++) {
       try {
         await within(deadline - performance.now(), 'Saving it', this.#reach(call));
         return;

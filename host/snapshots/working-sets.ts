@@ -16,7 +16,8 @@ function worthPrefetching(mapped: Iterable<readonly [number, number]>): PageRuns
   let room = maxPages;
   for (const [first, pages] of mapped) {
     if (pages > maxRunPages) continue;
-    if ((room -= pages) < 0 || chosen.length === 2 * maxRuns) break;
+    room -= pages;
+    if (room < 0 || chosen.length === 2 * maxRuns) break;
     chosen.push(first, pages);
   }
   return Uint32Array.from(chosen);

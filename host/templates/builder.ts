@@ -73,7 +73,8 @@ export class Builder {
         let after = from;
         const snapshot = await this.#vms.run({ restore: from.snapshot }, from.machine, job, async (shell) => {
           const archive = upload && catalog.uploads.read(upload);
-          const outcome = await (isDocker ? applyDockerStep : applyStep)(shell, before, type, args, archive);
+          const apply = isDocker ? applyDockerStep : applyStep;
+          const outcome = await apply(shell, before, { type, args, archive });
           after = this.#withSettings(from, outcome.settings);
           return outcome.hasChangedGuest ? 'changed' : 'unchanged';
         });
@@ -95,11 +96,9 @@ export class Builder {
     const context = { user, workdir, environment };
     const runSettings = this.#runSettingsOf(from);
     const words = docker?.startsCommands ? [...entrypointOf(runSettings), ...runSettings.cmd] : [];
-    const given: Launch = asked
-      ? keys.unseal(asked)
-      : from.launch && words.length === 0
-        ? keys.unseal(from.launch)
-        : {};
+    const inherited = words.length === 0 ? from.launch : undefined;
+    const sealed = asked ?? inherited;
+    const given: Launch = sealed ? keys.unseal(sealed) : {};
     const commands = words.length > 0 && !given.start ? { ...given, start: `exec ${quotedWords(words)}` } : given;
     const hasLaunch = Object.keys(commands).length > 0;
 

@@ -8,8 +8,17 @@ import { defaultPath } from '../guest/conventions.js';
 import type { GuestUser } from '../guest/files.js';
 import { withBusybox, writeNetworkFiles } from './container.js';
 import { commandFailed, type Shell, shortened } from './shell.js';
-import { asTar, ensureFolder, type Settings, type StepOutcome, titleOf } from './steps.js';
-import { readScript } from './tools.js';
+import {
+  asTar,
+  ensureFolder,
+  type GuestStep,
+  type Settings,
+  type StepOutcome,
+  titleOf,
+  variablesIn,
+  withVariables,
+} from './steps.js';
+import { readCopyScript } from './tools.js';
 
 const setGroupId = 0o2000;
 
@@ -44,13 +53,15 @@ export function applySetting(settings: Settings, type: StepType, args: readonly 
   const expanded = (text = ''): string => expand(text, variablesOf(settings));
   if (type === 'USER') return { ...settings, user: expanded(args[0]) || 'root' };
   if (type !== 'ENV' && type !== 'ARG') return undefined;
-  const pairs = args.flatMap((name, at): [string, string][] => (at % 2 ? [] : [[name, expanded(args[at + 1])]]));
+  const added = variablesIn(args, expanded);
   // Which of the two then holds depends on BuildKit's release.
-  if (type === 'ARG' && pairs.some(([name]) => name === 'PATH' || Object.hasOwn(settings.environment, name))) {
+  if (
+    type === 'ARG' &&
+    Object.keys(added).some((name) => name === 'PATH' || Object.hasOwn(settings.environment, name))
+  ) {
     throw needsBuildKit('An ARG with the name of a variable');
   }
-  const field = type === 'ENV' ? 'environment' : 'buildArguments';
-  return { ...settings, [field]: { ...settings[field], ...Object.fromEntries(pairs) } };
+  return withVariables(settings, type, added);
 }
 
 async function accountOf({ guest }: Shell, name: string): Promise<GuestUser> {
@@ -69,9 +80,7 @@ const ensureWorkdir = (shell: Shell, path: string, findOwner: () => Promise<Gues
 export async function applyDockerStep(
   shell: Shell,
   settings: Settings,
-  type: StepType,
-  args: readonly string[],
-  archive?: AsyncGenerator<Buffer, void>,
+  { type, args, archive }: GuestStep,
 ): Promise<StepOutcome> {
   const environment = variablesOf(settings);
   if (type === 'RUN') {
@@ -97,7 +106,7 @@ export async function applyDockerStep(
   if (!archive) throw new CoppiceError('BadRequest', 'A COPY step has no upload');
   const destination = path === '.' || path.endsWith('/') ? `${absolute}/` : absolute;
   const owner = ownerName === '' ? undefined : await ownerOf(shell, ownerName);
-  const script = readScript('docker-copy.sh').toString();
+  const script = readCopyScript('docker-copy.sh').toString();
   const call = withBusybox(script, destination, owner ? `${owner.uid}:${owner.gid}` : '', ...args.slice(2));
   if ((await shell.attempt(...call, { input: asTar(archive) })) !== undefined) {
     throw needsBuildKit('A COPY onto a link, or one that fails,');

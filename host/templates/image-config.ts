@@ -64,6 +64,11 @@ function parse(json: Buffer): z.infer<typeof configSchema> {
   }
 }
 
+function kindOfTriggers(lines: readonly string[]): 'none' | 'plain' | 'copying' {
+  if (lines.length === 0) return 'none';
+  return lines.some((line) => /^\s*(COPY|ADD|RUN\s+--)/i.test(line)) ? 'copying' : 'plain';
+}
+
 export function readImageConfig(json: Buffer): ImageConfig {
   const { os, architecture, config } = parse(json);
   const platform = `${os || 'linux'}/${architecture || 'amd64'}`.slice(0, 100);
@@ -84,8 +89,6 @@ export function readImageConfig(json: Buffer): ImageConfig {
     const what = 'ENTRYPOINT, CMD, VOLUME and HEALTHCHECK';
     throw new CoppiceError('BadRequest', `${what} may have at most ${limits.environmentBytes} bytes in all`);
   }
-  const triggers = config?.OnBuild ?? [];
-  const readsContext = triggers.some((line) => /^\s*(COPY|ADD|RUN\s+--)/i.test(line));
   return {
     user: config?.User ?? '',
     workdir: config?.WorkingDir ? posix.resolve('/', config.WorkingDir) : '',
@@ -93,7 +96,7 @@ export function readImageConfig(json: Buffer): ImageConfig {
     ...runSettings,
     inherited: {
       hasShell: (config?.Shell ?? ['/bin/sh', '-c']).join(' ') !== '/bin/sh -c',
-      triggers: readsContext ? 'copying' : triggers.length > 0 ? 'plain' : 'none',
+      triggers: kindOfTriggers(config?.OnBuild ?? []),
     },
   };
 }

@@ -40,7 +40,8 @@ export async function writeLayout(
     if (written.fault) return;
     try {
       signal.throwIfAborted();
-      if ((written.bytes += data.length) > buildLimits.imageMb * 2 ** 20) {
+      written.bytes += data.length;
+      if (written.bytes > buildLimits.imageMb * 2 ** 20) {
         throw new CoppiceError('BadRequest', `The image has more than ${buildLimits.imageMb} MiB`);
       }
       digest.update(data);

@@ -74,13 +74,14 @@ async function pullUpload(
     cwd,
     strict: true,
     preserveOwner: false,
-    filter: (path, entry) =>
-      !place.signal.aborted &&
-      'type' in entry &&
-      entry.type === 'File' &&
-      layoutFile.test(path) &&
-      ++files <= maxLayoutFiles &&
-      (bytes += entry.size) <= Math.min(maxUnpackedBytes, room),
+    filter(path, entry) {
+      const isFile = 'type' in entry && entry.type === 'File';
+      if (place.signal.aborted || !isFile || !layoutFile.test(path)) return false;
+      files++;
+      if (files > maxLayoutFiles) return false;
+      bytes += entry.size;
+      return bytes <= Math.min(maxUnpackedBytes, room);
+    },
   }).catch((error: unknown) => {
     throw new CoppiceError('BadRequest', `${failure}: ${messageOf(error)}`);
   });

@@ -16,6 +16,13 @@ export interface Settings extends Context {
   readonly buildArguments: Readonly<Record<string, string>>;
 }
 
+export interface GuestStep {
+  readonly type: StepType;
+  readonly args: readonly string[];
+  /** The upload of a COPY. */
+  readonly archive?: AsyncGenerator<Buffer, void>;
+}
+
 export interface StepOutcome {
   readonly settings: Settings;
   readonly hasChangedGuest: boolean;
@@ -29,6 +36,17 @@ export function titleOf(type: StepType, args: readonly string[]): string {
   const shown = { RUN: args.slice(0, 1), COPY: args.slice(0, 2), WORKDIR: args, USER: args.slice(0, 1) };
   const words = type === 'ENV' || type === 'ARG' ? args.filter((_, index) => index % 2 === 0) : shown[type];
   return shortened([type, ...words].join(' '));
+}
+
+/** The arguments of ENV and ARG are names and values in turn. */
+export function variablesIn(args: readonly string[], expanded: (text: string) => string): Record<string, string> {
+  const pairs = args.flatMap((name, at): [string, string][] => (at % 2 ? [] : [[name, expanded(args[at + 1] ?? '')]]));
+  return Object.fromEntries(pairs);
+}
+
+export function withVariables(settings: Settings, type: 'ENV' | 'ARG', added: Record<string, string>): Settings {
+  const field = type === 'ENV' ? 'environment' : 'buildArguments';
+  return { ...settings, [field]: { ...settings[field], ...added } };
 }
 
 export function checkSettings({ user, workdir, environment, buildArguments }: Settings): void {
@@ -102,9 +120,7 @@ function copyArguments(source: string, destination: string, { uid, gid }: GuestU
 export async function applyStep(
   shell: Shell,
   settings: Settings,
-  type: StepType,
-  args: readonly string[],
-  archive?: AsyncGenerator<Buffer, void>,
+  { type, args, archive }: GuestStep,
 ): Promise<StepOutcome> {
   const environment = { ...settings.buildArguments, ...settings.environment };
   const [first = '', second = '', third = '', fourth = ''] = args;
@@ -121,14 +137,8 @@ export async function applyStep(
   };
   switch (type) {
     case 'ENV':
-    case 'ARG': {
-      const field = type === 'ENV' ? 'environment' : 'buildArguments';
-      const pairs = args.flatMap((name, at): [string, string][] =>
-        at % 2 ? [] : [[name, expanded(args[at + 1] ?? '')]],
-      );
-      const variables = { ...settings[field], ...Object.fromEntries(pairs) };
-      return { settings: { ...settings, [field]: variables }, hasChangedGuest: false };
-    }
+    case 'ARG':
+      return { settings: withVariables(settings, type, variablesIn(args, expanded)), hasChangedGuest: false };
     case 'WORKDIR': {
       const workdir = absolute(first);
       const hasChangedGuest = await ensureFolder(shell, workdir, () => findUser(shell, settings.user));

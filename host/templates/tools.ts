@@ -2,7 +2,7 @@
 import { readFileSync } from 'node:fs';
 import { CoppiceError } from '../../domain/errors.js';
 import { sha256 } from '../../domain/keys.js';
-import { findOnPath } from '../vmm/choose.js';
+import { findOnPath } from '../find-on-path.js';
 
 export const toolsFolder = '/.coppice';
 const scriptsFolder = new URL('../../../host/templates/guest/', import.meta.url);
@@ -25,10 +25,15 @@ export type Script = 'prepare.sh' | 'add-user.sh' | 'keep-path.sh' | 'copy.sh';
 
 export const readScript = (name: string): Buffer => readFileSync(new URL(name, scriptsFolder));
 
+export const readCopyScript = (name: 'copy.sh' | 'docker-copy.sh'): Buffer =>
+  Buffer.concat([readScript('copy-functions.sh'), readScript(name)]);
+
 /** By path under the tools folder. */
 export const scripts = (): [string, Buffer][] => [
-  ...['prepare.sh', 'add-user.sh', 'keep-path.sh', 'copy.sh'].map((name): [string, Buffer] => [name, readScript(name)]),
+  ...['prepare.sh', 'add-user.sh', 'keep-path.sh'].map((name): [string, Buffer] => [name, readScript(name)]),
+  ['copy.sh', readCopyScript('copy.sh')],
   ...['ss', 'pgrep', 'curl'].map((name): [string, Buffer] => [`ready/${name}`, readScript('ready-check.sh')]),
 ];
 
+/** Part of the step cache's keys, so any change to those scripts has every template built again. */
 export const scriptsVersion = (): string => sha256(Buffer.concat(scripts().map(([, content]) => content)));

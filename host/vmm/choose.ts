@@ -1,29 +1,16 @@
 import { execFileSync } from 'node:child_process';
-import { accessSync, closeSync, constants, existsSync, openSync, readFileSync } from 'node:fs';
+import { closeSync, existsSync, openSync, readFileSync } from 'node:fs';
 import { release } from 'node:os';
-import { basename, delimiter, dirname, join } from 'node:path';
+import { basename, dirname, join } from 'node:path';
 import type { Config } from '../../domain/process/config.js';
 import { CoppiceError, errnoOf } from '../../domain/errors.js';
-import type { Platform } from '../../domain/fleet/machine.js';
+import type { DriverName, Platform } from '../../domain/fleet/machine.js';
+import { findOnPath } from '../find-on-path.js';
 import type { VmmDriver } from './driver.js';
 import { FirecrackerDriver, pinnedFirecracker } from './firecracker.js';
 import { QemuDriver, qemuProgram } from './qemu.js';
 
 const vmmWaitMs = 30_000;
-
-export function findOnPath(program: string): string | undefined {
-  const folders = [...(process.env.PATH ?? '').split(delimiter), '/usr/sbin', '/sbin'].filter(Boolean);
-  return folders
-    .map((folder) => join(folder, program))
-    .find((path) => {
-      try {
-        accessSync(path, constants.X_OK);
-        return true;
-      } catch {
-        return false;
-      }
-    });
-}
 
 /** Why KVM cannot be used, if it cannot. */
 export function kvmObstacle(): string | undefined {
@@ -38,23 +25,6 @@ export function kvmObstacle(): string | undefined {
     }
   }
   return undefined;
-}
-
-export interface Choice {
-  readonly driver: Platform['driver'];
-  readonly usesKvm: boolean;
-  readonly reason: string;
-}
-
-export function chooseDriver(setting: Config['vmm']): Choice {
-  const obstacle = kvmObstacle();
-  if (obstacle === undefined) {
-    return setting === 'qemu'
-      ? { driver: 'qemu', usesKvm: true, reason: 'it was asked for' }
-      : { driver: 'firecracker', usesKvm: true, reason: setting === 'auto' ? 'KVM works' : 'it was asked for' };
-  }
-  if (setting === 'firecracker') throw new CoppiceError('BadRequest', `Firecracker needs KVM, but ${obstacle}`);
-  return { driver: 'qemu', usesKvm: false, reason: obstacle };
 }
 
 export const downloadedFirecracker = (config: Config): string =>
@@ -90,27 +60,64 @@ function versionOf(program: string, pattern: RegExp): string {
   return version;
 }
 
+interface Vmm {
+  readonly title: string;
+  readonly canEmulate: boolean;
+  /** The path of its program, if that is installed. */
+  find(config: Config): string | undefined;
+  create(program: string | undefined, platform: Omit<Platform, 'vmmVersion'>, waitMs: number): VmmDriver;
+}
+
+const vmms: Readonly<Record<DriverName, Vmm>> = {
+  firecracker: {
+    title: 'Firecracker',
+    canEmulate: false,
+    find: findFirecracker,
+    create(program, platform, waitMs) {
+      if (program === undefined) {
+        throw new CoppiceError('BadRequest', 'Firecracker is not on PATH; set COPPICE_FIRECRACKER');
+      }
+      const vmmVersion = versionOf(program, /v(\d+\.\d+\.\d+)/);
+      return new FirecrackerDriver({ ...platform, vmmVersion }, program, jailerOf(program), waitMs);
+    },
+  },
+  qemu: {
+    title: 'QEMU',
+    canEmulate: true,
+    find: () => findOnPath(qemuProgram),
+    create(found, platform, waitMs) {
+      const program = found ?? qemuProgram;
+      // Device state is stable within a series, so a security update strands no snapshot.
+      const vmmVersion = versionOf(program, /version (\d+\.\d+)/);
+      return new QemuDriver({ ...platform, vmmVersion }, program, waitMs);
+    },
+  },
+};
+
+export interface Choice {
+  readonly driver: DriverName;
+  readonly usesKvm: boolean;
+  readonly reason: string;
+}
+
+export function chooseDriver(setting: Config['vmm']): Choice {
+  const obstacle = kvmObstacle();
+  if (obstacle === undefined) {
+    if (setting === 'auto') return { driver: 'firecracker', usesKvm: true, reason: 'KVM works' };
+    return { driver: setting, usesKvm: true, reason: 'it was asked for' };
+  }
+  const driver = setting === 'auto' ? 'qemu' : setting;
+  const { title, canEmulate } = vmms[driver];
+  if (!canEmulate) throw new CoppiceError('BadRequest', `${title} needs KVM, but ${obstacle}`);
+  return { driver, usesKvm: false, reason: obstacle };
+}
+
+/** The program of the VMM that this machine would use, if that is installed. */
+export const findVmm = (config: Config): string | undefined => vmms[chooseDriver(config.vmm).driver].find(config);
+
 export function createDriver(config: Config): VmmDriver {
   const { driver, usesKvm } = chooseDriver(config.vmm);
   const hardware = usesKvm ? hardwareOf(readFileSync('/proc/cpuinfo', 'utf8'), release()) : { cpu: 'emulated' };
   const waitMs = Math.round(vmmWaitMs * config.timeScale);
-  if (driver === 'qemu') {
-    // Device state is stable within a series, so a security update strands no snapshot.
-    const program = findOnPath(qemuProgram) ?? qemuProgram;
-    return new QemuDriver(
-      { driver, ...hardware, vmmVersion: versionOf(program, /version (\d+\.\d+)/) },
-      program,
-      waitMs,
-    );
-  }
-  const program = findFirecracker(config);
-  if (program === undefined) {
-    throw new CoppiceError('BadRequest', 'Firecracker is not on PATH; set COPPICE_FIRECRACKER');
-  }
-  return new FirecrackerDriver(
-    { driver, ...hardware, vmmVersion: versionOf(program, /v(\d+\.\d+\.\d+)/) },
-    program,
-    jailerOf(program),
-    waitMs,
-  );
+  return vmms[driver].create(findVmm(config), { driver, ...hardware }, waitMs);
 }

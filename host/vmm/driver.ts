@@ -1,3 +1,18 @@
+/**
+ * What a host needs of a VMM. To add one:
+ *
+ * 1. Implement `VmmDriver` in a file beside this one, as qemu.ts does. Start the VMM with `jailCommand` (jail.ts) and
+ *    `startVmm` (process.ts). To fork without copying memory, call `recordLayout` after a restore and `findMemory` at
+ *    a freeze (memory-layout.ts); otherwise give a dump.
+ * 2. Add its name to `driverNames` (domain/fleet/machine.ts). The `--vmm` setting and the platforms of snapshots
+ *    follow from that, and the compiler then asks for the next two.
+ * 3. Say how to find its program and make the driver, in `vmms` (choose.ts).
+ * 4. Say how to install it, in `vmmInstallers` (infra/setup/setup.ts).
+ * 5. Run `COPPICE_VMM=<name> npm test -- vm`, and add it to the table of drivers in docs/architecture.md.
+ *
+ * It must give a guest a virtio disk, NIC and balloon over MMIO, and vsock or a virtio serial port for the agent
+ * (`coppice_link`). Any other device needs its module in `guestModules` (infra/setup/guest-files.ts).
+ */
 import type { Duplex } from 'node:stream';
 import type { Platform, Size } from '../../domain/fleet/machine.js';
 import type { Attachment, CaptureRequest } from '../../storage/daemon/protocol.js';
@@ -38,18 +53,3 @@ export interface VmmDriver {
   /** Undoes `freeze`, whether or not that finished. */
   thaw(vm: VmHandle): Promise<void>;
 }
-
-export const commonKernelArguments = [
-  'console=ttyS0',
-  'quiet',
-  'panic=-1',
-  'pci=off',
-  'init_on_alloc=0',
-  'nowatchdog',
-  'cryptomgr.notests',
-  'i8042.noaux',
-  'i8042.nomux',
-  'i8042.dumbkbd',
-  'net.ifnames=0',
-  'coppice_gateway=1',
-];

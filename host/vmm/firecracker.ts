@@ -12,14 +12,7 @@ import type { Platform } from '../../domain/fleet/machine.js';
 import type { Attachment } from '../../storage/daemon/protocol.js';
 import { pagesPerMb } from '../../storage/page-map.js';
 import { guestMac } from '../network/addresses.js';
-import {
-  type BootFiles,
-  commonKernelArguments,
-  type Confinement,
-  type Frozen,
-  type VmHandle,
-  type VmmDriver,
-} from './driver.js';
+import type { BootFiles, Confinement, Frozen, VmHandle, VmmDriver } from './driver.js';
 import {
   bootSteps,
   connectInJail,
@@ -31,6 +24,7 @@ import {
   systemFiles,
   tapOf,
 } from './jail.js';
+import { commonKernelArguments } from './kernel-arguments.js';
 import { findMemory, recordLayout, type Region } from './memory-layout.js';
 import { awaitSocket, startVmm } from './process.js';
 
@@ -111,11 +105,8 @@ export class FirecrackerDriver implements VmmDriver {
     for (const [path, body] of Object.entries(settings)) await this.#call(vm, 'PUT', path, body);
   }
 
-  async restore(
-    vm: VmHandle,
-    confinement: Confinement,
-    { memoryFile, diskFile, deviceState }: Attachment,
-  ): Promise<void> {
+  async restore(vm: VmHandle, confinement: Confinement, attachment: Attachment): Promise<void> {
+    const { memoryFile, diskFile, deviceState } = attachment;
     const saved = join(vm.folder, 'saved');
     writeFileSync(saved, deviceState, 'base64');
     await this.#start(vm, confinement, [

@@ -9,15 +9,9 @@ import type { Attachment } from '../../storage/daemon/protocol.js';
 import { pagesPerMb } from '../../storage/page-map.js';
 import { guestMac } from '../network/addresses.js';
 import { codeCacheMb } from './code-cache.js';
-import {
-  type BootFiles,
-  commonKernelArguments,
-  type Confinement,
-  type Frozen,
-  type VmHandle,
-  type VmmDriver,
-} from './driver.js';
+import type { BootFiles, Confinement, Frozen, VmHandle, VmmDriver } from './driver.js';
 import { bootSteps, connectInJail, dumpSteps, jailCommand, readDeviceState, type Step, systemFiles } from './jail.js';
+import { commonKernelArguments } from './kernel-arguments.js';
 import { findMemory, recordLayout } from './memory-layout.js';
 import { awaitSocket, startVmm } from './process.js';
 import { type Qmp, withQmp } from './qmp.js';
@@ -109,11 +103,8 @@ export class QemuDriver implements VmmDriver {
     await withQmp(await awaitSocket(child, vm.folder, 'control', this.waitMs), this.waitMs, (qmp) => qmp('cont'));
   }
 
-  async restore(
-    vm: VmHandle,
-    confinement: Confinement,
-    { memoryFile, diskFile, deviceState }: Attachment,
-  ): Promise<void> {
+  async restore(vm: VmHandle, confinement: Confinement, attachment: Attachment): Promise<void> {
+    const { memoryFile, diskFile, deviceState } = attachment;
     const files = [
       ['show', memoryFile, 'memory'],
       ['share', diskFile, 'disk'],

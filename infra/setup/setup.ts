@@ -2,6 +2,7 @@ import { mkdirSync } from 'node:fs';
 import { createRequire } from 'node:module';
 import { availableParallelism } from 'node:os';
 import { dirname, join, relative } from 'node:path';
+import type { DriverName } from '../../domain/fleet/machine.js';
 import type { Config } from '../../domain/process/config.js';
 import { chooseDriver } from '../../host/vmm/choose.js';
 import { nativeBuildDirectory } from '../../native/addon.js';
@@ -21,15 +22,31 @@ import {
 export interface Needs {
   readonly temporal: boolean;
   readonly vms: boolean;
-  /** The machine that will run it is not this one, so both VMMs are installed. */
+  /** The machine that will run it is not this one, so all VMMs are installed. */
   readonly image?: boolean;
   /** Made now, and not when a Dockerfile first needs it. */
   readonly buildKit?: boolean;
 }
 
-export function requirementsFor(config: Config, { vms, image }: Needs): Requirement[] {
-  const forDriver = image || (vms && chooseDriver(config.vmm).driver === 'qemu') ? [qemuRequirement] : [];
-  return [...buildRequirements, ...(vms ? hostRequirements : []), ...forDriver];
+interface Installer {
+  readonly packages: readonly Requirement[];
+  /** For what no Debian package has. */
+  readonly download?: (config: Config) => Promise<void>;
+}
+
+const vmmInstallers: Readonly<Record<DriverName, Installer>> = {
+  firecracker: { packages: [], download: ensureFirecracker },
+  qemu: { packages: [qemuRequirement] },
+};
+
+function installersFor(config: Config, { vms, image }: Needs): Installer[] {
+  if (image) return Object.values(vmmInstallers);
+  return vms ? [vmmInstallers[chooseDriver(config.vmm).driver]] : [];
+}
+
+export function requirementsFor(config: Config, needs: Needs): Requirement[] {
+  const forVmms = installersFor(config, needs).flatMap(({ packages }) => packages);
+  return [...buildRequirements, ...(needs.vms ? hostRequirements : []), ...forVmms];
 }
 
 async function ensureNativeBuild(): Promise<void> {
@@ -57,9 +74,7 @@ export async function setUp(config: Config, needs: Needs): Promise<void> {
   try {
     await ensurePackages(requirementsFor(config, needs));
     if (needs.temporal) await ensureTemporal(config);
-    if (needs.image || (needs.vms && chooseDriver(config.vmm).driver === 'firecracker')) {
-      await ensureFirecracker(config);
-    }
+    for (const { download } of installersFor(config, needs)) await download?.(config);
     await ensureNativeBuild();
     if (needs.vms && !needs.image) await ensureGuestFiles(config);
     if (needs.buildKit) await buildKitImage(config).ensure();

@@ -73,14 +73,15 @@ export async function makeFolder(path: string, what: string, make: (folder: stri
 
 /** An abstract socket, because the kernel frees it when its owner dies, and the addon's lock may not be built yet. */
 export async function takeLock(name: string): Promise<Server> {
-  for (let hasSaid = false; ; hasSaid = true, await sleep(500)) {
+  for (let attempt = 0; ; attempt++) {
     const lock = createServer();
     try {
       await once(lock.listen(`\0coppice-${name}`), 'listening');
       return lock;
     } catch (error) {
       if (errnoOf(error) !== 'EADDRINUSE') throw error;
-      if (!hasSaid) console.error('==> Waiting for another set-up to finish');
+      if (attempt === 0) console.error('==> Waiting for another set-up to finish');
+      await sleep(500);
     }
   }
 }

@@ -1,6 +1,6 @@
 import { existsSync, readFileSync } from 'node:fs';
 import { findStaticProgram } from '../../host/templates/tools.js';
-import { findOnPath } from '../../host/vmm/choose.js';
+import { findOnPath } from '../../host/find-on-path.js';
 import { isRoot, run, step } from './steps.js';
 
 export interface Requirement {

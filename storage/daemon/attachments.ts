@@ -41,7 +41,10 @@ function layerSync(path: string): () => Promise<void> {
       throw error;
     }
   };
-  return () => (syncing ??= sync());
+  return () => {
+    syncing ??= sync();
+    return syncing;
+  };
 }
 
 /** The files that VMMs have open, and the capture that turns them into a snapshot. */

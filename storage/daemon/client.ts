@@ -39,7 +39,10 @@ export class StorageClient extends EventEmitter<{ miss: [Miss]; close: [] }> {
 
   #receive(line: string): void {
     const message = JSON.parse(line) as Message;
-    if ('miss' in message) return void this.emit('miss', message.miss);
+    if ('miss' in message) {
+      this.emit('miss', message.miss);
+      return;
+    }
     const pending = this.#pending.get(message.id);
     this.#pending.delete(message.id);
     if (message.problem) pending?.reject(new CoppiceError(message.problem.type, message.problem.message));

@@ -92,53 +92,103 @@ export interface SnapshotsInUse {
   readonly layerIds: readonly string[];
 }
 
+/**
+ * Unless it says otherwise, a call needs nothing and changes nothing. One that needs a snapshot here fails with
+ * SnapshotNotHere without it. The names are on the wire, between processes of different releases.
+ */
 export interface DaemonCalls {
   status(): DaemonStatus;
   usage(): DaemonUsage;
   /** The level of each snapshot that is not durable yet. */
   unsaved(): Readonly<Record<string, Durability>>;
-  /** VMs are frozen from `untilMs` on the machine's monotonic clock, unless this is called again. */
+  /** Effect: VMs may run until `untilMs` on the machine's monotonic clock, and are then frozen until the next call. */
   renewLease(untilMs: number): void;
+
+  // VMs
+
+  /**
+   * Needs: a valid lease (or HostFull), the snapshot here, and a new VM id.
+   * Effect: the VM's files are served, and the snapshot is kept until `detach`. On failure: the VM is not attached.
+   */
   attach(vmId: string, snapshotId: string): Attachment;
-  /** Takes over a raw image for a VM that will boot, and returns its disk file. */
+  /**
+   * Needs: a raw image on the file system of the layers. Effect: the image is taken over for a VM that will boot, whose
+   * disk file is returned. On failure: the VM is not attached, and the image may be gone.
+   */
   attachImage(vmId: string, imageFile: string): Promise<string>;
+  /** Effect: the VM's disk is withdrawn, and what it wrote is dropped. Does nothing if it is not attached. */
+  detach(vmId: string): void;
   /** Whether a write of the VM is being held for lack of room. */
   isOverQuota(vmId: string): boolean;
   /** Why the daemon killed the VMM, if it did so over its disk. */
   diskFault(vmId: string): string | undefined;
-  /** A VMM cannot stop while a write is held, so for this long none is. 0 ends that. */
-  expectFreeze(vmId: string, withinMs: number): void;
-  /** Fails if what the VM wrote during an earlier freeze still finds no room. */
-  flushDisk(vmId: string): Promise<void>;
-  detach(vmId: string): void;
-  /** Resolves when another holder is allowed. */
+
+  // Captures
+
+  /** Resolves when another holder is allowed. It reserves nothing. */
   awaitHolderRoom(): Promise<void>;
-  /** Changes nothing if it fails. */
+  /**
+   * Effect: the disk's file has all that the VM wrote. Fails with NoDiskSpace if what it wrote during an earlier freeze
+   * still finds no room, which stays in memory; or with VmLost after a `diskFault`.
+   */
+  flushDisk(vmId: string): Promise<void>;
+  /** Effect: for this long no write of the VM is held, since a VMM cannot stop while one is. 0 ends that. */
+  expectFreeze(vmId: string, withinMs: number): void;
+  /**
+   * Needs: the VM attached (or VmLost) and frozen. Effect, all at once: the snapshot is held, its pins are set, the VM
+   * is detached, and its VMM is a holder, which the daemon kills once the memory is saved. A repeat meanwhile joins in.
+   * On failure: no snapshot and no pin, and the VM is as it was. A dump may be gone.
+   */
   capture(request: CaptureRequest): Promise<void>;
-  /** Resolves when no capture of the VM is in progress. */
+  /** Resolves when no capture of the VM is in progress, however that ended. */
   awaitCapture(vmId: string): Promise<void>;
+
+  // Snapshots
+
+  /** Nothing if it is not here. */
   describe(snapshotId: string): SnapshotFacts | undefined;
-  /** Resolves when the snapshot, and every pin on it, is synced to disk. */
+  /**
+   * Needs: the snapshot here. Resolves when it, and every pin on it, is synced to disk. Fails with SnapshotLost if it
+   * is lost or deleted first. A full disk is waited out.
+   */
   awaitLocal(snapshotId: string): Promise<void>;
-  /** Resolves at once, unless another caller is still adopting the snapshot. */
+  /** Needs: the snapshot here. Resolves at once, unless an `adopt` of it is under way, with which it also fails. */
   awaitUsable(snapshotId: string): Promise<void>;
+  /** Effect: the snapshot is kept for as long as the connection lasts, or until `release`. False if it is not here. */
+  borrow(snapshotId: string): boolean;
+  /** Effect: one `borrow` or `adopt` of this connection, if it has any, is undone. */
+  release(snapshotId: string): void;
+  /**
+   * Needs: a snapshot that is in the store, whose layers are packs. Effect: it is here, durable and borrowed.
+   * On failure: it is not here.
+   */
+  adopt(snapshotFile: string, knownTables: KnownTables): Promise<void>;
+  /** Needs: the layer's pages in the store, where `origin` says. Effect: they may be evicted. On failure: they stay. */
+  setOrigin(layerId: string, origin: string): Promise<void>;
+  /** Needs: the snapshot here and in the store. Effect: it is durable, also after a restart. On failure: as it was. */
+  markDurable(snapshotId: string, knownTables: KnownTables): Promise<void>;
+  /** What the collector must keep for this host. */
+  reliance(): SnapshotsInUse;
+
+  // Pins, which take effect at once and reach the disk in the background
+
+  /** Needs: the snapshot here. Effect: it is kept, in place of what the name kept. On failure: the old pin stands. */
   pin(name: string, pin: Pin): void;
+  /** Effect: the name keeps nothing. A snapshot that nothing else uses is deleted, or cached if it is durable. */
   unpin(name: string): void;
   findPin(name: string): Pin | undefined;
   /** What is on disk under that name, once the write in progress has ended. */
   nextStoredPin(name: string): Promise<Pin | undefined>;
-  /** Keeps a snapshot for as long as the connection lasts, or until `release`. False if it is not here. */
-  borrow(snapshotId: string): boolean;
-  release(snapshotId: string): void;
-  /** Adds a durable snapshot whose layers are packs, and borrows it. */
-  adopt(snapshotFile: string, knownTables: KnownTables): Promise<void>;
-  setOrigin(layerId: string, origin: string): Promise<void>;
-  markDurable(snapshotId: string, knownTables: KnownTables): Promise<void>;
-  reliance(): SnapshotsInUse;
-  /** Misses that are waiting, and from now on each new one, are sent to this connection. */
+
+  // Misses: reads that wait for a page which is only in the store
+
+  /** Effect: misses that are waiting, and from now on each new one, are sent to this connection. */
   watchMisses(): void;
+  /** Whether a read still waits for it. */
   isWanted(miss: Miss): boolean;
+  /** Needs: whole pages. Effect: they are cached, and their reads go on. On failure: the rest still wait. */
   fill(miss: Miss, pieces: readonly { page: number; data: string }[]): Promise<void>;
+  /** Effect: the reads of that page fail, which ends their VMs. */
   fail(miss: Miss): void;
 }
 

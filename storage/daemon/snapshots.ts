@@ -138,7 +138,10 @@ export class Snapshots {
 
   releaseLayer(layerId: string): void {
     const users = (this.#layerUsers.get(layerId) ?? 0) - 1;
-    if (users > 0) return void this.#layerUsers.set(layerId, users);
+    if (users > 0) {
+      this.#layerUsers.set(layerId, users);
+      return;
+    }
     this.#layerUsers.delete(layerId);
     this.#unsynced.delete(layerId);
     this.layers.delete(layerId);
@@ -215,7 +218,8 @@ export class Snapshots {
           return;
         }
         entry.level = 'local';
-        entry.unsaved = entry.saveFailure = undefined;
+        entry.unsaved = undefined;
+        entry.saveFailure = undefined;
         this.#loaded.set(entry.snapshotId, snapshot);
         entry.local.resolve();
         return;

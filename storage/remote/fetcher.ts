@@ -69,7 +69,9 @@ export class Fetcher {
   /** An error on a memory file kills the VM, so a miss waits for as long as the store is down. */
   async #serve(miss: Miss): Promise<void> {
     const block = `${miss.layerId}/${Math.floor(miss.page / blockPages)}`;
-    for (let failures = 0, corrupt = 0; await this.storage.call('isWanted', miss);) {
+    let failures = 0;
+    let corrupt = 0;
+    while (await this.storage.call('isWanted', miss)) {
       const attempt = { isOwn: false };
       try {
         await this.#blocks.run(block, async () => {

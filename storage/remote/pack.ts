@@ -46,7 +46,8 @@ export function readIndex(packId: string, index: Buffer): ChunkPlace[] {
   if (index.length !== indexBytes || hashOf(index).toString('hex') !== packId) throw corrupt;
   if (!index.subarray(0, signature.length).equals(signature)) throw corrupt;
   const places: ChunkPlace[] = [];
-  for (let at = signature.length + saltBytes, offset = indexBytes; at < indexBytes; at += entryBytes) {
+  let offset = indexBytes;
+  for (let at = signature.length + saltBytes; at < indexBytes; at += entryBytes) {
     const bytes = index.readUInt32LE(at);
     if (bytes === 0) break;
     if (bytes > maxCompressedBytes) throw corrupt;

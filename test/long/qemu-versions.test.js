@@ -2,7 +2,7 @@ import assert from 'node:assert/strict';
 import { chmodSync, copyFileSync, mkdirSync, rmSync, statSync, truncateSync, writeFileSync } from 'node:fs';
 import { join } from 'node:path';
 import { after, before, describe, test } from 'node:test';
-import { findOnPath } from '../../dist/host/vmm/choose.js';
+import { findOnPath } from '../../dist/host/find-on-path.js';
 import { QemuDriver, qemuProgram } from '../../dist/host/vmm/qemu.js';
 import { BareHost, run } from '../support/bare-host.js';
 import { hasNewerQemu, useNewerQemu, withoutNewerQemu } from '../support/newer-qemu.js';

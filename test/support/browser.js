@@ -1,5 +1,5 @@
 import { chromium } from 'playwright-core';
-import { findOnPath } from '../../dist/host/vmm/choose.js';
+import { findOnPath } from '../../dist/host/find-on-path.js';
 
 export const withoutChromium = findOnPath('chromium') ? false : 'SKIPPED: chromium is not on PATH.';
 

@@ -8,7 +8,7 @@ import { join } from 'node:path';
 import { within } from '../../dist/domain/async.js';
 import { readConfig } from '../../dist/domain/process/config.js';
 import { Guest } from '../../dist/host/guest/guest.js';
-import { findOnPath } from '../../dist/host/vmm/choose.js';
+import { findOnPath } from '../../dist/host/find-on-path.js';
 import { connectTo } from '../../dist/host/vmm/jail.js';
 import { emulationKernelArguments, qemuProgram } from '../../dist/host/vmm/qemu.js';
 import { guestFiles } from '../../dist/infra/setup/guest-files.js';

@@ -2,7 +2,7 @@
 import { cpSync, existsSync, mkdirSync, readdirSync, rmSync, writeFileSync } from 'node:fs';
 import { join } from 'node:path';
 import { readConfig } from '../../dist/domain/process/config.js';
-import { findOnPath } from '../../dist/host/vmm/choose.js';
+import { findOnPath } from '../../dist/host/find-on-path.js';
 import { buildKitImage } from '../../dist/infra/setup/buildkit-image.js';
 import { installFromCondaForge } from '../../dist/infra/setup/programs.js';
 import { run, step } from '../../dist/infra/setup/steps.js';

@@ -3,7 +3,7 @@ import { spawnSync } from 'node:child_process';
 import { existsSync } from 'node:fs';
 import { join } from 'node:path';
 import { readConfig } from '../../dist/domain/process/config.js';
-import { findOnPath } from '../../dist/host/vmm/choose.js';
+import { findOnPath } from '../../dist/host/find-on-path.js';
 import { installFromCondaForge } from '../../dist/infra/setup/programs.js';
 import { makeFolder, run } from '../../dist/infra/setup/steps.js';
 import { ensurePackages, program } from '../../dist/infra/setup/system-packages.js';

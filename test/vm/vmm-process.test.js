@@ -6,7 +6,7 @@ import { createReadStream, existsSync, readdirSync, readFileSync, rmSync, statSy
 import { join } from 'node:path';
 import { test } from 'node:test';
 import { isGuestsDoing } from '../../dist/domain/sandbox/faults.js';
-import { findOnPath } from '../../dist/host/vmm/choose.js';
+import { findOnPath } from '../../dist/host/find-on-path.js';
 import { connectTo } from '../../dist/host/vmm/jail.js';
 import { lastWordsOf, startVmm } from '../../dist/host/vmm/process.js';
 import { qemuProgram } from '../../dist/host/vmm/qemu.js';

@@ -39,7 +39,10 @@ export async function serveEnvd(
 ): Promise<void> {
   const url = urlOf(request);
   if (request.headers.origin) response.setHeaders(new Map(Object.entries(browserHeaders)));
-  if (request.method === 'OPTIONS' || url.pathname === '/health') return void response.writeHead(204).end();
+  if (request.method === 'OPTIONS' || url.pathname === '/health') {
+    response.writeHead(204).end();
+    return;
+  }
   const isRpc = /^\/(process|filesystem)\./.test(url.pathname);
   await sandbox.guest.ready;
   if (isRpc) {

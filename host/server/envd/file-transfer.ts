@@ -58,7 +58,10 @@ async function eachPart(
     });
     parser.on('file', (_field, content, filename: string | undefined) => {
       content.on('error', malformed);
-      queue = queue.then(() => take(filename, (current = content)));
+      queue = queue.then(() => {
+        current = content;
+        return take(filename, content);
+      });
       queue.catch(done.reject);
     });
     parser.on('filesLimit', () => {
@@ -86,11 +89,15 @@ export async function transferFile(
   try {
     const user = await files.findUser(userName || sandbox.defaults.user);
     if (request.method === 'GET') {
-      const content = files.read((path = resolvePath(sandbox, user, given)));
+      path = resolvePath(sandbox, user, given);
+      const content = files.read(path);
       try {
         const first = await content.next();
         response.setHeader('content-type', 'application/octet-stream');
-        if (first.done) return void response.setHeader('content-length', 0).end();
+        if (first.done) {
+          response.setHeader('content-length', 0).end();
+          return;
+        }
         response.write(first.value);
         await pipeline(content, response);
         return;
@@ -104,7 +111,8 @@ export async function transferFile(
     const written: object[] = [];
     const save = async (name: string | undefined, content: Readable): Promise<void> => {
       if (!name) throw badRequest('A path is required: as the path parameter, or as the filename of each part');
-      await files.write((path = resolvePath(sandbox, user, name)), user, content);
+      path = resolvePath(sandbox, user, name);
+      await files.write(path, user, content);
       await files.setMetadata(path, metadata).catch((error: unknown) => {
         if (hasMetadata || !isGuestError(error)) throw error;
       });

@@ -40,6 +40,17 @@ const eventTypes = {
 /** The year 9999, past which a protobuf timestamp cannot be written. */
 const maxSeconds = 253402300799n;
 
+/** A link counts as what it leads to, unless that is nothing. */
+function typeOf(targetMode: number): FileType {
+  if (targetMode === 0) return FileType.SYMLINK;
+  return isDirectory(targetMode) ? FileType.DIRECTORY : FileType.FILE;
+}
+
+function typeLetterOf(mode: number): string {
+  if (isDirectory(mode)) return 'd';
+  return isLink(mode) ? 'L' : '-';
+}
+
 function toEntry(path: string, entry: FileEntry): Entry {
   const { mode, targetMode, modified, size, owner, group, metadata } = entry;
   const letters = Array.from('rwxrwxrwx', (letter, bit) => (mode & (0o400 >> bit) ? letter : '-')).join('');
@@ -51,9 +62,9 @@ function toEntry(path: string, entry: FileEntry): Entry {
     group,
     metadata,
     name: posix.basename(path) || '/',
-    type: targetMode === 0 ? FileType.SYMLINK : isDirectory(targetMode) ? FileType.DIRECTORY : FileType.FILE,
+    type: typeOf(targetMode),
     mode: targetMode & 0o777,
-    permissions: (isDirectory(mode) ? 'd' : isLink(mode) ? 'L' : '-') + letters,
+    permissions: typeLetterOf(mode) + letters,
     modifiedTime: isValidTime ? modified : {},
     symlinkTarget: isLink(mode) ? entry.linkTarget : undefined,
     isSymlink: isLink(mode),
@@ -88,7 +99,8 @@ async function listTree(files: GuestFiles, root: string, maxDepth: number): Prom
     for (const child of children.sort((a, b) => (a.name < b.name ? -1 : 1))) {
       const path = posix.join(folder, child.name);
       // Each entry repeats its folder's path, which the guest sent only once.
-      if ((budget.bytes -= folder.length) < 0) throw listingTooLarge();
+      budget.bytes -= folder.length;
+      if (budget.bytes < 0) throw listingTooLarge();
       entries.push(toEntry(path, child));
       if (depth < maxDepth && isDirectory(child.mode)) await visit(path, depth + 1);
     }

@@ -1,29 +1,13 @@
 # A COPY step. Reads a tar archive, and runs in the guest, so that whatever the archive holds stays in the image.
+# It runs after copy-functions.sh.
 # Usage: copy.sh SOURCE SOURCE_UP_TO_ITS_FIRST_GLOB DESTINATION UID:GID MODE
 set -eu
 stage=/.coppice/stage
 destination=$3 owner=$4 mode=$5
 
-exists() { [ -e "$1" ] || [ -L "$1" ]; }
-is_folder() { [ -d "$1" ] && [ ! -L "$1" ]; }
-
-make_folder() {
-  if [ -d "$1" ]; then return; fi
-  make_folder "$(dirname "$1")"
-  mkdir "$1"
-  chown "$owner" "$1"
-}
-
 # A folder that is already there keeps its owner and mode.
 place() {
   if is_folder "$1" && [ -d "$2" ]; then merge "$1" "$2"; else mv -fT "$1" "$2"; fi
-}
-
-merge() {
-  local entry
-  for entry in "$1"/* "$1"/.[!.]* "$1"/..?*; do
-    if exists "$entry"; then place "$entry" "$2/${entry##*/}"; fi
-  done
 }
 
 rm -rf $stage

@@ -1,20 +1,11 @@
 # A Dockerfile's COPY, as BuildKit does it. Reads a tar archive of the sources. It fails at a link, or at a file that
 # meets a folder, and leaves those to BuildKit.
+# It runs after copy-functions.sh.
 # Usage: docker-copy.sh DESTINATION UID:GID MODE SOURCE...
 set -eu
 stage=/.coppice-copy
 destination=$1 owner=$2 mode=$3
 shift 3
-
-exists() { [ -e "$1" ] || [ -L "$1" ]; }
-is_folder() { [ -d "$1" ] && [ ! -L "$1" ]; }
-
-make_folder() {
-  if [ -d "$1" ]; then return; fi
-  make_folder "$(dirname "$1")"
-  mkdir "$1"
-  [ -z "$owner" ] || chown "$owner" "$1"
-}
 
 place() {
   if ! exists "$2"; then
@@ -27,13 +18,6 @@ place() {
     if is_folder "$1" || [ -L "$2" ] || [ ! -f "$2" ]; then exit 1; fi
     mv -f "$1" "$2"
   fi
-}
-
-merge() {
-  local entry
-  for entry in "$1"/* "$1"/.[!.]* "$1"/..?*; do
-    if exists "$entry"; then place "$entry" "$2/${entry##*/}"; fi
-  done
 }
 
 mkdir $stage

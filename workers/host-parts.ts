@@ -1,0 +1,139 @@
+import { mkdirSync, readdirSync, rmSync } from 'node:fs';
+import { availableParallelism } from 'node:os';
+import { join } from 'node:path';
+import { SandboxWorkflows } from '../api/temporal/sandbox-workflows.js';
+import { type Config, leaseMsOf, required } from '../domain/process/config.js';
+import { Keys } from '../domain/keys.js';
+import type { Logger } from '../domain/process/log.js';
+import { Admission } from '../host/sandboxes/admission.js';
+import { Captures } from '../host/snapshots/captures.js';
+import { crashPointsIn } from '../host/crash-points.js';
+import { Uploader } from '../host/snapshots/uploader.js';
+import { Fences } from '../host/sandboxes/fences.js';
+import { CaptureJournal } from '../host/snapshots/capture-journal.js';
+import { Lease } from '../host/cluster/lease.js';
+import { MachineFirewall } from '../host/network/machine.js';
+import { Networks } from '../host/network/networks.js';
+import { Reconciler } from '../host/cluster/reconciler.js';
+import { Sandboxes } from '../host/sandboxes/sandboxes.js';
+import { Site } from '../host/network/site.js';
+import { Spares } from '../host/sandboxes/spares.js';
+import { Starter } from '../host/sandboxes/starter.js';
+import { createDriver } from '../host/vmm/choose.js';
+import { Vms } from '../host/vmm/vms.js';
+import { guestFiles } from '../infra/setup/guest-files.js';
+import { Catalog } from '../storage/catalog/catalog.js';
+import { StorageClient } from '../storage/daemon/client.js';
+import { lockForLife } from '../storage/files.js';
+import { hostPaths, type HostPaths } from '../storage/host-paths.js';
+import { Fetcher } from '../storage/remote/fetcher.js';
+import { Origins } from '../storage/remote/origins.js';
+import { Publisher } from '../storage/remote/publisher.js';
+import { openStore } from '../storage/stores/open-store.js';
+import { signalVm } from '../storage/vm-process.js';
+import { hostWatchOn } from './host-watch.js';
+import { createTemporalClient } from './temporal-client.js';
+
+function killVms(paths: HostPaths): void {
+  for (const vmId of readdirSync(paths.vms)) signalVm(join(paths.vms, vmId), 'SIGKILL');
+}
+
+async function connectToDaemon(paths: HostPaths, waitMs: number, log: Logger): Promise<StorageClient> {
+  const storage = await StorageClient.connect(paths.socket, waitMs);
+  storage.on('close', () => {
+    log.error('the storage daemon has died, and every VM with it');
+    killVms(paths);
+    process.exit(1);
+  });
+  return storage;
+}
+
+/** What a host does when its lease is revoked. Its next start joins the cluster under a new generation. */
+function abandonSandboxes(paths: HostPaths, log: Logger): never {
+  log.error('the lease was revoked: the sandboxes now belong to other hosts');
+  killVms(paths);
+  rmSync(paths.journal, { recursive: true, force: true });
+  rmSync(paths.generation, { force: true });
+  process.exit(1);
+}
+
+/** Makes the parts of a host and wires them together. workers/host.ts starts them. */
+export async function assembleHost(config: Config, log: Logger) {
+  const hostId = required(config, 'hostId');
+  const port = required(config, 'hostPort');
+  const paths = hostPaths(config.dataDir, hostId);
+  const keys = new Keys(required(config, 'secret'));
+  const leaseMs = leaseMsOf(config);
+  const guestWaitMs = 30_000 * config.timeScale;
+  const saveWaitMs = 50_000 * config.timeScale;
+  const crashPoint = crashPointsIn(config.crashPoints);
+  const driver = createDriver(config);
+  const catalog = new Catalog(await openStore(config));
+  const client = createTemporalClient(config);
+
+  mkdirSync(paths.scratch, { recursive: true, mode: 0o700 });
+  if (!lockForLife(join(paths.home, 'worker.lock'))) throw new Error(`Another host worker uses ${paths.home}`);
+  const storage = await connectToDaemon(paths, guestWaitMs, log);
+  const { instance } = await storage.call('status');
+
+  const origins = new Origins(paths.layers);
+  const fetcher = new Fetcher(catalog.store, storage, origins, log);
+  const publisher = new Publisher(catalog.store, storage, origins, paths);
+  const uploader = new Uploader(hostId, storage, publisher, catalog, log);
+  const vms = new Vms(driver, storage, paths, crashPoint, guestFiles(config));
+  const admission = new Admission(config.hostMemoryMb, config.overcommit, () => vms.pids());
+  const fences = new Fences(paths.fences);
+  const hostGeneration = (): number => lease.generation;
+  const networks = new Networks(config, new MachineFirewall(paths.home), log);
+  const site = new Site(config);
+
+  const shared = { hostId, vms, networks, storage, fences, admission, fetcher, keys, site, log, guestWaitMs };
+  const spares = new Spares({ ...shared, perTemplate: config.spareVms });
+  admission.makeRoom = spares.clear.bind(spares);
+  const sandboxes = new Sandboxes({ ...shared, hostGeneration });
+  sandboxes.on('pinned', uploader.pinned.bind(uploader));
+  const starter = new Starter(sandboxes, { ...shared, spares });
+  const journal = new CaptureJournal(paths.journal);
+  const captures = new Captures({ ...shared, instance, sandboxes, starter, journal, crashPoint });
+  const workflows = new SandboxWorkflows(client, config.timeScale);
+  const reconciler = new Reconciler(hostId, hostGeneration, sandboxes, storage, workflows, log);
+
+  const buildLoad = { builds: 0 };
+  const lease: Lease = new Lease({
+    hostId,
+    leaseMs,
+    storage,
+    log,
+    url: config.hostUrl ?? `http://${config.listen}:${port}`,
+    generationFile: paths.generation,
+    fleet: catalog.fleet,
+    watch: hostWatchOn(client, hostId, leaseMs),
+    roots: () => publisher.roots(),
+    async describe() {
+      const { cache, snapshotsNotDurable } = await storage.call('status');
+      const cached = { usedMb: cache.usedMb, limitMb: config.cacheMb, snapshotIds: cache.snapshotIds.slice(-256) };
+      const load = { memory: admission.report(), sandboxes: sandboxes.all().length, cpus: availableParallelism() };
+      return { platform: driver.platform, ...load, ...buildLoad, cache: cached, snapshotsNotDurable };
+    },
+    onRevoked: () => abandonSandboxes(paths, log),
+  });
+
+  return {
+    ...shared,
+    config,
+    port,
+    paths,
+    saveWaitMs,
+    catalog,
+    client,
+    uploader,
+    sandboxes,
+    starter,
+    captures,
+    reconciler,
+    lease,
+    buildLoad,
+  };
+}
+
+export type HostParts = Awaited<ReturnType<typeof assembleHost>>;
