@@ -148,7 +148,7 @@ test('a log goes on after a full disk, however much was logged meanwhile', async
   const [log, ballast] = ['log.txt', 'ballast'].map((name) => join(layers.folder, name));
   const script = `
     import { rmSync } from 'node:fs';
-    import { createLogger } from './dist/domain/log.js';
+    import { createLogger } from './dist/domain/process/log.js';
     const log = createLogger('test', 'info');
     for (let line = 0; line < 1500; line++) log.info('during'.repeat(150));
     rmSync(process.argv[1]);
