@@ -10,7 +10,7 @@ import type {
   Step,
 } from '../domain/templates/build.js';
 import { CoppiceError } from '../domain/errors.js';
-import { stateOfHost } from '../domain/fleet/fleet.js';
+import { stateOfHost } from '../domain/fleet/states.js';
 import type { Keys } from '../domain/keys.js';
 import { canRestore, describePlatform, type Platform } from '../domain/fleet/machine.js';
 import { hostsForBuild, RecentPicks } from '../domain/fleet/placement.js';

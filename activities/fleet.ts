@@ -1,5 +1,6 @@
 import { CoppiceError, hostIsAlive } from '../domain/errors.js';
-import { type HostReport, type HostStanding, goodStanding, stateOfHost } from '../domain/fleet/fleet.js';
+import { type HostReport, type HostStanding, goodStanding } from '../domain/fleet/fleet.js';
+import { stateOfHost } from '../domain/fleet/states.js';
 import { canRestore } from '../domain/fleet/machine.js';
 import type { HostLease } from '../domain/sandbox/sandbox.js';
 import { hostWorkflowId } from '../domain/temporal/names.js';
@@ -12,7 +13,7 @@ export interface Probe {
   /** What the host is set to. */
   readonly leaseMs?: number;
   readonly isRevoked?: boolean;
-  /** Whether a live host could take this one's sandboxes. */
+  /** Whether a live host could take this one's sandboxes. Histories have this name. */
   readonly hasHeir: boolean;
 }
 
@@ -22,9 +23,9 @@ export interface Removed {
   readonly snapshotsNotDurable?: number;
 }
 
-/** Hosts that fail together look ready for a while, and would each be taken for the other's heir. */
-const hasOutlived = (heir: HostReport, silent: HostReport): boolean =>
-  heir.reportedAt > silent.reportedAt + silent.leaseMs / 3;
+/** Hosts that fail together look ready for a while, and would each be taken for the other's failover host. */
+const hasOutlived = (failoverHost: HostReport, silent: HostReport): boolean =>
+  failoverHost.reportedAt > silent.reportedAt + silent.leaseMs / 3;
 
 /** What decides that a host is lost. `usualLeaseMs` only sets a pace, and no promise rests on it. */
 export function fleetActivities(
@@ -46,7 +47,7 @@ export function fleetActivities(
     return !areWatched.includes(true);
   }
 
-  async function verdictOrNone(hostId: string): Promise<HostStanding> {
+  async function standingOrGood(hostId: string): Promise<HostStanding> {
     return fleet.standing(hostId).catch((error: unknown) => {
       if (asUnreadable(error).isNewer) throw error;
       return goodStanding;
@@ -62,7 +63,7 @@ export function fleetActivities(
       const generation = report?.generation ?? watched;
       const seen = { generation, beat: report?.beat ?? 0, leaseMs: report?.leaseMs };
       if (!isSilent) return { ...seen, hasHeir: false };
-      const [hosts, { revokedGeneration }] = await Promise.all([fleet.read(), verdictOrNone(hostId)]);
+      const [hosts, { revokedGeneration }] = await Promise.all([fleet.read(), standingOrGood(hostId)]);
       const hasHeir = hosts.some(
         (host) =>
           host.hostId !== hostId &&
@@ -72,13 +73,13 @@ export function fleetActivities(
       return { ...seen, hasHeir, isRevoked: revokedGeneration >= (generation ?? Infinity) };
     },
 
-    /** Effect: the verdict is in the store. */
+    /** Effect: the host's standing is in the store. */
     recordVerdict: (hostId: string, change: Partial<HostStanding>) => fleet.decide(hostId, change),
 
     /** Changes nothing. Fails if the host still reports. */
     async describeDeadHost(hostId: string) {
-      const [report, verdict] = await Promise.all([fleet.reports.getIfReadable(hostId), verdictOrNone(hostId)]);
-      const state = report && stateOfHost({ ...report, ...verdict }, Date.now());
+      const [report, standing] = await Promise.all([fleet.reports.getIfReadable(hostId), standingOrGood(hostId)]);
+      const state = report && stateOfHost({ ...report, ...standing }, Date.now());
       if (state === 'ready' || state === 'draining') throw hostIsAlive(hostId);
       const generation = report?.generation ?? (await fleet.lastGeneration(hostId));
       const had: Removed = { sandboxes: report?.sandboxes, snapshotsNotDurable: report?.snapshotsNotDurable };

@@ -1,6 +1,6 @@
 import { LRUCache } from 'lru-cache';
 import { ignore, SharedWork } from '../domain/async.js';
-import { stateOfHost } from '../domain/fleet/fleet.js';
+import { stateOfHost } from '../domain/fleet/states.js';
 import type { Keys } from '../domain/keys.js';
 import type { SandboxRecord, SandboxSpec } from '../domain/sandbox/sandbox.js';
 import type { Fleet } from '../storage/catalog/fleet.js';

@@ -1,5 +1,6 @@
 import { ignore, SharedWork } from '../domain/async.js';
-import { hasEnded, type SandboxRecord } from '../domain/sandbox/sandbox.js';
+import type { SandboxRecord } from '../domain/sandbox/sandbox.js';
+import { hasEnded } from '../domain/sandbox/states.js';
 import type { SandboxWorkflows } from './temporal/sandbox-workflows.js';
 
 /** Covers the lag of visibility, and clocks that differ. */

@@ -5,7 +5,8 @@ import { checked } from '../domain/checked.js';
 import { CoppiceError, sandboxNotFound } from '../domain/errors.js';
 import { type Durability, durabilitySchema, idSchema, type Machine } from '../domain/fleet/machine.js';
 import { limits } from '../domain/limits.js';
-import { hasEnded, type SandboxRecord } from '../domain/sandbox/sandbox.js';
+import type { SandboxRecord } from '../domain/sandbox/sandbox.js';
+import { hasEnded } from '../domain/sandbox/states.js';
 import type { Services } from './services.js';
 
 export function checkedSandboxId(sandboxId: string): string {

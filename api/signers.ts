@@ -5,7 +5,8 @@ import { fileSignature } from '../domain/http/envd.js';
 import { CoppiceError } from '../domain/errors.js';
 import type { Keys } from '../domain/keys.js';
 import { limits } from '../domain/limits.js';
-import { hasEnded, type SandboxRecord } from '../domain/sandbox/sandbox.js';
+import type { SandboxRecord } from '../domain/sandbox/sandbox.js';
+import { hasEnded } from '../domain/sandbox/states.js';
 import type { SandboxIndex } from './sandbox-index.js';
 
 const signaturePattern = /^v1_[A-Za-z0-9+/]{43}$/;

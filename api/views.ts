@@ -2,7 +2,8 @@
 import { envdVersion } from '../domain/http/envd.js';
 import { errorTable, type Problem } from '../domain/errors.js';
 import { limits } from '../domain/limits.js';
-import { expiryOf, hasEnded, type SandboxRecord } from '../domain/sandbox/sandbox.js';
+import { expiryOf, type SandboxRecord } from '../domain/sandbox/sandbox.js';
+import { hasEnded } from '../domain/sandbox/states.js';
 import { sandboxWorkflowId } from '../domain/temporal/names.js';
 import { abridged } from '../domain/text.js';
 import type { NodeView } from '../domain/http/views.js';

@@ -3,7 +3,7 @@ import type { Client } from '@temporalio/client';
 import { backoffMs } from '../domain/async.js';
 import { type Config, required } from '../domain/process/config.js';
 import { problemOf } from '../domain/errors.js';
-import { stateOfHost } from '../domain/fleet/fleet.js';
+import { stateOfHost } from '../domain/fleet/states.js';
 import { sha256 } from '../domain/keys.js';
 import type { Logger } from '../domain/process/log.js';
 import { canRestore, type Platform, samePlatform } from '../domain/fleet/machine.js';

@@ -35,6 +35,9 @@ export const observeActivities =
     },
   });
 
+/** A test cluster that has logged this fails its test. */
+export const strayTransition = 'a workflow made a transition that its table of states does not have';
+
 /** Sinks are not called in a replay, so an event counts once, unless its workflow task has to be run again. */
 export function eventSinks(log: Logger): InjectedSinks<EventSinks> {
   const recoveries = counter('recoveries_total', 'Sandboxes that went back to a checkpoint, or had none', 'outcome');
@@ -42,6 +45,11 @@ export function eventSinks(log: Logger): InjectedSinks<EventSinks> {
   return {
     events: {
       retry: { fn: (_workflow, work, cause) => retries.inc({ work, cause }) },
+      transition: {
+        fn({ workflowId }, { isInTable, ...change }) {
+          if (!isInTable) log.error({ workflowId, ...change }, strayTransition);
+        },
+      },
       recovery: {
         fn({ workflowId }, outcome, reason) {
           recoveries.inc({ outcome });

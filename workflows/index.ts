@@ -1,7 +1,12 @@
-export { drainHost, removeHost, watchHost } from './fleet/workflow.js';
+/** Every workflow type. These names are public interface. In each folder, start with workflow.ts. */
+export { collectGarbage, collectGarbageHourly } from './collection/workflow.js';
+export { episode } from './episode/workflow.js';
+export { drainHost } from './fleet/drain.js';
+export { removeHost } from './fleet/remove.js';
+export { watchHost } from './fleet/workflow.js';
 export { buildTask } from './rollout/build-task.js';
-export { episode, prepareTask } from './episode/workflow.js';
+export { prepareTask } from './rollout/prepare-task.js';
 export { rollout } from './rollout/workflow.js';
 export { sandbox } from './sandbox/workflow.js';
-export { buildBaseTemplate, collectGarbage, collectGarbageHourly } from './collection/workflow.js';
+export { buildBaseTemplate } from './templates/base-template.js';
 export { buildTemplate } from './templates/workflow.js';

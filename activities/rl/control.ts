@@ -4,7 +4,8 @@ import { CoppiceError, errorTable, hasType, problemOf } from '../../domain/error
 import { type Keys, randomId } from '../../domain/keys.js';
 import type { SnapshotRef } from '../../domain/fleet/machine.js';
 import type { AnswerOf, RequestOf, UpdateName } from '../../domain/sandbox/messages.js';
-import { hasEnded, type SandboxRecord } from '../../domain/sandbox/sandbox.js';
+import type { SandboxRecord } from '../../domain/sandbox/sandbox.js';
+import { hasEnded } from '../../domain/sandbox/states.js';
 import type { Catalog } from '../../storage/catalog/catalog.js';
 import { asActivities, mayPass } from '../failures.js';
 import { blameActivities } from './blame.js';
@@ -22,7 +23,7 @@ export interface RlWorkflows {
 }
 
 /** Not the whole record, whose network rules and metadata would fill a history. */
-const briefly = ({ status: { placement, recoveries, recoveryCount } }: SandboxRecord) => ({
+const placementAndLoss = ({ status: { placement, recoveries, recoveryCount } }: SandboxRecord) => ({
   placement,
   loss: recoveryCount > 0 ? (recoveries.at(-1)?.reason ?? 'It was rolled back') : undefined,
 });
@@ -39,7 +40,7 @@ export function createRlControlActivities(catalog: Catalog, workflows: RlWorkflo
       /** Changes nothing. Fails as the sandbox's start did. */
       async awaitSandbox(sandboxId: string) {
         try {
-          return briefly(await workflows.awaitStart(sandboxId));
+          return placementAndLoss(await workflows.awaitStart(sandboxId));
         } catch (error) {
           // The workflow's retry policy already makes NoCapacity final, and callers go by that type.
           if (!mayPass(error) || hasType(error, 'NoCapacity')) throw error;
@@ -52,7 +53,7 @@ export function createRlControlActivities(catalog: Catalog, workflows: RlWorkflo
 
       /** Effect: the sandbox runs. */
       wakeSandbox: async (sandboxId: string, timeoutMs: number) =>
-        briefly((await workflows.update(sandboxId, 'connect', { timeoutMs, isFromKeeper: true })).record),
+        placementAndLoss((await workflows.update(sandboxId, 'connect', { timeoutMs, isFromKeeper: true })).record),
 
       /** Changes nothing. False if anyone has resumed it since it paused into that snapshot. */
       async isPausedAt(sandboxId: string, snapshotId: string): Promise<boolean> {
@@ -62,7 +63,7 @@ export function createRlControlActivities(catalog: Catalog, workflows: RlWorkflo
 
       /** Effect: the rules hold. */
       changeSandboxNetwork: async (sandboxId: string, request: RequestOf<'setNetwork'>) =>
-        briefly((await workflows.update(sandboxId, 'setNetwork', request)).record),
+        placementAndLoss((await workflows.update(sandboxId, 'setNetwork', request)).record),
 
       /** Effect: a snapshot that will be uploaded whatever becomes of the sandbox. One that is paused gives its last. */
       async keepSandbox(
@@ -77,11 +78,11 @@ export function createRlControlActivities(catalog: Catalog, workflows: RlWorkflo
             keep: true,
             requireIdleMs,
           });
-          return { snapshot: result, loss: briefly(record).loss };
+          return { snapshot: result, loss: placementAndLoss(record).loss };
         } catch (error) {
           const record = hasType(error, 'WrongState') ? (await workflows.describe(sandboxId)).record : undefined;
           if (record?.status.state !== 'paused' || !record.status.checkpoint) throw error;
-          return { snapshot: record.status.checkpoint, loss: briefly(record).loss };
+          return { snapshot: record.status.checkpoint, loss: placementAndLoss(record).loss };
         }
       },
 

@@ -1,6 +1,7 @@
 import { z } from 'zod';
 import { CoppiceError } from '../../domain/errors.js';
-import { type Host, stateOfHost } from '../../domain/fleet/fleet.js';
+import type { Host } from '../../domain/fleet/fleet.js';
+import { stateOfHost } from '../../domain/fleet/states.js';
 import { hostIdSchema } from '../../domain/fleet/machine.js';
 import { type HostView, hostViewSchema, jobViewSchema, unreadableHostViewSchema } from '../../domain/http/views.js';
 import { type Api, idParams, noContent } from '../declarations.js';

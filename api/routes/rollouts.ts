@@ -1,7 +1,7 @@
 import { z } from 'zod';
 import { mapLimited } from '../../domain/async.js';
 import type { Keys } from '../../domain/keys.js';
-import { isRolloutOver } from '../../domain/rl/messages.js';
+import { isRolloutOver } from '../../domain/rl/rollout-states.js';
 import {
   resultsPageSchema,
   type RolloutPlan,

@@ -1,6 +1,6 @@
 import { ignore } from '../../domain/async.js';
-import { type BuildInput, buildWorkflowId } from '../../domain/templates/build.js';
-import { controlQueue } from '../../domain/temporal/names.js';
+import type { BuildInput } from '../../domain/templates/build.js';
+import { buildWorkflowId, controlQueue } from '../../domain/temporal/names.js';
 import type { buildTemplate } from '../../workflows/templates/workflow.js';
 import type { WorkflowClient } from './workflow-client.js';
 

@@ -33,10 +33,3 @@ export type HostStanding = z.infer<typeof hostStandingSchema>;
 export const goodStanding: HostStanding = { revokedGeneration: 0, lostGeneration: 0, draining: false };
 
 export type Host = HostReport & HostStanding;
-export type HostState = 'ready' | 'draining' | 'silent' | 'lost';
-
-export function stateOfHost(host: Host, now: number): HostState {
-  if (host.revokedGeneration >= host.generation) return 'lost';
-  if (now - host.reportedAt > host.leaseMs) return 'silent';
-  return host.draining ? 'draining' : 'ready';
-}

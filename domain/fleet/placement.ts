@@ -1,5 +1,6 @@
 import { CoppiceError } from '../errors.js';
-import { type Host, stateOfHost } from './fleet.js';
+import type { Host } from './fleet.js';
+import { stateOfHost } from './states.js';
 import { canRestore, describePlatform, type Machine, type Platform, type SnapshotRef } from './machine.js';
 
 export interface PlacementQuery {

@@ -6,7 +6,7 @@ import type { Pacing } from '../sandbox/sandbox.js';
 import type { SandboxOrigin } from '../sandbox/start.js';
 import type { Decision, EpisodeOptions, EpisodeView, Grade, Outcome, Reset, StepResult } from './episode.js';
 import type { ActionSource } from './policy-messages.js';
-import type { Policy, RolloutState } from './rollout.js';
+import type { Policy } from './rollout.js';
 
 export type * from './policy-messages.js';
 export type * from './rollout-messages.js';
@@ -19,7 +19,6 @@ export const metadataKeys = {
 } as const;
 
 export const trajectoryPath = (episodeId: string): string => `/coppice/v1/episodes/${episodeId}/trajectory`;
-export const isRolloutOver = (state: RolloutState): boolean => ['completed', 'cancelled', 'failed'].includes(state);
 
 /** From step `from` on, the steps are those that this episode took in this generation. */
 export interface Segment {

@@ -29,6 +29,12 @@ export interface Report {
   readonly failedBuild?: BuildRef;
 }
 
+export interface PrepareInput {
+  readonly rolloutId: string;
+  readonly taskId: string;
+  readonly preparedId: string;
+}
+
 export interface BuildTaskInput {
   readonly rolloutId: string;
   readonly taskId: string;

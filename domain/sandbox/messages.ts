@@ -46,6 +46,3 @@ export interface SandboxSignals {
   /** The lease was revoked and has been waited out. */
   hostLost: HostLease;
 }
-
-/** The signal to a sandbox's keeper that somebody else has resumed it. */
-export const resumedSignal = 'sandboxResumed';

@@ -1,11 +1,8 @@
 import { CoppiceError, type Problem } from '../errors.js';
 import type { Durability, Machine, SnapshotRef } from '../fleet/machine.js';
 import type { Egress } from './network.js';
+import type { SandboxState } from './states.js';
 import type { CommandDefaults, TemplateTarget } from '../templates/template.js';
-
-export type SandboxState = 'starting' | 'running' | 'paused' | 'moving' | 'recovering' | 'killed' | 'failed';
-
-export const hasEnded = (state: SandboxState): boolean => state === 'killed' || state === 'failed';
 
 export const alreadyRunning = (sandboxId: string): CoppiceError =>
   new CoppiceError('WrongState', `Sandbox ${sandboxId} is already running`);

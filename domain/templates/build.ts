@@ -5,8 +5,6 @@ import { commandDefaultsSchema, type Sealed, sealedSchema } from './template.js'
 
 export { buildLimits, dayMs } from './limits.js';
 
-export const buildWorkflowId = (buildId: string): string => `build-${buildId}`;
-
 export const stepTypes = ['RUN', 'COPY', 'ENV', 'ARG', 'WORKDIR', 'USER'] as const;
 export type StepType = (typeof stepTypes)[number];
 

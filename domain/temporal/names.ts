@@ -5,6 +5,7 @@ export const hostQueue = (hostId: string): string => `coppice-host-${hostId}`;
 export const sandboxWorkflowId = (sandboxId: string): string => `sandbox-${sandboxId}`;
 export const episodeWorkflowId = (episodeId: string): string => `episode-${episodeId}`;
 export const rolloutWorkflowId = (rolloutId: string): string => `rollout-${rolloutId}`;
+export const buildWorkflowId = (buildId: string): string => `build-${buildId}`;
 export const hostWorkflowId = (hostId: string, generation: number): string => `host-${hostId}-${generation}`;
 
 export const searchAttributes = {

@@ -1,7 +1,8 @@
 import { mapLimited, SharedWork } from '../../domain/async.js';
 import { messageOf } from '../../domain/errors.js';
 import type { Logger } from '../../domain/process/log.js';
-import { hasEnded, type SandboxRecord } from '../../domain/sandbox/sandbox.js';
+import type { SandboxRecord } from '../../domain/sandbox/sandbox.js';
+import { hasEnded } from '../../domain/sandbox/states.js';
 import type { StorageClient } from '../../storage/daemon/client.js';
 import { type Pin, sandboxOfPin, sandboxPin } from '../../storage/daemon/protocol.js';
 import type { Sandboxes } from '../sandboxes/sandboxes.js';

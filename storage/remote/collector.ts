@@ -1,7 +1,8 @@
 import { setTimeout as sleep } from 'node:timers/promises';
 import { mapLimited } from '../../domain/async.js';
 import { CoppiceError } from '../../domain/errors.js';
-import { type Host, stateOfHost } from '../../domain/fleet/fleet.js';
+import type { Host } from '../../domain/fleet/fleet.js';
+import { stateOfHost } from '../../domain/fleet/states.js';
 import type { Catalog } from '../catalog/catalog.js';
 import type { Listed } from '../stores/object-store.js';
 import { manifestKey, readRoot, tableKey } from './manifest.js';

@@ -1,6 +1,6 @@
 /** The real rollout, with children that report at once. The set-up of the task `fff…` never does. */
 import { condition, getExternalWorkflowHandle, workflowInfo } from '@temporalio/workflow';
-import { model } from '../../dist/workflows/shared/rl-activities.js';
+import { model } from '../../dist/workflows/shared/activity-options.js';
 
 export { rollout } from '../../dist/workflows/index.js';
 

@@ -8,6 +8,9 @@ import { test } from 'node:test';
 import { gunzipSync } from 'node:zlib';
 import { DefaultLogger, Runtime, Worker } from '@temporalio/worker';
 import { Keys, sha256 } from '../../dist/domain/keys.js';
+import { episodeLifecycle } from '../../dist/domain/rl/episode-states.js';
+import { rolloutLifecycle } from '../../dist/domain/rl/rollout-states.js';
+import { sandboxLifecycle } from '../../dist/domain/sandbox/states.js';
 import { Catalog } from '../../dist/storage/catalog/catalog.js';
 import { FolderStore } from '../../dist/storage/stores/folder-store.js';
 import { workflowBundlePath } from '../../dist/workers/control.js';
@@ -29,8 +32,14 @@ test('recorded workflow histories replay', async (t) => {
     assert.ok(covered.has(path), `no history has ${path}`);
   }
   const outcomes = [];
+  const transitions = [];
+  const events = {
+    recovery: { fn() {} },
+    retry: { fn() {} },
+    transition: { fn: (_workflow, change) => transitions.push(change), callDuringReplay: true },
+  };
   for await (const { error } of Worker.runReplayHistories(
-    { workflowBundle: { codePath: workflowBundlePath }, sinks: { events: { recovery: { fn() {} } } } },
+    { workflowBundle: { codePath: workflowBundlePath }, sinks: { events } },
     histories,
   )) {
     outcomes.push(`${names[outcomes.length]}: ${error?.message ?? 'ok'}`);
@@ -40,6 +49,24 @@ test('recorded workflow histories replay', async (t) => {
     names.map((name) => `${name}: ok`),
   );
   t.diagnostic(`${names.length} histories`);
+
+  await t.test('and make only transitions that the tables of states have', () => {
+    assert.deepEqual(
+      transitions.filter(({ isInTable }) => !isInTable),
+      [],
+    );
+  });
+
+  await t.test('and make every one of them', () => {
+    const made = new Set(transitions.map(({ lifecycle, event }) => `${lifecycle} ${event}`));
+    const listed = [sandboxLifecycle, episodeLifecycle, rolloutLifecycle].flatMap((lifecycle) =>
+      Object.keys(lifecycle.transitions).map((event) => `${lifecycle.name} ${event}`),
+    );
+    assert.deepEqual(
+      listed.filter((transition) => !made.has(transition)),
+      [],
+    );
+  });
 });
 
 test('a data folder of format 1 opens: on its own host, and from its store on another', async (t) => {

@@ -3,31 +3,35 @@ import { CancellationScope, workflowInfo } from '@temporalio/workflow';
 import { CoppiceError } from '../../domain/errors.js';
 import type { Baseline, EpisodeCheckpoint } from '../../domain/rl/messages.js';
 import { fallsShortOf } from '../../domain/rl/outcomes.js';
-import { control } from '../shared/rl-activities.js';
-import { SandboxLost, type Owner } from './episode-sandbox.js';
+import { rlControl } from '../shared/activity-options.js';
+import { SandboxLost, type SandboxOwner } from './episode-sandbox.js';
+import type { Episode } from './episode.js';
 import { type Finding, gradeCheckpoint, setUpTask, tryStarting } from './phases.js';
 
 const attempts = 3;
 
-function baselineOf({ verdict, cause }: Finding): Baseline {
+function baselineOf({ result, cause }: Finding): Baseline {
   if (cause === 'fall') return 'fall';
-  if (verdict.reward !== null) return 'reward';
-  return verdict.rewards ? 'map' : 'nothing';
+  if (result.reward !== null) return 'reward';
+  return result.rewards ? 'map' : 'nothing';
 }
 
+/** A task's baseline is what grading its untouched set-up gives. */
 export class Blame {
-  /** `setUp` is the episode's first checkpoint. */
-  constructor(
-    private readonly owner: Owner,
-    private readonly setUp: EpisodeCheckpoint | undefined,
-  ) {}
+  readonly #owner: SandboxOwner;
+  readonly #setUp: EpisodeCheckpoint | undefined;
 
-  async #onUntouched<Value>(work: (owner: Owner, from: EpisodeCheckpoint) => Promise<Value>): Promise<Value> {
+  constructor({ owner, ledger }: Episode) {
+    this.#owner = owner;
+    this.#setUp = ledger.state.checkpoints[0];
+  }
+
+  async #onUntouched<Value>(work: (owner: SandboxOwner, from: EpisodeCheckpoint) => Promise<Value>): Promise<Value> {
     for (let attempt = 1; ; attempt++) {
       try {
         // After a loss, the snapshot may have gone with its host.
-        const kept = attempt === 1 ? this.setUp : undefined;
-        return await work(this.owner, kept ?? (await setUpTask(this.owner)));
+        const kept = attempt === 1 ? this.#setUp : undefined;
+        return await work(this.#owner, kept ?? (await setUpTask(this.#owner)));
       } catch (error) {
         if (!(error instanceof SandboxLost)) throw error;
         if (attempt === attempts) {
@@ -39,16 +43,16 @@ export class Blame {
 
   /** One episode finds it out, and the others wait for that. A failure of the cluster leaves it to the next. */
   async #baseline(): Promise<Baseline> {
-    const { plan } = this.owner;
+    const { plan } = this.#owner;
     const { workflowId } = workflowInfo();
-    const known = await control.claimBaseline(plan, workflowId);
+    const known = await rlControl.claimBaseline(plan, workflowId);
     if (known !== 'yours') return known;
     let baseline: Baseline | null = null;
     try {
       baseline = baselineOf(await this.#onUntouched(gradeCheckpoint));
       return baseline;
     } finally {
-      await CancellationScope.nonCancellable(() => control.settleBaseline(plan, workflowId, baseline));
+      await CancellationScope.nonCancellable(() => rlControl.settleBaseline(plan, workflowId, baseline));
     }
   }
 
@@ -58,8 +62,8 @@ export class Blame {
   }
 
   /** Of a grading that gave no reward. */
-  async brokeGrading({ verdict, cause }: Finding): Promise<boolean> {
-    if (cause === 'environment' || !fallsShortOf(verdict, await this.#baseline())) return false;
+  async brokeGrading({ result, cause }: Finding): Promise<boolean> {
+    if (cause === 'environment' || !fallsShortOf(result, await this.#baseline())) return false;
     if (cause === 'fall') await this.#requireSoundCluster();
     return true;
   }

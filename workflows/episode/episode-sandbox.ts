@@ -1,16 +1,7 @@
-import {
-  CancellationScope,
-  ChildWorkflowCancellationType,
-  ParentClosePolicy,
-  patched,
-  sleep,
-  startChild,
-  workflowInfo,
-} from '@temporalio/workflow';
+import { CancellationScope, patched, sleep, startChild, workflowInfo } from '@temporalio/workflow';
 import { backoffMs } from '../../domain/async.js';
 import { CoppiceError, hasType, problemOf } from '../../domain/errors.js';
 import type { SnapshotRef } from '../../domain/fleet/machine.js';
-import type { Egress } from '../../domain/sandbox/network.js';
 import {
   type EpisodeCheckpoint,
   metadataKeys,
@@ -18,13 +9,13 @@ import {
   type TaskCall,
   type TaskPlan,
 } from '../../domain/rl/messages.js';
-import type { Image } from '../../domain/sandbox/start.js';
 import { guestFaults, isGuestsDoing } from '../../domain/sandbox/faults.js';
-import { firstStatus, type Placement, type SandboxInput } from '../../domain/sandbox/sandbox.js';
-import { sandboxWorkflowId, workflowTaskMs } from '../../domain/temporal/names.js';
-import { presentationOf } from '../../domain/sandbox/visibility.js';
-import { type HostActivities, Hosts } from '../shared/host-calls.js';
-import { control } from '../shared/rl-activities.js';
+import type { Egress } from '../../domain/sandbox/network.js';
+import type { Placement } from '../../domain/sandbox/sandbox.js';
+import { sandboxInputOf, type SandboxOrigin, startOptionsOf } from '../../domain/sandbox/start.js';
+import { type HostActivities, rlControl } from '../shared/activity-options.js';
+import { outlivesParent } from '../shared/children.js';
+import { Hosts } from '../shared/host-calls.js';
 
 /** Under the deadline of a call to a host. */
 const maxWaitMs = 240_000;
@@ -56,15 +47,22 @@ function throwIfFallen(error: unknown): void {
   if (type === 'VmFailed' && isGuestsDoing(message) && blamesAgents()) throw new SandboxLost(message);
 }
 
-export interface SandboxOrigin {
+export interface SandboxStart {
   readonly role: 'setup' | Phase;
-  readonly image: Image;
-  readonly from: Pick<EpisodeCheckpoint, 'snapshot'> & Partial<Pick<EpisodeCheckpoint, 'sandboxId' | 'rootId'>>;
-  readonly isFromSnapshot?: boolean;
+  readonly origin: SandboxOrigin;
   readonly egress: Egress | undefined;
 }
 
-export interface Owner {
+/** A sandbox that starts from a checkpoint is a fork of the sandbox that it was taken from. */
+export function originAt(plan: TaskPlan, { snapshot, sandboxId, rootId }: EpisodeCheckpoint): SandboxOrigin {
+  return { image: plan.environment.image, snapshot, parent: { sandboxId, rootId } };
+}
+
+/** Both give a snapshot. After a `checkpoint` the sandbox runs on. */
+export type CaptureKind = 'pause' | 'checkpoint';
+
+/** The episode, or the group's set-up, that a sandbox belongs to. */
+export interface SandboxOwner {
   readonly plan: TaskPlan;
   readonly metadata: Readonly<Record<string, string>>;
   /** Its sandboxes end by themselves after this, should its workflow be terminated. */
@@ -78,50 +76,36 @@ export class EpisodeSandbox {
 
   constructor(
     readonly sandboxId: string,
-    private readonly owner: Owner,
+    private readonly owner: SandboxOwner,
   ) {
     this.#hosts = new Hosts(owner.plan.pacing.timeScale);
   }
 
-  /** A sandbox that starts from another's snapshot is a fork of it, and is placed like one. */
-  async start({ role, image: { defaults, ...image }, from, isFromSnapshot, egress }: SandboxOrigin): Promise<void> {
+  async start({ role, origin, egress }: SandboxStart): Promise<void> {
     const { sandboxId } = this;
-    const { plan, metadata, lifetimeMs: timeoutMs } = this.owner;
-    const spec = {
-      ...image,
-      sandboxId,
-      parentId: from.sandboxId,
-      rootId: from.rootId ?? sandboxId,
-      origin: from.snapshot,
-      metadata: { ...metadata, [metadataKeys.role]: role },
-      onTimeout: 'kill',
-      checkpointSeconds: 0,
-      createdAt: Date.now(),
-      // Whoever uses it through its id need not know of idle pauses.
-      ...(role === 'agent' && { autoResume: true, keeperId: workflowInfo().workflowId }),
-    } as const;
-    const input = {
-      spec,
-      defaults,
+    const { plan, metadata, lifetimeMs } = this.owner;
+    const input = sandboxInputOf(origin, {
+      spec: {
+        sandboxId,
+        metadata: { ...metadata, [metadataKeys.role]: role },
+        onTimeout: 'kill',
+        checkpointSeconds: 0,
+        // Whoever uses it through its id need not know of idle pauses.
+        ...(role === 'agent' && { autoResume: true, keeperId: workflowInfo().workflowId }),
+      },
       pacing: plan.pacing,
-      timeoutMs,
-      retentionSeconds: Math.ceil(timeoutMs / 1000),
+      timeoutMs: lifetimeMs,
+      retentionSeconds: Math.ceil(lifetimeMs / 1000),
       egress,
-      isFromSnapshot,
-    };
+    });
     await CancellationScope.nonCancellable(() =>
-      startChild<(input: SandboxInput) => Promise<void>>('sandbox', {
-        ...presentationOf({ spec, status: firstStatus(input) }, Date.now()),
-        workflowId: sandboxWorkflowId(sandboxId),
-        args: [input],
-        workflowTaskTimeout: workflowTaskMs(plan.pacing.timeScale),
-        parentClosePolicy: ParentClosePolicy.ABANDON,
-        cancellationType: ChildWorkflowCancellationType.ABANDON,
-      }),
+      startChild('sandbox', { ...startOptionsOf(input), ...outlivesParent }),
     );
-    this.#placement = (await this.#ask(() => control.awaitSandbox(sandboxId))).placement;
+    const { placement } = await this.#ask(() => rlControl.awaitSandbox(sandboxId));
+    this.#placement = placement;
   }
 
+  /** Asks the sandbox's workflow, through an activity, until the answer is clear. Any loss becomes `SandboxLost`. */
   async #ask<Answer extends { loss?: string }>(call: () => Promise<Answer>, waitsForRoom = false): Promise<Answer> {
     for (let attempt = 0; ; attempt++) {
       let answer: Answer;
@@ -141,13 +125,15 @@ export class EpisodeSandbox {
     }
   }
 
+  /** Resumes it if it is paused, and says where it runs. */
   async wake(): Promise<Placement> {
     const { metadata, lifetimeMs } = this.owner;
     // Nobody is waiting for a rollout's episode, and its work would be lost with it.
     const waitsForRoom = metadataKeys.rollout in metadata;
-    this.#placement ??= (
-      await this.#ask(() => control.wakeSandbox(this.sandboxId, lifetimeMs), waitsForRoom)
-    ).placement;
+    if (!this.#placement) {
+      const { placement } = await this.#ask(() => rlControl.wakeSandbox(this.sandboxId, lifetimeMs), waitsForRoom);
+      this.#placement = placement;
+    }
     if (!this.#placement) throw new SandboxLost('The sandbox never started');
     return this.#placement;
   }
@@ -161,7 +147,8 @@ export class EpisodeSandbox {
   ): Promise<Value> {
     const { plan } = this.owner;
     let leftMs = limitMs + graceMs * plan.pacing.timeScale;
-    for (let failures = 0; leftMs > 0;) {
+    let failures = 0;
+    while (leftMs > 0) {
       const placement = await this.wake();
       const call = {
         sandboxId: this.sandboxId,
@@ -179,26 +166,28 @@ export class EpisodeSandbox {
         throwIfFallen(error);
         if (!hasType(error, 'VmLost', 'HostLost', 'SandboxNotFound', 'Unavailable')) throw error;
         this.#placement = undefined;
-        await sleep(backoffMs(failures++, 100, 10_000));
+        await sleep(backoffMs(failures, 100, 10_000));
+        failures++;
       }
     }
     throw new SandboxLost(guestFaults.silent);
   }
 
   async setNetwork(egress: Egress | undefined): Promise<void> {
-    await this.#ask(() => control.changeSandboxNetwork(this.sandboxId, { egress }));
+    await this.#ask(() => rlControl.changeSandboxNetwork(this.sandboxId, { egress }));
   }
 
   /** With `requireIdleMs`, fails with WrongState if it has been used through its id within that time. */
-  async keep(how: 'pause' | 'checkpoint', requireIdleMs?: number): Promise<SnapshotRef> {
-    if (how === 'pause') this.#placement = undefined;
-    return (await this.#ask(() => control.keepSandbox(this.sandboxId, how, requireIdleMs))).snapshot;
+  async capture(kind: CaptureKind, requireIdleMs?: number): Promise<SnapshotRef> {
+    if (kind === 'pause') this.#placement = undefined;
+    const { snapshot } = await this.#ask(() => rlControl.keepSandbox(this.sandboxId, kind, requireIdleMs));
+    return snapshot;
   }
 
   kill(): Promise<void> {
     return CancellationScope.nonCancellable(() =>
       // An older worker's answer for one that has been told, and ends when it can.
-      control.killSandbox(this.sandboxId).catch((error: unknown) => {
+      rlControl.killSandbox(this.sandboxId).catch((error: unknown) => {
         if (!hasType(error, 'OutcomeUnknown')) throw error;
       }),
     );

@@ -1,5 +1,7 @@
 import { setCurrentDetails, upsertMemo } from '@temporalio/workflow';
 import type { Opened } from '../../activities/rl/episodes.js';
+import { CoppiceError } from '../../domain/errors.js';
+import { type EpisodeEvent, episodeLifecycle } from '../../domain/rl/episode-states.js';
 import type { EpisodeView, Outcome, Timings } from '../../domain/rl/episode.js';
 import { rlLimits } from '../../domain/rl/limits.js';
 import type {
@@ -10,8 +12,8 @@ import type {
   Path,
   Segment,
 } from '../../domain/rl/messages.js';
-
-import { newOperationId } from '../sandbox/operations.js';
+import { stateAfter } from '../shared/events.js';
+import { newId } from '../shared/ids.js';
 
 export const nowInIso = (): string => new Date().toISOString();
 
@@ -46,16 +48,16 @@ export function firstState(
     promptId,
     storedBytes: 0,
     agent: { name: policy?.type ?? 'external', model: policy?.type === 'chat' ? policy.model : undefined },
-    segments: [{ episodeId, generation: 0, from: 0, nonce: newOperationId() }],
+    segments: [{ episodeId, generation: 0, from: 0, nonce: newId() }],
     checkpoints: prepared ? [prepared.checkpoint] : [],
   };
 }
 
-/** The state as it was at a checkpoint, with the steps from there on left to `heir`. */
+/** The state as it was at a checkpoint, with the steps from there on left to `successor`. */
 export function stateAt(
   state: EpisodeState,
   checkpoint: EpisodeCheckpoint | undefined,
-  heir: Pick<Segment, 'episodeId' | 'generation'>,
+  successor: Pick<Segment, 'episodeId' | 'generation'>,
 ): EpisodeState {
   const { step = 0, agentMs = 0, storedBytes = 0 } = checkpoint ?? {};
   const { view } = state;
@@ -63,19 +65,22 @@ export function stateAt(
     ...state,
     view: {
       ...view,
-      ...heir,
+      ...successor,
       state: 'starting',
       sandboxId: null,
       nextIndex: step,
       timings: { ...view.timings, agentMs },
       grade: view.grade && view.grade.step <= step ? view.grade : null,
     },
-    segments: [...state.segments.filter(({ from }) => from < step), { ...heir, from: step, nonce: newOperationId() }],
+    segments: [...state.segments.filter(({ from }) => from < step), { ...successor, from: step, nonce: newId() }],
     checkpoints: state.checkpoints.slice(0, checkpoint ? state.checkpoints.indexOf(checkpoint) + 1 : 0),
     storedBytes,
     ending: undefined,
   };
 }
+
+type StateChange = Partial<Omit<EpisodeState, 'view'>>;
+type ViewChange = Partial<Omit<EpisodeView, 'state'>>;
 
 /** All that one episode's workflow knows. Each change shows at once in its memo. */
 export class EpisodeLedger {
@@ -84,7 +89,7 @@ export class EpisodeLedger {
 
   constructor(state: EpisodeState) {
     this.#state = state;
-    this.set({});
+    this.change({});
   }
 
   get state(): EpisodeState {
@@ -117,11 +122,33 @@ export class EpisodeLedger {
     return view.nextIndex >= maxSteps || storedBytes >= rlLimits.trajectoryBytes ? 'truncated' : undefined;
   }
 
-  set(change: Partial<EpisodeState>, viewChange: Partial<EpisodeView> = {}): void {
+  /** How often its guest has gone down or hung by itself. */
+  get falls(): number {
+    return this.#state.falls ?? 0;
+  }
+
+  /** For a caller who is not where the episode is. */
+  wrongPosition(cause: string): CoppiceError {
+    const { generation, nextIndex } = this.view;
+    return new CoppiceError('WrongPosition', `${cause}. Go on from index ${nextIndex} in generation ${generation}`);
+  }
+
+  /** Changes anything but the view's `state`. */
+  change(change: StateChange, viewChange: ViewChange = {}): void {
+    this.#publish(change, viewChange);
+  }
+
+  /** Makes one of the transitions in domain/rl/episode-states.ts. */
+  apply(event: EpisodeEvent, change: StateChange = {}, viewChange: ViewChange = {}): void {
+    this.#publish(change, { ...viewChange, state: stateAfter(episodeLifecycle, event, this.view.state) });
+  }
+
+  #publish(change: StateChange, viewChange: Partial<EpisodeView>): void {
     const state = { ...this.#state, ...change };
     const checkpoints = [...new Set(state.checkpoints.map(({ step }) => step))];
-    this.#state = { ...state, view: { ...state.view, checkpoints, ...viewChange } };
+    this.#state = { ...state, view: { ...state.view, ...viewChange, checkpoints } };
     const { view, ...rest } = this.record;
+    // The rest of the record seldom changes, and can be large.
     const lasting = JSON.stringify(rest);
     upsertMemo({ view, ...(lasting !== this.#shown && { lasting: rest }) });
     this.#shown = lasting;

@@ -1,77 +1,93 @@
+/**
+ * A policy chooses the steps of a rollout's episodes.
+ *
+ * A new kind of policy needs: its settings in `policySchema` (domain/rl/rollout.ts), a case in `decide` below, and a
+ * way to ask for it in cli/rollout.ts. If it calls out of the workflow, it also needs an activity in
+ * activities/rl/policies.ts. docs/contributing.md has the whole list.
+ */
 import { CancellationScope, condition, isCancellation, scheduleActivity } from '@temporalio/workflow';
 import { CoppiceError, hasType, problemOf } from '../../domain/errors.js';
 import type { Outcome } from '../../domain/rl/episode.js';
 import { rlLimits } from '../../domain/rl/limits.js';
-import type { ModelTurn } from '../../domain/rl/messages.js';
+import type { ModelTurn, StepDone } from '../../domain/rl/messages.js';
 import type { Policy } from '../../domain/rl/rollout.js';
-import { control, model } from '../shared/rl-activities.js';
+import { model, optionsOfPolicy, rlControl } from '../shared/activity-options.js';
+import { checkpointIfDue } from './checkpoints.js';
 import type { Episode } from './episode.js';
+import { gradeNow } from './grading.js';
+import { takeStep } from './steps.js';
 
-async function askWorker(
-  policy: Extract<Policy, { type: 'activity' }>,
-  { ledger: journal }: Episode,
-): Promise<ModelTurn> {
-  const input = await control.describeForPolicy(journal.record);
-  const { budgetMs } = journal;
+/** Takes the policy's steps, grades the result and closes the episode. Returns early, between two steps, when `shouldYield`. */
+export async function followPolicy(policy: Policy, episode: Episode, shouldYield: () => boolean): Promise<void> {
+  const { ledger, entity } = episode;
+  while (!entity.isEnding && !shouldYield()) {
+    await condition(() => !ledger.state.isHeld || entity.isEnding);
+    const { ending, view } = ledger.state;
+    try {
+      if (ending) {
+        const grade = await episode.operate(view.generation, () => gradeNow(episode, ending, 'pause'));
+        await episode.end('close', null, grade);
+      } else {
+        await decideAndAct(policy, episode);
+      }
+    } catch (error) {
+      // After a loss the policy simply goes on from where the episode now is.
+      if (CancellationScope.current().consideredCancelled || !hasType(error, 'WrongPosition')) throw error;
+    }
+  }
+}
+
+/** Thinks outside the episode's turn, so that its sandbox can be paused meanwhile. */
+async function decideAndAct(policy: Policy, episode: Episode): Promise<void> {
+  const { ledger } = episode;
+  const { generation } = ledger.view;
+  const turn = await decide(policy, episode);
+  await episode.operate(generation, async () => {
+    // Before the thinking is counted, or going back to this checkpoint would count it twice.
+    await checkpointIfDue(episode);
+    ledger.change({}, ledger.spent('agentMs', turn.thinkingMs));
+    const timeoutSeconds = policy.type === 'oracle' ? rlLimits.seconds : undefined;
+    const done = turn.source && (await takeStep(episode, turn.source, timeoutSeconds));
+    const ending = turn.ending ?? endingAfter(done, policy, episode);
+    if (ending) ledger.change({ ending });
+  });
+}
+
+function decide(policy: Policy, episode: Episode): Promise<ModelTurn> | ModelTurn {
+  const { record, budgetMs } = episode.ledger;
+  switch (policy.type) {
+    case 'chat':
+      return model.askModel(policy, record, budgetMs);
+    case 'activity':
+      return askUsersWorker(policy, episode);
+    case 'oracle':
+      return { source: { solution: true }, thinkingMs: 0 };
+    case 'noop':
+      return { thinkingMs: 0 };
+  }
+}
+
+/** Why the policy takes no further step, if it takes none. */
+function endingAfter(step: StepDone | undefined, policy: Policy, { ledger }: Episode): Outcome | undefined {
+  if (ledger.budgetMs <= 0) return 'agent_timeout';
+  if (!step?.hasCalls || policy.type === 'oracle') return 'completed';
+  return ledger.limit;
+}
+
+async function askUsersWorker(policy: Extract<Policy, { type: 'activity' }>, { ledger }: Episode): Promise<ModelTurn> {
+  const input = await rlControl.describeForPolicy(ledger.record);
+  const { budgetMs } = ledger;
   const startedAt = Date.now();
-  const patienceMs = 1000 * (policy.timeoutSeconds + policy.patienceSeconds);
   try {
-    const decision = await scheduleActivity(policy.activity, [input], {
-      taskQueue: policy.taskQueue,
-      startToCloseTimeout: Math.ceil(1000 * policy.timeoutSeconds),
-      scheduleToCloseTimeout: Math.ceil(patienceMs),
-      retry: { initialInterval: '500 ms', maximumInterval: '30 seconds' },
-    });
+    const decision = await scheduleActivity(policy.activity, [input], optionsOfPolicy(policy));
     const thinkingMs = Date.now() - startedAt;
-    return thinkingMs >= budgetMs
-      ? { thinkingMs, ending: 'agent_timeout' }
-      : { source: { decision: decision ?? {} }, thinkingMs };
+    if (thinkingMs >= budgetMs) return { thinkingMs, ending: 'agent_timeout' };
+    return { source: { decision: decision ?? {} }, thinkingMs };
   } catch (error) {
     if (isCancellation(error)) throw error;
     throw new CoppiceError(
       'PolicyFailed',
       `The activity ${policy.activity} on ${policy.taskQueue} failed: ${problemOf(error).message}`,
     );
-  }
-}
-
-/** Thinks outside the episode's turn, so that its sandbox can be paused meanwhile. */
-function decide(policy: Policy, episode: Episode): Promise<ModelTurn> | ModelTurn {
-  const { record, budgetMs } = episode.ledger;
-  if (policy.type === 'chat') return model.askModel(policy, record, budgetMs);
-  if (policy.type === 'activity') return askWorker(policy, episode);
-  return { source: policy.type === 'oracle' ? { solution: true } : undefined, thinkingMs: 0 };
-}
-
-async function takeTurn(policy: Policy, episode: Episode): Promise<void> {
-  const { ledger: journal } = episode;
-  const { generation } = journal.view;
-  const { source, thinkingMs, ending } = await decide(policy, episode);
-  await episode.operate(generation, async () => {
-    // Before the thinking is counted, or going back to this checkpoint would count it twice.
-    await episode.checkpointIfDue();
-    journal.set({}, journal.spent('agentMs', thinkingMs));
-    const done = source && (await episode.step(source, policy.type === 'oracle' ? rlLimits.seconds : undefined));
-    const isDone = !done?.hasCalls || policy.type === 'oracle';
-    const byLimit: Outcome | undefined = journal.budgetMs <= 0 ? 'agent_timeout' : isDone ? 'completed' : journal.limit;
-    if (ending ?? byLimit) journal.set({ ending: ending ?? byLimit });
-  });
-}
-
-/** Runs the policy and grades the result. Returns early, between two steps, when `shouldYield`. */
-export async function drive(policy: Policy, episode: Episode, shouldYield: () => boolean): Promise<void> {
-  const { ledger: journal } = episode;
-  while (!episode.isEnding && !shouldYield()) {
-    await condition(() => !journal.state.isHeld || episode.isEnding);
-    const { ending, view } = journal.state;
-    try {
-      if (!ending) await takeTurn(policy, episode);
-      else {
-        await episode.end('closed', null, await episode.operate(view.generation, () => episode.grade(ending, 'pause')));
-      }
-    } catch (error) {
-      // After a loss the policy simply goes on from where the episode now is.
-      if (CancellationScope.current().consideredCancelled || !hasType(error, 'WrongPosition')) throw error;
-    }
   }
 }

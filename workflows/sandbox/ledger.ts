@@ -4,6 +4,7 @@ import { limits } from '../../domain/limits.js';
 import {
   firstStatus,
   type Idempotency,
+  type Operation,
   type Placement,
   type Remembered,
   type SandboxInput,
@@ -11,10 +12,14 @@ import {
   type SandboxSpec,
   type SandboxStatus,
 } from '../../domain/sandbox/sandbox.js';
+import { type SandboxEvent, sandboxLifecycle } from '../../domain/sandbox/states.js';
 import { changingAttributes } from '../../domain/sandbox/visibility.js';
+import { stateAfter } from '../shared/events.js';
 
 /** Keeps what a run hands to the next well under Temporal's limit on a payload. */
 const maxRememberedChildren = 2000;
+
+type StatusChange = Partial<Omit<SandboxStatus, 'state' | 'revision'>>;
 
 /** All that one sandbox's workflow knows. Each change shows at once in its memo and search attributes. */
 export class SandboxLedger {
@@ -46,8 +51,23 @@ export class SandboxLedger {
     return this.#status.placement;
   }
 
-  change(change: Partial<SandboxStatus>): void {
-    this.#status = { ...this.#status, ...change, revision: this.#status.revision + 1 };
+  /** Changes anything but the state. */
+  change(change: StatusChange): void {
+    this.#publish({ ...this.#status, ...change });
+  }
+
+  /** Makes one of the transitions in domain/sandbox/states.ts. */
+  apply(event: SandboxEvent, change: StatusChange = {}): void {
+    this.#publish({ ...this.#status, ...change, state: stateAfter(sandboxLifecycle, event, this.#status.state) });
+  }
+
+  /** Leaves a sandbox that has no VM paused at its checkpoint, in place of restoring it. */
+  park(change: StatusChange = {}): void {
+    this.apply('park', { pause: { at: Date.now(), diskOnly: false }, ...change });
+  }
+
+  #publish(status: SandboxStatus): void {
+    this.#status = { ...status, revision: status.revision + 1 };
     upsertMemo({ status: this.#status });
     upsertSearchAttributes(changingAttributes(this.record, Date.now()));
     this.#describe();
@@ -63,6 +83,7 @@ export class SandboxLedger {
     setCurrentDetails(lines.filter(Boolean).join('\n\n'));
   }
 
+  /** An epoch is one stay on a host. Hosts and the store refuse whatever carries an older one. */
   nextEpoch(): number {
     return ++this.#epoch;
   }
@@ -71,15 +92,17 @@ export class SandboxLedger {
     this.#epoch = Math.max(this.#epoch, epoch);
   }
 
+  /** Numbers the calls to a host, so that it can tell a late one from a new one. */
   nextSequence(): number {
     return ++this.#sequence;
   }
 
   /** Runs `work` unless a call with this key has already succeeded. */
   async once<Result extends Remembered['result']>(
-    { key, fingerprint }: Idempotency,
+    { operationId, idempotency }: Operation & { readonly idempotency?: Idempotency },
     work: () => Promise<Result>,
   ): Promise<Result> {
+    const { key, fingerprint } = idempotency ?? { key: operationId, fingerprint: '' };
     const earlier = this.#remembered.find((entry) => entry.key === key);
     if (earlier && earlier.fingerprint !== fingerprint) {
       throw new CoppiceError('IdempotencyMismatch', 'This Idempotency-Key was used with a different request');

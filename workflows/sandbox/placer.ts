@@ -3,12 +3,13 @@ import { backoffMs } from '../../domain/async.js';
 import { CoppiceError, hasType, problemOf } from '../../domain/errors.js';
 import type { SnapshotRef } from '../../domain/fleet/machine.js';
 import type { HostLease, Placement } from '../../domain/sandbox/sandbox.js';
-import { quickly } from '../shared/activity-options.js';
+import { localRead } from '../shared/activity-options.js';
 import type { Hosts } from '../shared/host-calls.js';
 import type { SandboxLedger } from './ledger.js';
 
 export interface PlacementRequest {
   readonly snapshot: SnapshotRef;
+  /** The snapshot is this sandbox's own state, or that of a fork's source, and not a template's. */
   readonly isCheckpoint: boolean;
   /** Tries only this host, whatever the fleet says of it. */
   readonly only?: HostLease;
@@ -16,6 +17,17 @@ export interface PlacementRequest {
   /** How long to wait for room, if not as long as usual. */
   readonly queueMs?: number;
 }
+
+/** After these, another host is tried. */
+const refusalTypes = [
+  'HostFull',
+  'HostSilent',
+  'HostLost',
+  'VmLost',
+  'NoDiskSpace',
+  'Unavailable',
+  'StoreRefused',
+] as const;
 
 /** Finds a host for a sandbox and starts it there. At most one attempt can ever have a VM. */
 export class Placer {
@@ -27,31 +39,18 @@ export class Placer {
     private readonly hosts: Hosts,
   ) {}
 
-  async place(wish: PlacementRequest): Promise<Placement> {
+  async place(request: PlacementRequest): Promise<Placement> {
     const { spec, input } = this.ledger;
-    const query = { machine: spec.machine, snapshot: wish.snapshot, stayHome: wish.isCheckpoint };
-    const deadline = Date.now() + (wish.queueMs ?? input.pacing.queueMs);
+    const query = { machine: spec.machine, snapshot: request.snapshot, stayHome: request.isCheckpoint };
+    const deadline = Date.now() + (request.queueMs ?? input.pacing.queueMs);
     for (let round = 0; ; round++) {
       const refusals: string[] = [];
-      const leases = wish.only ? [wish.only] : await quickly.chooseHosts(query, round > 0);
-      for (const lease of leases.filter(({ hostId }) => hostId !== wish.avoid)) {
+      const leases = request.only ? [request.only] : await localRead.chooseHosts(query, round > 0);
+      for (const lease of leases.filter(({ hostId }) => hostId !== request.avoid)) {
         try {
-          return await this.#startPastFence(lease, wish);
+          return await this.#startPastFence(lease, request);
         } catch (error) {
-          if (
-            !hasType(
-              error,
-              'HostFull',
-              'HostSilent',
-              'HostLost',
-              'VmLost',
-              'NoDiskSpace',
-              'Unavailable',
-              'StoreRefused',
-            )
-          ) {
-            throw error;
-          }
+          if (!hasType(error, ...refusalTypes)) throw error;
           refusals.push(`${lease.hostId}: ${problemOf(error).message}`);
         }
       }
@@ -70,29 +69,41 @@ export class Placer {
     return this.#startOn(this.ledger.placement, { snapshot, isCheckpoint: true });
   }
 
-  /** An earlier run of this id, which found no room, has left fences that this run knows nothing of. */
-  async #startPastFence(lease: HostLease, wish: PlacementRequest): Promise<Placement> {
+  /** An earlier run of this id, which found no room, has used epochs that the host now refuses (its "fence"). */
+  async #startPastFence(lease: HostLease, request: PlacementRequest): Promise<Placement> {
     try {
-      return await this.#startOn(lease, wish);
+      return await this.#startOn(lease, request);
     } catch (error) {
       const failure = error instanceof ActivityFailure ? error.cause : undefined;
       const fence: unknown = failure instanceof ApplicationFailure ? failure.details?.[0] : undefined;
       if (typeof fence !== 'number' || !patched('skip-fenced-epochs')) throw error;
       this.ledger.skipEpochsUpTo(fence);
-      return this.#startOn(lease, wish);
+      return this.#startOn(lease, request);
     }
   }
 
+  /** A host that lacks the snapshot is asked a second time, once the snapshot's own host has uploaded it. */
   async #startOn({ hostId, generation }: HostLease, { snapshot, isCheckpoint }: PlacementRequest): Promise<Placement> {
     const { sandboxId, machine, templateId, ingress } = this.ledger.spec;
     const { defaults, isFromSnapshot } = this.ledger.input;
     const { egress } = this.ledger.status;
     for (let isDurable = false; ; isDurable = true) {
       const placement = { hostId, generation, epoch: this.ledger.nextEpoch() };
-      const call = { sandboxId, placement, snapshot, isCheckpoint, machine, templateId, defaults, ingress, egress };
+      const call = {
+        sandboxId,
+        placement,
+        snapshot,
+        isCheckpoint,
+        machine,
+        templateId,
+        defaults,
+        ingress,
+        egress,
+        isFromSnapshot,
+      };
       try {
         this.attemptedHostId = hostId;
-        await this.hosts.call(placement, 'Start', (host) => host.startSandbox({ ...call, isFromSnapshot }), true);
+        await this.hosts.call(placement, 'Start', (host) => host.startSandbox(call), { mayGiveUp: true });
         return placement;
       } catch (error) {
         if (!hasType(error, 'SnapshotNotHere')) throw error;

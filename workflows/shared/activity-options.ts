@@ -1,26 +1,114 @@
-import { proxyActivities, proxyLocalActivities } from '@temporalio/workflow';
+/** Every way in which a workflow calls an activity: on which queue, for how long, and how often. */
+import {
+  ActivityCancellationType,
+  type ActivityOptions,
+  proxyActivities,
+  proxyLocalActivities,
+} from '@temporalio/workflow';
+import type { BuildControlActivities, BuildHostActivities } from '../../activities/build.js';
 import type { ControlActivities } from '../../activities/control.js';
+import type { HostActivities as SandboxHostActivities } from '../../activities/host.js';
+import type { RlControlActivities } from '../../activities/rl/control.js';
+import type { RlHostActivities } from '../../activities/rl/host.js';
+import { backoffMs } from '../../domain/async.js';
+import type { Policy } from '../../domain/rl/rollout.js';
+import { buildLimits } from '../../domain/templates/limits.js';
+import { hostQueue } from '../../domain/temporal/names.js';
+
+export type HostActivities = SandboxHostActivities & RlHostActivities;
+
+const once = { maximumAttempts: 1 } as const;
+const againSoon = { initialInterval: '200 ms', maximumInterval: '5 seconds' } as const;
+const againSlowly = { initialInterval: '500 ms', maximumInterval: '30 seconds' } as const;
+/** Lasts through any outage. activities/failures.ts decides which errors end the retries. */
+const patient = { startToCloseTimeout: '1 day', heartbeatTimeout: '10 seconds', retry: againSoon } as const;
+const patientForBuilds = { ...patient, startToCloseTimeout: '10 minutes' } as const;
+
+// In the workflow's own worker.
 
 /** For reads on the path of a call, where a round trip through Temporal would show. */
-export const quickly = proxyLocalActivities<ControlActivities>({
-  startToCloseTimeout: '2 minutes',
-  retry: { maximumAttempts: 1 },
-});
+export const localRead = proxyLocalActivities<ControlActivities>({ startToCloseTimeout: '2 minutes', retry: once });
 
 /** For a first try at a write on such a path. */
-export const briefly = proxyLocalActivities<ControlActivities>({
-  startToCloseTimeout: '2 seconds',
-  retry: { maximumAttempts: 1 },
-});
+export const localWrite = proxyLocalActivities<ControlActivities>({ startToCloseTimeout: '2 seconds', retry: once });
 
-const patient = {
-  startToCloseTimeout: '1 day',
-  heartbeatTimeout: '10 seconds',
-  retry: { initialInterval: '200 ms', maximumInterval: '5 seconds' },
-} as const;
+// On the control queue.
 
 /** For what must happen however long the store is down. */
-export const eventually = proxyActivities<ControlActivities>(patient);
+export const retried = proxyActivities<ControlActivities>(patient);
 
-export const withinMs = (ms: number): ControlActivities =>
+export const retriedFor = (ms: number): ControlActivities =>
   proxyActivities<ControlActivities>({ ...patient, scheduleToCloseTimeout: ms });
+
+/** Tried for as long as the store or a sandbox's workflow gives no answer. One that refuses is soon given up on. */
+export const rlControl = proxyActivities<RlControlActivities>({
+  ...patient,
+  retry: { ...againSoon, nonRetryableErrorTypes: ['NoCapacity'] },
+});
+
+/** A turn may need several requests, of up to an hour each. Most episodes are waiting for one, and each beat is billed. */
+export const model = proxyActivities<RlControlActivities>({
+  ...patient,
+  heartbeatTimeout: '60 seconds',
+  retry: againSlowly,
+});
+
+export const buildControl = proxyActivities<BuildControlActivities>(patientForBuilds);
+
+export const buildPlacement = proxyActivities<BuildControlActivities>({
+  ...patientForBuilds,
+  scheduleToCloseTimeout: buildLimits.roomWaitMs,
+});
+
+// On a host's queue, which may never have a worker again. So each has a deadline for being picked up.
+
+const hostCallMs = {
+  pickUp: 3000,
+  /** So that weeks of waiting for a host add little to a history. */
+  longestPickUp: 3600_000,
+  heartbeat: 4000,
+  work: 600_000,
+};
+const buildCallMs = { pickUp: 30_000, heartbeat: 8000 };
+
+/** For `Hosts.call`. `silences` counts its tries that have had no answer. */
+export function onHost(hostId: string, summary: string, timeScale: number, silences: number): HostActivities {
+  const pickUpMs = backoffMs(silences, hostCallMs.pickUp, hostCallMs.longestPickUp);
+  return proxyActivities<HostActivities>({
+    taskQueue: hostQueue(hostId),
+    summary: `${summary} on ${hostId}`,
+    scheduleToStartTimeout: Math.round(pickUpMs * timeScale),
+    heartbeatTimeout: Math.round(hostCallMs.heartbeat * timeScale),
+    scheduleToCloseTimeout: Math.round((hostCallMs.work + pickUpMs) * timeScale),
+    cancellationType: ActivityCancellationType.TRY_CANCEL,
+    // After one attempt, "never picked up" is certain, and another host can be tried at once.
+    retry: silences === 0 ? once : { maximumAttempts: 3, initialInterval: '100 ms' },
+  });
+}
+
+export function onBuildHost(hostId: string, summary: string, timeScale: number): BuildHostActivities {
+  return proxyActivities<BuildHostActivities>({
+    taskQueue: hostQueue(hostId),
+    summary: `${summary} on ${hostId}`,
+    scheduleToStartTimeout: Math.round(buildCallMs.pickUp * timeScale),
+    heartbeatTimeout: Math.round(buildCallMs.heartbeat * timeScale),
+    // The host ends a step that is late, and says so. This is for a host that does not.
+    startToCloseTimeout: 2 * buildLimits.stepMs,
+    retry: once,
+  });
+}
+
+export function onHostWithin(hostId: string, ms: number): HostActivities {
+  return proxyActivities<HostActivities>({ taskQueue: hostQueue(hostId), scheduleToCloseTimeout: ms, retry: once });
+}
+
+// On a user's queue.
+
+export function optionsOfPolicy(policy: Extract<Policy, { type: 'activity' }>): ActivityOptions {
+  return {
+    taskQueue: policy.taskQueue,
+    startToCloseTimeout: Math.ceil(1000 * policy.timeoutSeconds),
+    scheduleToCloseTimeout: Math.ceil(1000 * (policy.timeoutSeconds + policy.patienceSeconds)),
+    retry: againSlowly,
+  };
+}

@@ -1,0 +1,53 @@
+import { type EventOf, finalStatesOf, type Lifecycle } from '../lifecycle.js';
+
+export type SandboxState = 'starting' | 'running' | 'paused' | 'moving' | 'recovering' | 'killed' | 'failed';
+
+const live = ['starting', 'running', 'paused', 'moving', 'recovering'] as const;
+
+/** workflows/sandbox/ makes these transitions, each with `ledger.apply`. */
+export const sandboxLifecycle = {
+  name: 'sandbox',
+  states: {
+    starting: "Waiting for its first VM. A fork that had room on its source's host skips this, and is born running.",
+    running: 'Has a VM. A checkpoint, snapshot, fork or rollback leaves it in this state.',
+    paused: 'Has a checkpoint and no VM, and stays so until it is asked for.',
+    moving: 'Stopped on a draining host, and being restored on another.',
+    recovering: 'Has no VM through no wish of its caller, and is being restored from its newest checkpoint.',
+    killed: 'Ended on purpose.',
+    failed: 'Ended by a fault.',
+  },
+  transitions: {
+    start: { from: ['starting'], to: 'running', when: 'A host has started it.' },
+    pause: { from: ['running'], to: 'paused', when: 'A call to pause, or its timeout if it has auto-pause.' },
+    resume: { from: ['paused'], to: 'running', when: 'A call to connect, or traffic if it has auto-resume.' },
+    move: { from: ['running'], to: 'moving', when: 'Its host is drained.' },
+    failToMove: {
+      from: ['moving', 'paused'],
+      to: 'recovering',
+      when: 'No other host could take it, so it returns to its own. It is paused here only if it was parked on the way.',
+    },
+    lose: {
+      from: ['running', 'moving'],
+      to: 'recovering',
+      when: 'Its VM or its host is lost, it was not restored after a capture, or the checkpoint that it moves with is lost.',
+    },
+    restore: { from: ['moving', 'recovering'], to: 'running', when: 'A host has restored its checkpoint.' },
+    park: {
+      from: ['running', 'moving', 'recovering'],
+      to: 'paused',
+      when: 'It is lost a sixth time within 30 s. While recovering, also five failed restores, or its timeout if it has auto-pause.',
+    },
+    kill: {
+      from: live,
+      to: 'killed',
+      when: 'A call to kill, its timeout, the end of its retention while paused, or the cancellation of its workflow.',
+    },
+    fail: { from: live, to: 'failed', when: 'No host could start it, or it has no checkpoint left to go back to.' },
+  },
+} as const satisfies Lifecycle<SandboxState>;
+
+export type SandboxEvent = EventOf<typeof sandboxLifecycle>;
+
+const finalStates = finalStatesOf(sandboxLifecycle);
+
+export const hasEnded = (state: SandboxState): boolean => finalStates.has(state);

@@ -1,0 +1,44 @@
+import { CoppiceError } from '../../domain/errors.js';
+import type { Grade, Outcome } from '../../domain/rl/episode.js';
+import { agentErrorOf, gradeOf } from '../../domain/rl/outcomes.js';
+import { Blame } from './blame.js';
+import { takeCheckpoint } from './checkpoints.js';
+import { blamesAgents, type CaptureKind, SandboxLost } from './episode-sandbox.js';
+import type { Episode } from './episode.js';
+import { type Finding, gradeCheckpoint } from './phases.js';
+
+const maxAttempts = 3;
+
+/** Needs a turn. Runs the verifier in a fork. `kind` says whether the agent's sandbox pauses or runs on meanwhile. */
+export async function gradeNow(episode: Episode, ending: Outcome, kind: CaptureKind): Promise<Grade> {
+  const { ledger } = episode;
+  const startedAt = Date.now();
+  for (let attempt = 1; ; attempt++) {
+    const from = await takeCheckpoint(episode, kind);
+    try {
+      const finding = await gradeCheckpoint(episode.owner, from);
+      const grade = await judge(episode, from.step, ending, finding);
+      ledger.change({}, { grade, ...ledger.spent('gradeMs', Date.now() - startedAt) });
+      return grade;
+    } catch (error) {
+      if (!(error instanceof SandboxLost)) throw error;
+      if (attempt === maxAttempts) {
+        throw new CoppiceError('VmFailed', `The verifier's sandbox was lost ${attempt} times. ${error.message}`);
+      }
+      // This fails if the agent's sandbox went with it.
+      await episode.requireSandbox().wake();
+      ledger.apply('wake');
+    }
+  }
+}
+
+/** A verifier that gives no reward is at fault, unless the agent is what broke it. */
+async function judge(episode: Episode, step: number, ending: Outcome, finding: Finding): Promise<Grade> {
+  const { result } = finding;
+  const { view, options } = episode.ledger.state;
+  // A caller who drives the episode may have acted through the sandbox's id.
+  const mayHaveActed = step > 0 || view.rolloutId === null;
+  const isAgentsFault =
+    result.reward === null && mayHaveActed && blamesAgents() && (await new Blame(episode).brokeGrading(finding));
+  return isAgentsFault ? agentErrorOf(step, result, options.agentErrorReward) : gradeOf(step, ending, result);
+}

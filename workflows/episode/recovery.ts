@@ -1,0 +1,104 @@
+/**
+ * How an episode gets a sandbox, at first and after a loss. It never accepts a sandbox's own recovery, whose checkpoint
+ * could fall inside a step. It starts a new sandbox from one of its own, so the guest and the trajectory always agree.
+ */
+import { CancellationScope, log, patched } from '@temporalio/workflow';
+import { CoppiceError, hasType, problemOf } from '../../domain/errors.js';
+import { rlLimits } from '../../domain/rl/limits.js';
+import type { EpisodeCheckpoint } from '../../domain/rl/messages.js';
+import { agentErrorOf } from '../../domain/rl/outcomes.js';
+import { newId } from '../shared/ids.js';
+import { Blame } from './blame.js';
+import { retainSnapshots } from './checkpoints.js';
+import { EpisodeSandbox, isFall, maxFalls, originAt, SandboxLost } from './episode-sandbox.js';
+import type { Episode } from './episode.js';
+import { stateAt } from './ledger.js';
+import { setUpTask } from './phases.js';
+
+const maxSetUps = 3;
+
+/** Starts a sandbox from the newest checkpoint that still exists, or from a new set-up if none does. */
+export async function startSandbox(episode: Episode): Promise<void> {
+  const { ledger, owner } = episode;
+  let setUps = 0;
+  while (!episode.sandbox) {
+    const sandbox = new EpisodeSandbox(newId(), owner);
+    let from = ledger.state.checkpoints.at(-1);
+    try {
+      if (!from) {
+        const startedAt = Date.now();
+        setUps++;
+        from = await setUpTask(owner);
+        ledger.change({ checkpoints: [from] }, ledger.spent('setupMs', Date.now() - startedAt));
+      }
+      await retainSnapshots(episode);
+      await sandbox.start({ role: 'agent', origin: originAt(owner.plan, from), egress: owner.plan.agent.egress });
+      episode.sandbox = sandbox;
+      ledger.apply('start', {}, { sandboxId: sandbox.sandboxId });
+    } catch (error) {
+      await sandbox.kill();
+      if (from && isFall(error)) {
+        // Going further back would drop the step that did it.
+        await countFall(episode, error.message);
+        continue;
+      }
+      const isCheckpointLost = error instanceof SandboxLost || hasType(error, 'Corrupt');
+      if (!isCheckpointLost || setUps >= maxSetUps) throw error;
+      const earlier = ledger.state.checkpoints.at(-2);
+      // Nobody has seen a step of this generation yet, so going further back needs no other. But a branch that cannot
+      // start where it was asked to must say so, as a recovery does.
+      const isNewLoss = ledger.view.generation === 0 && (earlier?.step ?? 0) < (from?.step ?? 0);
+      goBack(episode, earlier, problemOf(error).message, isNewLoss);
+    }
+  }
+}
+
+/** For `catch`. After a loss the call fails with WrongPosition, which tells its caller where to go on from. */
+export async function goBackIfLost(episode: Episode, error: unknown): Promise<never> {
+  if (!(error instanceof SandboxLost)) throw error;
+  await episode.sandbox?.kill();
+  episode.sandbox = undefined;
+  if (isFall(error)) await countFall(episode, error.message);
+  goBack(episode, episode.ledger.state.checkpoints.at(-1), error.message, true);
+  await startSandbox(episode);
+  throw episode.ledger.wrongPosition(`The sandbox was lost. ${error.message}`);
+}
+
+/** Drops the steps after the checkpoint. A new loss also raises the generation. */
+function goBack(episode: Episode, checkpoint: EpisodeCheckpoint | undefined, cause: string, isNewLoss: boolean): void {
+  const { ledger } = episode;
+  const { episodeId, generation } = ledger.view;
+  if (isNewLoss && generation >= rlLimits.recoveries) {
+    const reason = `Its sandbox was lost ${generation + 1} times. ${cause}`;
+    void episode.end('fail', reason);
+    throw new CoppiceError('VmFailed', reason);
+  }
+  log.warn('an episode goes back', { episodeId, step: checkpoint?.step ?? 0, cause });
+  const successor = { episodeId, generation: isNewLoss ? generation + 1 : generation };
+  const { view, ...state } = stateAt(ledger.state, checkpoint, successor);
+  const ending = checkpoint?.ending && patched('keep-ending') ? checkpoint.ending : undefined;
+  ledger.apply('goBack', { ...state, ending }, view);
+}
+
+/** The last fall ends the episode where it is, with the steps that led to it. It closes, so no rollout tries it again. */
+async function countFall(episode: Episode, cause: string): Promise<void> {
+  const { ledger } = episode;
+  ledger.change({ falls: ledger.falls + 1 });
+  if (ledger.falls < maxFalls) return;
+
+  const { nextIndex } = ledger.view;
+  let reason = `Its guest went down ${maxFalls} times. ${cause}`;
+  try {
+    if (nextIndex > 0 && (await new Blame(episode).brokeGuest())) {
+      episode.fatalGrade = agentErrorOf(nextIndex, { error: reason }, ledger.state.options.agentErrorReward);
+    } else {
+      reason = `The task's guest goes down with no agent in it. ${cause}`;
+    }
+  } catch (error) {
+    if (CancellationScope.current().consideredCancelled) throw error;
+    reason += ` Whose fault that is cannot be told. ${problemOf(error).message}`;
+  }
+  if (episode.fatalGrade) void episode.end('close', null, episode.fatalGrade);
+  else void episode.end('fail', reason);
+  throw new CoppiceError('VmFailed', reason);
+}

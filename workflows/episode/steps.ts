@@ -1,0 +1,42 @@
+import { upsertMemo } from '@temporalio/workflow';
+import { rlLimits } from '../../domain/rl/limits.js';
+import type { ActionSource, StepDone } from '../../domain/rl/messages.js';
+import { rlControl } from '../shared/activity-options.js';
+import { isFall, maxFalls } from './episode-sandbox.js';
+import type { Episode } from './episode.js';
+
+/** Needs a turn. The host runs the action's commands and stores the step; a retry joins them, and runs none twice. */
+export async function takeStep(episode: Episode, source: ActionSource, timeoutSeconds?: number): Promise<StepDone> {
+  const { ledger } = episode;
+  const { path, budgetMs } = ledger;
+  const { stepTimeoutSeconds, outputBytes } = ledger.state.options;
+  const timeoutMs = Math.min(budgetMs, 1000 * (timeoutSeconds ?? stepTimeoutSeconds));
+  const maxCommands = 'decision' in source ? 1 : rlLimits.commandsPerStep;
+  const limitMs = Math.min(budgetMs, timeoutMs * maxCommands);
+  // The API waits for a step that is under way, and does not send it again.
+  upsertMemo({ stepping: true });
+  try {
+    const sandbox = episode.requireSandbox();
+    await sandbox.wake();
+    const step = { path, source, timeoutMs, budgetMs, outputBytes, startedAt: Date.now() };
+    if (ledger.view.state === 'paused') ledger.apply('wake');
+    const done = await sandbox
+      .call(`Step ${path.length}`, 'agent', limitMs, (host, call) => host.runStep({ ...call, ...step }))
+      .catch((error: unknown) => keepStepIfFatal(episode, source, error));
+    const storedBytes = ledger.state.storedBytes + done.storedBytes;
+    ledger.change({ storedBytes }, { nextIndex: path.length + 1, ...ledger.spent('agentMs', done.durationMs) });
+    return done;
+  } finally {
+    upsertMemo({ stepping: null });
+  }
+}
+
+/** The step that brings the guest down for the last time ends the episode, and belongs in its trajectory. */
+async function keepStepIfFatal({ ledger }: Episode, source: ActionSource, error: unknown): Promise<never> {
+  const { path, view } = ledger;
+  if (isFall(error) && ledger.falls + 1 >= maxFalls) {
+    await rlControl.recordFatalStep(view.taskId, path, source);
+    ledger.change({}, { nextIndex: path.length + 1 });
+  }
+  throw error;
+}

@@ -1,0 +1,22 @@
+import { metadataKeys, type PrepareInput } from '../../domain/rl/messages.js';
+import { rolloutWorkflowId } from '../../domain/temporal/names.js';
+import { setUpTask } from '../episode/phases.js';
+import { rlControl } from '../shared/activity-options.js';
+import { toFailure } from '../shared/failures.js';
+import { reportOfFailure, reportToRollout } from '../shared/signals.js';
+
+/** Sets a task up once, for all the episodes of one group of a rollout. */
+export async function prepareTask({ rolloutId, taskId, preparedId }: PrepareInput): Promise<void> {
+  try {
+    const startedAt = Date.now();
+    const plan = await rlControl.planTask(taskId, true);
+    const lifetimeMs = plan.environment.setupMs + 3600_000;
+    const checkpoint = await setUpTask({ plan, metadata: { [metadataKeys.rollout]: rolloutId }, lifetimeMs });
+    const prepared = { plan, checkpoint, setupMs: Date.now() - startedAt };
+    await rlControl.holdSnapshots(preparedId, rolloutWorkflowId(rolloutId), [checkpoint.snapshot.snapshotId], prepared);
+    await reportToRollout(rolloutId);
+  } catch (error) {
+    await reportToRollout(rolloutId, reportOfFailure(error));
+    throw toFailure(error);
+  }
+}

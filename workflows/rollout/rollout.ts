@@ -1,0 +1,185 @@
+import { condition, patched, setCurrentDetails, upsertMemo, workflowInfo } from '@temporalio/workflow';
+import { withEveryCounter } from '../../domain/rl/rollout-view.js';
+import type { RolloutPlan, RolloutView } from '../../domain/rl/rollout.js';
+import { Schedule, type ScheduleState } from '../../domain/rl/schedule.js';
+import { dayMs } from '../../domain/templates/limits.js';
+import { rlControl } from '../shared/activity-options.js';
+import { isRunTooLong } from '../shared/runs.js';
+import { Children } from './children.js';
+import type { DesiredState, Inbox } from './inbox.js';
+
+/** An episode's input can be 200 KiB, and one workflow task may carry 4 MiB. */
+const startsPerTask = 16;
+const groupsPerCall = 32;
+/** How soon a child is missed that ended without a word, as a terminated one does. */
+const auditEveryMs = 60_000;
+
+/** What a run hands to the next, besides the plan. Results are not here: they go from the episodes to the store. */
+export interface Carried {
+  readonly view: RolloutView;
+  readonly schedule?: ScheduleState;
+  /** What its children were last told. */
+  readonly told: DesiredState;
+  readonly rewards: { sum: number; count: number };
+  /** When the recipes of its builds were last saved from expiring. */
+  readonly recipesKeptAt?: number;
+  /** A busy rollout's runs are shorter than the time between audits. */
+  readonly auditAt?: number;
+}
+
+export const shownView = (): RolloutView | undefined => workflowInfo().memo?.view as RolloutView | undefined;
+
+/** A rollout's loop: it hears its children's reports, starts what the schedule allows, and publishes finished groups. */
+export class Rollout {
+  readonly #schedule: Schedule;
+  readonly #children: Children;
+  readonly #rewards: Carried['rewards'];
+  #view: RolloutView;
+  #told: DesiredState;
+  #recipesKeptAt: number;
+  #auditAt: number;
+  #starting: Promise<unknown> = Promise.resolve();
+
+  constructor(
+    readonly plan: RolloutPlan,
+    carried: Carried,
+    private readonly inbox: Inbox,
+  ) {
+    const { rolloutId } = carried.view;
+    this.#schedule = new Schedule(rolloutId, plan, carried.schedule);
+    this.#children = new Children(rolloutId, plan, this.#schedule, inbox);
+    this.#view = withEveryCounter(carried.view);
+    this.#told = carried.told;
+    this.#rewards = carried.rewards;
+    this.#recipesKeptAt = carried.recipesKeptAt ?? Date.now();
+    this.#auditAt = carried.auditAt ?? Date.now() + auditEveryMs;
+  }
+
+  get view(): RolloutView {
+    return this.#view;
+  }
+
+  get carried(): Carried {
+    return {
+      view: this.#view,
+      schedule: this.#schedule.state,
+      told: this.#told,
+      rewards: this.#rewards,
+      recipesKeptAt: this.#recipesKeptAt,
+      auditAt: this.#auditAt,
+    };
+  }
+
+  async run(): Promise<'over' | 'run too long'> {
+    const { inbox } = this;
+    const schedule = this.#schedule;
+    for (;;) {
+      const isCancelling = this.#told === 'cancelling';
+      for (const report of inbox.takeReports()) schedule.note(report, isCancelling);
+      const isStopped = isCancelling && schedule.children.length === 0;
+      if (isRunTooLong('rollout')) return 'run too long';
+      if (inbox.desired !== this.#told) {
+        await this.#tell(inbox.desired);
+        continue;
+      }
+      if (Date.now() >= this.#auditAt && patched('audit-when-busy')) {
+        await this.#audit();
+        continue;
+      }
+
+      const jobs = inbox.desired === 'running' ? schedule.take(startsPerTask) : [];
+      const builds = inbox.desired === 'running' ? schedule.builds.take(startsPerTask) : [];
+      this.show();
+      const publishing = this.#publish(isStopped);
+      const starts = [
+        ...jobs.map((job) => this.#children.startJob(job)),
+        ...builds.map((job) => this.#children.startBuilds(job)),
+      ];
+      this.#starting = Promise.allSettled(starts);
+      const [hasPublished] = await Promise.all([publishing, ...starts]);
+      if (hasPublished || starts.length > 0) continue;
+      if (isStopped || schedule.isFinished) return 'over';
+
+      const hasNews = (): boolean => inbox.hasReports || inbox.desired !== this.#told;
+      if (hasNews()) continue;
+      const hasHeard = await condition(hasNews, Math.max(1, this.#auditAt - Date.now()));
+      if (!hasHeard) await this.#audit();
+    }
+  }
+
+  /** Brings the view up to date, and puts it in the memo if it has changed. */
+  show(change: Partial<RolloutView> = {}): void {
+    const { retries } = this.#schedule.state;
+    const running = change.endedAt ? [] : this.#schedule.state.running;
+    const settingUp = running.filter(({ member }) => member === undefined).length;
+    const progress = {
+      ...this.#view.progress,
+      ...change.progress,
+      retries,
+      settingUp,
+      running: running.length - settingUp,
+      building: change.endedAt ? 0 : this.#schedule.builds.unbuilt.reduce((sum, groups) => sum + groups.length, 0),
+    };
+    const view = { ...this.#view, state: this.inbox.desired, ...change, progress };
+    const shown = shownView();
+    if (shown && JSON.stringify(view) === JSON.stringify(withEveryCounter(shown))) return;
+    this.#view = view;
+    upsertMemo({ view });
+    setCurrentDetails(`**${view.state}**: ${progress.finished} of ${progress.total} episodes`);
+  }
+
+  /** Its children would run on with nobody to hear them. Each frees its own sandboxes once it is cancelled. */
+  async abandon(ending: Pick<RolloutView, 'state' | 'error' | 'endedAt'>): Promise<void> {
+    await this.#starting;
+    await this.#tell('cancelling');
+    this.show(ending);
+  }
+
+  #tell(desired: DesiredState): Promise<void> {
+    this.#told = desired;
+    return this.#children.tell(desired);
+  }
+
+  /** Returns whether there was anything to publish. */
+  async #publish(evenIfShort: boolean): Promise<boolean> {
+    const groups = this.#schedule.takeFinished(groupsPerCall, evenIfShort);
+    if (groups.length === 0) return false;
+    const results = await rlControl.publishGroups(this.#view.rolloutId, this.#view.progress.groupsFinished, groups);
+    const { progress } = this.#view;
+    const outcomes = { ...progress.outcomes };
+    for (const { outcome, reward } of results) {
+      outcomes[outcome]++;
+      if (reward === null) continue;
+      this.#rewards.sum += reward;
+      this.#rewards.count++;
+    }
+    const { sum, count } = this.#rewards;
+    this.show({
+      progress: {
+        ...progress,
+        finished: progress.finished + results.length,
+        groupsFinished: progress.groupsFinished + groups.length,
+        outcomes,
+        meanReward: count > 0 ? sum / count : null,
+      },
+    });
+    return true;
+  }
+
+  async #audit(): Promise<void> {
+    // A child reports before it closes, so its own report, if it made one, is ahead of this.
+    for (const workflowId of await this.#children.findClosed()) {
+      this.inbox.addReport({ workflowId, error: 'Its workflow was terminated', mayRetry: true });
+    }
+    this.#auditAt = Date.now() + auditEveryMs;
+    await this.#keepRecipes();
+  }
+
+  /** A large or paused rollout outlasts the time for which unused recipes and uploads are kept. */
+  async #keepRecipes(): Promise<void> {
+    const { unbuilt } = this.#schedule.builds;
+    if (unbuilt.length === 0 || Date.now() - this.#recipesKeptAt < dayMs) return;
+    await rlControl.keepRecipes(unbuilt.map(([group = 0]) => this.plan.tasks[group] ?? ''));
+    this.#recipesKeptAt = Date.now();
+  }
+}

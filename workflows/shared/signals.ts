@@ -1,0 +1,31 @@
+/** The signals of all workflows, typed. The `messages.ts` files of domain/ say what each means. */
+import { CancellationScope, defineSignal, getExternalWorkflowHandle, workflowInfo } from '@temporalio/workflow';
+import { ignore } from '../../domain/async.js';
+import { hasType } from '../../domain/errors.js';
+import type { EpisodeSignals, Report, RolloutSignals } from '../../domain/rl/messages.js';
+import type { SandboxSignals } from '../../domain/sandbox/messages.js';
+import { rolloutWorkflowId } from '../../domain/temporal/names.js';
+import { reasonOf } from './failures.js';
+
+type Signals = SandboxSignals & EpisodeSignals & RolloutSignals;
+type ArgumentsOf<Name extends keyof Signals> = Signals[Name] extends undefined ? [] : [Signals[Name]];
+
+const define = <Name extends keyof Signals>(name: Name) => defineSignal<ArgumentsOf<Name>, Name>(name);
+
+export const vmMissingSignal = define('vmMissing');
+export const hostLostSignal = define('hostLost');
+export const holdSignal = define('hold');
+export const sandboxResumedSignal = define('sandboxResumed');
+export const reportSignal = define('report');
+
+/** By signal, since a rollout continues as new while its children run. One that has ended is not told. */
+export function reportToRollout(rolloutId: string, outcome: Omit<Report, 'workflowId'> = {}): Promise<void> {
+  const rollout = getExternalWorkflowHandle(rolloutWorkflowId(rolloutId));
+  const report = { workflowId: workflowInfo().workflowId, ...outcome };
+  return CancellationScope.nonCancellable(() => rollout.signal(reportSignal, report)).catch(ignore);
+}
+
+export const reportOfFailure = (error: unknown): Omit<Report, 'workflowId'> => ({
+  error: reasonOf(error),
+  mayRetry: !hasType(error, 'BadRequest', 'NotFound', 'TemplateNotFound', 'Unsupported'),
+});
