@@ -49,7 +49,7 @@ export function createRlHostActivities(runner: TaskRunner) {
       placeTests: (call: TaskCall, artifactsId?: string) =>
         join(call, 'tests', () => runner.placeTests(call, artifactsId).catch(inGrading)),
 
-      /** Effect: the tests have run once. A fault of theirs is a verdict with no reward, and no failure. */
+      /** Effect: the tests have run once. A fault of theirs is a result with no reward, and no failure. */
       runVerifier: (call: TaskCall) => join(call, 'verify', () => runner.verify(call).catch(inGrading)),
     },
     'never',

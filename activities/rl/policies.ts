@@ -58,7 +58,8 @@ export const policyActivities = (rl: RlCatalog, keys: Keys) => ({
     const { episodeId, task, taskId, generation, nextIndex } = record.view;
     const { instruction } = await rl.tasks.get(taskId);
     const history: Step[] = [];
-    for (let index = nextIndex - 1, bytes = 0; index >= 0; index--) {
+    let bytes = 0;
+    for (let index = nextIndex - 1; index >= 0; index--) {
       const turn = await rl.steps.get(pathOf(record), index);
       const step = {
         ...resultOf(turn, index),

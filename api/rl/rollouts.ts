@@ -2,7 +2,7 @@ import { setTimeout as sleep } from 'node:timers/promises';
 import { ignore, mapLimited } from '../../domain/async.js';
 import { CoppiceError, hasType, messageOf } from '../../domain/errors.js';
 import { randomId } from '../../domain/keys.js';
-import { isRolloutOver } from '../../domain/rl/messages.js';
+import { isRolloutOver } from '../../domain/rl/rollout-states.js';
 import type { RolloutUpdateName } from '../../domain/rl/rollout-messages.js';
 import { firstRolloutView, withEveryCounter } from '../../domain/rl/rollout-view.js';
 import type { ResultsPage, RolloutPlan, RolloutView } from '../../domain/rl/rollout.js';

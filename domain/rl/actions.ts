@@ -39,8 +39,9 @@ export function withinPayload(result: StepResult): StepResult {
 
 /** As a model reads it. */
 export function observationText({ output, exitCode, timedOut }: Observation): string {
-  const note = timedOut ? '[timed out]' : exitCode === 0 ? '' : `[exit code ${exitCode}]`;
-  return note && output && !output.endsWith('\n') ? `${output}\n${note}` : output + note;
+  if (!timedOut && exitCode === 0) return output;
+  const note = timedOut ? '[timed out]' : `[exit code ${exitCode}]`;
+  return output && !output.endsWith('\n') ? `${output}\n${note}` : output + note;
 }
 
 /** Follows the tokens through a trajectory, one turn at a time. */

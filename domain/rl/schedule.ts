@@ -131,7 +131,8 @@ export class Schedule {
     if (isRetried) this.state.retries++;
     else if (error !== undefined) group.error = excerpt(error, rlLimits.carriedErrorBytes);
     if (member !== undefined) (isRetried ? group.waiting : group.done).push(member);
-    else group.phase = isRetried ? 'waiting' : error === undefined ? 'ready' : 'failed';
+    else if (isRetried) group.phase = 'waiting';
+    else group.phase = error === undefined ? 'ready' : 'failed';
     if (group.phase === 'failed') group.done.push(...group.waiting.splice(0));
   }
 
