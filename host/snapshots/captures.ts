@@ -98,7 +98,10 @@ export class Captures {
     }
   }
 
-  /** With no children to report on, it answers at the hand-over. A source that then fails to come back is a lost VM. */
+  /**
+   * Takes the snapshot, restores whoever should run, and notes the outcome. A repeat goes on from where the journal is.
+   * With no children to report on, it answers at the hand-over. A source that then fails to come back is a lost VM.
+   */
   run(call: CaptureCall): Promise<CaptureOutcome> {
     const { sandboxes, journal, crashPoint, hostId } = this.parts;
     const early = deferred<CaptureOutcome>();
@@ -112,7 +115,7 @@ export class Captures {
       if (begun?.outcome) return begun.outcome;
       const { entry, takenAt } = begun
         ? { entry: begun, takenAt: await this.#take(begun) }
-        : await this.#takeInTurn(call);
+        : await this.#queueAndTake(call);
       if (answersEarly) {
         early.resolve({ snapshot: { snapshotId: call.operationId, hostId, takenAt }, sourceRuns: true, children: [] });
       }
@@ -133,7 +136,8 @@ export class Captures {
     throw new CoppiceError('VmLost', `The VM of sandbox ${sandboxId} is gone`);
   }
 
-  async #takeInTurn(call: CaptureCall): Promise<{ entry: JournalEntry; takenAt: number }> {
+  /** A new capture waits for room for its holder, and is in the journal before its VM is touched. */
+  async #queueAndTake(call: CaptureCall): Promise<{ entry: JournalEntry; takenAt: number }> {
     const { sandboxes, storage, guestWaitMs } = this.parts;
     sandboxes.checkPlacement(call);
     // First, so that a guest that hangs keeps nobody else waiting. One that keeps only its disk leaves no holder.

@@ -5,9 +5,7 @@ import { CoppiceError, hasType, messageOf } from '../../domain/errors.js';
 import { randomId } from '../../domain/keys.js';
 import { timed } from '../../domain/process/metrics.js';
 import { describePlatform, type Machine, processorAndKernelFit, type Size } from '../../domain/fleet/machine.js';
-import type { Egress } from '../../domain/sandbox/network.js';
-import type { Ingress, Placement } from '../../domain/sandbox/sandbox.js';
-import type { CommandDefaults } from '../../domain/templates/template.js';
+import type { StartCall } from '../../domain/sandbox/host-calls.js';
 import type { StorageClient } from '../../storage/daemon/client.js';
 import type { Attachment } from '../../storage/daemon/protocol.js';
 import { writeAtomically } from '../../storage/files.js';
@@ -25,14 +23,7 @@ export const recordName = 'vm.json';
 const lastThreadsMs = 5000;
 
 /** What a host knows of a sandbox that runs on it. */
-export interface HostedSandbox {
-  readonly sandboxId: string;
-  readonly placement: Placement;
-  readonly machine: Machine;
-  readonly templateId: string;
-  readonly defaults: CommandDefaults;
-  readonly ingress?: Ingress;
-  readonly egress?: Egress;
+export interface HostedSandbox extends Omit<StartCall, 'snapshot' | 'isCheckpoint' | 'isFromSnapshot'> {
   /** Of the call that last changed `egress`. */
   readonly egressSequence?: number;
 }
