@@ -8,7 +8,7 @@
  *    follow from that, and the compiler then asks for the next two.
  * 3. Say how to find its program and make the driver, in `vmms` (choose.ts).
  * 4. Say how to install it, in `vmmInstallers` (infra/setup/setup.ts).
- * 5. Run `COPPICE_VMM=<name> npm test -- vm`, and add it to the table of drivers in docs/architecture.md.
+ * 5. Run `COPPICE_VMM=<name> npm test -- vm`, and add it to the table of drivers in docs/vmm-drivers.md.
  *
  * It must give a guest a virtio disk, NIC and balloon over MMIO, and vsock or a virtio serial port for the agent
  * (`coppice_link`). Any other device needs its module in `guestModules` (infra/setup/guest-files.ts).
