@@ -11,6 +11,7 @@ import { recordHistories } from './histories.js';
 import { freePorts } from './local.js';
 import { Child, coppiceCommand, scratchFolder } from './processes.js';
 import { S3 } from './s3.js';
+import { requireNone, strayTransitionsIn } from './transitions.js';
 import { until } from './wait.js';
 
 const apiKey = `e2b_${'0123456789'.repeat(4)}`;
@@ -93,7 +94,9 @@ export class ControlPlane extends Client {
   async destroy() {
     await recordHistories(this);
     await Promise.all([...Object.values(this.children).map((child) => child.kill()), this.s3?.stop()]);
+    const strays = strayTransitionsIn(join(this.folder, 'worker.log'));
     if (process.env.KEEP_TEST_DATA) console.error(`Kept ${this.folder}`);
     else rmSync(this.folder, { recursive: true, force: true });
+    requireNone(strays);
   }
 }

@@ -8,6 +8,7 @@ import { Client } from './client.js';
 import { recordHistories } from './histories.js';
 import { Child, coppiceCommand, killEverythingIn, scratchFolder, supervisedPid, vmsOf } from './processes.js';
 import { plantSeed } from './seeds.js';
+import { requireNone, strayTransitionsIn } from './transitions.js';
 import { until } from './wait.js';
 
 /** A server may not have bound its ports yet when the next one asks. */
@@ -107,7 +108,9 @@ export class Local extends Client {
     await this.supervisor?.kill();
     await killEverythingIn(this.dataDir);
     onceStopped?.();
+    const strays = strayTransitionsIn(join(this.dataDir, 'logs/worker.log'));
     if (process.env.KEEP_TEST_DATA) console.error(`Kept ${this.dataDir}`);
     else rmSync(this.dataDir, { recursive: true, force: true });
+    requireNone(strays);
   }
 }

@@ -30,8 +30,9 @@ export class StandInHost {
   before = {};
   #isStopped = false;
 
-  constructor(plane, hostId, { room = 4, leaseMs = 2000 } = {}) {
-    Object.assign(this, { plane, hostId, room, leaseMs, folder: join(plane.folder, hostId) });
+  /** `more` is given the host, and gives activities to add or replace. */
+  constructor(plane, hostId, { room = 4, leaseMs = 2000, more } = {}) {
+    Object.assign(this, { plane, hostId, room, leaseMs, more, folder: join(plane.folder, hostId) });
     mkdirSync(this.folder, { recursive: true });
     this.fences = new Fences(join(this.folder, 'fences'));
   }
@@ -82,6 +83,7 @@ export class StandInHost {
           this.sandboxes.delete(sandboxId);
         }
       },
+      ...this.more?.(this),
     };
     const hooked = Object.entries(activities).map(([name, activity]) => [
       name,
