@@ -23,6 +23,13 @@ async function abandon({ workflows }: Services, sandboxId: string): Promise<void
   }
 }
 
+/** How long a create that has waited its turn may still wait for room. Nothing means as long as usual. */
+function queueTimeLeft(queueMs: number, waitedMs: number): number | undefined {
+  if (waitedMs <= leastMs.forRoom) return undefined;
+  const floorMs = Math.min(queueMs, leastMs.forRoom);
+  return Math.max(queueMs - waitedMs, floorMs);
+}
+
 /** Without an Idempotency-Key, only the answer tells anyone of the sandbox, so one that goes unanswered is killed. */
 export async function startSandbox(
   services: Services,
@@ -41,8 +48,7 @@ export async function startSandbox(
 
   return creates.run(machine, callerLeft, async (waitedMs) => {
     const waitMs = Math.max(writeWaitMs * timeScale - waitedMs, leastMs.forAnswer);
-    const firstQueueMs =
-      waitedMs > leastMs.forRoom ? Math.max(queueMs - waitedMs, Math.min(queueMs, leastMs.forRoom)) : undefined;
+    const firstQueueMs = queueTimeLeft(queueMs, waitedMs);
     if (isKeyed) return workflows.create({ ...input, firstQueueMs }, waitMs);
 
     const giveUp = (): void => void abandon(services, sandboxId);

@@ -63,7 +63,7 @@ export async function withLocal<Value>(
   }
 }
 
-/** Until the last sample's drains, uploads and new network slots can no longer slow the next. */
+/** Until the last sample's offloads, uploads and new network slots can no longer slow the next. */
 export async function settle(cluster: LocalCluster): Promise<void> {
   const storage = await StorageClient.connect(cluster.paths.socket, 0);
   await sleep(1200);

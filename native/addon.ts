@@ -61,7 +61,7 @@ export interface Addon {
   /** Makes a layer of a stopped process's pages, given as pairs of (address, page count), and reserves its space. */
   holdLayer(path: string, pid: number, spans: Float64Array): Promise<void>;
   /** Writes and syncs a held layer, then kills its holder. Fails with ESRCH if the holder has died. */
-  drainLayer(path: string): Promise<void>;
+  offloadLayer(path: string): Promise<void>;
   /** Drops what is known of a layer that is being deleted, and kills its holder if it has one. */
   forgetLayer(path: string): void;
   fillLayer(path: string, firstPage: number, data: Buffer): Promise<void>;

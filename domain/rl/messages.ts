@@ -97,6 +97,7 @@ export interface EpisodeState extends EpisodeRecord {
   readonly options: EpisodeOptions;
   readonly checkpoints: readonly EpisodeCheckpoint[];
   readonly storedBytes: number;
+  /** Its rollout is paused, so its policy waits. */
   readonly isHeld?: boolean;
   /** How often its guest has gone down or hung by itself. Going back does not lower it. */
   readonly falls?: number;

@@ -3,15 +3,15 @@ import type { EpisodeView, Grade, Outcome } from './episode.js';
 import { shortMessage } from './excerpts.js';
 import type { Baseline, VerifierResult } from './messages.js';
 
-export const gradeOf = (step: number, ending: Outcome, verdict: VerifierResult): Grade => ({
+export const gradeOf = (step: number, ending: Outcome, result: VerifierResult): Grade => ({
   step,
-  outcome: verdict.rewards ? ending : 'verifier_error',
-  ...verdict,
+  outcome: result.rewards ? ending : 'verifier_error',
+  ...result,
 });
 
-/** Whether the untouched set-up got what this verdict lacks. Some tasks only ever give a map, with no one reward. */
-export const fallsShortOf = (verdict: VerifierResult, baseline: Baseline): boolean =>
-  (verdict.reward === null && baseline === 'reward') || (verdict.rewards === null && baseline === 'map');
+/** Whether the untouched set-up got what this result lacks. Some tasks only ever give a map, with no one reward. */
+export const fallsShortOf = (result: VerifierResult, baseline: Baseline): boolean =>
+  (result.reward === null && baseline === 'reward') || (result.rewards === null && baseline === 'map');
 
 export const agentErrorOf = (step: number, { error, output }: Partial<VerifierResult>, reward = 0): Grade => ({
   step,

@@ -7,7 +7,7 @@ export const noReward = (error: string): VerifierResult => ({
   error: shortMessage(error),
 });
 
-export function verdictOf(rewards: Record<string, number>): VerifierResult {
+export function resultOfRewards(rewards: Record<string, number>): VerifierResult {
   const values = Object.values(rewards);
   const reward = rewards.reward ?? (values.length === 1 ? values[0] : undefined);
   return {
@@ -33,7 +33,7 @@ export function readReward(name: 'reward.json' | 'reward.txt', content: string):
     // Python's float(), with which Harbor reads it, allows an underscore between two digits.
     const plain = text.replace(/(?<=\d)_(?=\d)/g, '');
     const isNumber = /^[-+]?(\d+(\.\d*)?|\.\d+)(e[-+]?\d+)?$/i.test(plain) && Number.isFinite(Number(plain));
-    return isNumber ? verdictOf({ reward: Number(plain) }) : wrong('a finite number');
+    return isNumber ? resultOfRewards({ reward: Number(plain) }) : wrong('a finite number');
   }
   const map = parseJson(text);
   const entries = typeof map === 'object' && map !== null && !Array.isArray(map) ? Object.entries(map) : [];
@@ -42,5 +42,5 @@ export function readReward(name: 'reward.json' | 'reward.txt', content: string):
     ([key, value]) => [key, typeof value === 'boolean' ? Number(value) : value] as [string, number],
   );
   const isValid = numbers.length > 0 && numbers.every(([, value]) => Number.isFinite(value));
-  return isValid ? verdictOf(Object.fromEntries(numbers)) : wrong('a map of names to finite numbers');
+  return isValid ? resultOfRewards(Object.fromEntries(numbers)) : wrong('a map of names to finite numbers');
 }

@@ -10,7 +10,7 @@ export const sandboxLifecycle = {
   states: {
     starting: "Waiting for its first VM. A fork that had room on its source's host skips this, and is born running.",
     running: 'Has a VM. A checkpoint, snapshot, fork or rollback leaves it in this state.',
-    paused: 'Has a checkpoint and no VM, and stays so until it is asked for.',
+    paused: 'Has a checkpoint and no VM. It stays so until it is resumed or killed, or its retention ends.',
     moving: 'Stopped on a draining host, and being restored on another.',
     recovering: 'Has no VM through no wish of its caller, and is being restored from its newest checkpoint.',
     killed: 'Ended on purpose.',
@@ -24,7 +24,7 @@ export const sandboxLifecycle = {
     failToMove: {
       from: ['moving', 'paused'],
       to: 'recovering',
-      when: 'No other host could take it, so it returns to its own. It is paused here only if it was parked on the way.',
+      when: 'No other host could take it, so it is restored on its own host. It comes from `paused` if `park` interrupted its move.',
     },
     lose: {
       from: ['running', 'moving'],
@@ -35,7 +35,7 @@ export const sandboxLifecycle = {
     park: {
       from: ['running', 'moving', 'recovering'],
       to: 'paused',
-      when: 'It is lost a sixth time within 30 s. While recovering, also five failed restores, or its timeout if it has auto-pause.',
+      when: 'It is left at its checkpoint, and not restored again, because it has been lost six times in 30 s, or five restores in a row have failed, or it has auto-pause and its timeout comes while it is recovering.',
     },
     kill: {
       from: live,

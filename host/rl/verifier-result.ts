@@ -4,7 +4,7 @@ import { observationText } from '../../domain/rl/actions.js';
 import type { Observation } from '../../domain/rl/episode.js';
 import { rlLimits } from '../../domain/rl/limits.js';
 import type { VerifierResult } from '../../domain/rl/messages.js';
-import { noReward, readReward, verdictOf } from '../../domain/rl/rewards.js';
+import { noReward, readReward, resultOfRewards } from '../../domain/rl/rewards.js';
 import type { Task } from '../../domain/rl/task.js';
 import { whyTestsDidNotRun } from '../../domain/rl/unrun-tests.js';
 import { isGuestError } from '../guest/agent.js';
@@ -42,7 +42,7 @@ async function readResult(
       return 'fault' in read ? noReward(`Cannot read ${name}: ${read.fault}`) : readReward(name, read.toString());
     }
   }
-  if (scoresExitCode) return verdictOf({ reward: Number(seen.exitCode === 0) });
+  if (scoresExitCode) return resultOfRewards({ reward: Number(seen.exitCode === 0) });
   return noReward(`The verifier wrote no reward file. It printed: ${observationText(seen)}`);
 }
 

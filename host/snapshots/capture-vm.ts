@@ -74,7 +74,7 @@ export async function captureVm(
   if (!diskOnly) void vms.workingSets.note(snapshotId, frozen.memory);
 
   // The hand-over, which is the commit. The daemon seals the disk, and keeps the stopped VMM as the holder of the
-  // dirty pages. In the background it drains them to a file, and then kills the holder.
+  // dirty pages. In the background it offloads them to a file, and then kills the holder.
   const request = { ...kept, vmId, snapshotId, takenAt, machine: vms.takenHere(machine), pins: pinsAt(takenAt) };
   await probes.timed('capture', storage.call('capture', request));
   probes.crashPoint('capture-taken');

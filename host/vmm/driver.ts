@@ -2,16 +2,22 @@
  * What a host needs of a VMM. To add one:
  *
  * 1. Implement `VmmDriver` in a file beside this one, as qemu.ts does. Start the VMM with `jailCommand` (jail.ts) and
- *    `startVmm` (process.ts). To fork without copying memory, call `recordLayout` after a restore and `findMemory` at
- *    a freeze (memory-layout.ts); otherwise give a dump.
- * 2. Add its name to `driverNames` (domain/fleet/machine.ts). The `--vmm` setting and the platforms of snapshots
+ *    `startVmm` (process.ts).
+ * 2. To fork without copying memory, the VMM must map the memory file privately, under the name `/memory`. Call
+ *    `recordLayout` (memory-layout.ts) within `restore`, before the guest runs, and `findMemory` within `freeze`.
+ *    Otherwise `freeze` gives a dump.
+ * 3. Add its name to `driverNames` (domain/fleet/machine.ts). The `--vmm` setting and the platforms of snapshots
  *    follow from that, and the compiler then asks for the next two.
- * 3. Say how to find its program and make the driver, in `vmms` (choose.ts).
- * 4. Say how to install it, in `vmmInstallers` (infra/setup/setup.ts).
- * 5. Run `COPPICE_VMM=<name> npm test -- vm`, and add it to the table of drivers in docs/vmm-drivers.md.
+ * 4. Say how to find its program and make the driver, in `vmms` (choose.ts). Change `chooseDriver` there only if
+ *    `auto` should pick it.
+ * 5. Say how to install it, in `vmmInstallers` (infra/setup/setup.ts).
+ * 6. If its program's path is a setting, add that to domain/process/config.ts, and hand it to root in cli/root.ts.
+ * 7. Pass `COPPICE_VMM=<name> npm test -- vm`. Describe it in docs/vmm-drivers.md, docs/configuration.md and
+ *    docs/security.md.
  *
- * It must give a guest a virtio disk, NIC and balloon over MMIO, and vsock or a virtio serial port for the agent
- * (`coppice_link`). Any other device needs its module in `guestModules` (infra/setup/guest-files.ts).
+ * The guest needs no change if it gets a virtio disk, NIC and balloon over MMIO, and vsock or a virtio serial port
+ * named `coppice_link` for the agent. Another kind of link goes in native/agent/transport.c, and another device's
+ * kernel module in `guestModules` (infra/setup/guest-files.ts).
  */
 import type { Duplex } from 'node:stream';
 import type { Platform, Size } from '../../domain/fleet/machine.js';

@@ -56,7 +56,7 @@ Napi::Error toError(Napi::Env env, std::exception_ptr failure) try {
 
 enum class Priority { Normal, Background };
 
-// A thread of its own, so that a long drain never holds up Node's small pool.
+// A thread of its own, so that a long offload never holds up Node's small pool.
 template <typename Work>
 Napi::Value offThread(Napi::Env env, Priority priority, Work work) {
   auto promise = Napi::Promise::Deferred::New(env);
@@ -223,9 +223,9 @@ Napi::Value holdLayer(Info info) {
   });
 }
 
-Napi::Value drainLayer(Info info) {
+Napi::Value offloadLayer(Info info) {
   return offThread(info.Env(), Priority::Background, [layer = Layer::open(text(info[0]))] {
-    layer->drain();
+    layer->offload();
     stopKeeping(layer->path());
     return Nothing{};
   });
@@ -298,7 +298,7 @@ Napi::Object initialise(Napi::Env env, Napi::Object exports) {
   const std::pair<const char*, Napi::Value (*)(Info)> functions[] = {
       {"mount", startMount},      {"exposeMemory", exposeMemory}, {"exposeDisk", exposeDisk},
       {"withdraw", withdraw},     {"sealDisk", sealDisk},         {"findAnonymousPages", findAnonymous},
-      {"sparsify", sparsifyFile}, {"holdLayer", holdLayer},       {"drainLayer", drainLayer},
+      {"sparsify", sparsifyFile}, {"holdLayer", holdLayer},       {"offloadLayer", offloadLayer},
       {"fillLayer", fillLayer},   {"forgetLayer", forgetLayer},   {"failReads", failReads},
       {"evictPages", evictPages}, {"lastUses", lastUses},         {"compress", compress},
       {"decompress", decompress}, {"tryLock", tryLock},           {"readTimestampCounter", readTimestampCounter},

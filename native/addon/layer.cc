@@ -15,12 +15,12 @@
 namespace coppice {
 namespace {
 
-constexpr size_t kDrainStepBytes = 2 << 20;
-// While VMs are reading, as new ones do, a drain works about a fifth of the time.
+constexpr size_t kOffloadStepBytes = 2 << 20;
+// While VMs are reading, as new ones do, an offload works about a fifth of the time.
 constexpr std::chrono::milliseconds kBusyFor{200}, kMaxRest{25};
 constexpr int kRestPerWork = 4;
-// A long drain leaves their first moments to them altogether.
-constexpr uint64_t kLongDrainBytes = 128 << 20;
+// A long offload leaves their first moments to them altogether.
+constexpr uint64_t kLongOffloadBytes = 128 << 20;
 constexpr std::chrono::milliseconds kQuietFor{400}, kMaxHeadStart{2000};
 
 std::atomic<uint64_t> readClock{1}, layersOpened{0};
@@ -100,7 +100,7 @@ std::optional<Miss> Layer::read(char* into, size_t bytes, uint64_t offset) {
   touch(firstPage, lastPage);
   if (auto held = holder()) {
     if (held->read(into, bytes, offset)) return std::nullopt;
-    // A drain that ended meanwhile has killed the holder, and the file is then whole.
+    // An offload that ended meanwhile has killed the holder, and the file is then whole.
     if (holder()) throwHolderLost();
   }
   std::shared_lock lock(mutex_);
@@ -111,25 +111,27 @@ std::optional<Miss> Layer::read(char* into, size_t bytes, uint64_t offset) {
   return std::nullopt;
 }
 
-void Layer::drain() {
+void Layer::offload() {
   auto held = holder();
   if (!held) return;
-  if (held->bytes() >= kLongDrainBytes) awaitQuiet();
-  std::vector<char> buffer(kDrainStepBytes);
+  if (held->bytes() >= kLongOffloadBytes) awaitQuiet();
+  std::vector<char> buffer(kOffloadStepBytes);
   auto lastBusyAt = std::chrono::steady_clock::now();
-  for (uint64_t offset = 0; offset < held->bytes(); offset += kDrainStepBytes) {
+  for (uint64_t offset = 0; offset < held->bytes(); offset += kOffloadStepBytes) {
     const auto startedAt = std::chrono::steady_clock::now();
     const uint64_t readsBefore = readClock.load(std::memory_order_relaxed);
-    size_t bytes = std::min<uint64_t>(kDrainStepBytes, held->bytes() - offset);
+    size_t bytes = std::min<uint64_t>(kOffloadStepBytes, held->bytes() - offset);
     if (!held->read(buffer.data(), bytes, offset)) throwHolderLost();
     writeExactly(file_.get(), buffer.data(), bytes, offset);
     writeBehind(file_.get(), path_);
     // Goes no faster than the disk.
-    if (offset >= 2 * kDrainStepBytes) {
-      auto earlier = static_cast<off_t>(offset - 2 * kDrainStepBytes);
-      if (sync_file_range(file_.get(), earlier, kDrainStepBytes, SYNC_FILE_RANGE_WAIT_BEFORE) < 0) throwErrno("write");
+    if (offset >= 2 * kOffloadStepBytes) {
+      auto earlier = static_cast<off_t>(offset - 2 * kOffloadStepBytes);
+      if (sync_file_range(file_.get(), earlier, kOffloadStepBytes, SYNC_FILE_RANGE_WAIT_BEFORE) < 0) {
+        throwErrno("write");
+      }
     }
-    // A nice value counts only within a session where the kernel groups by session, so the drain also yields by itself.
+    // A nice value counts only within a session where the kernel groups by session, so this also yields by itself.
     if (readClock.load(std::memory_order_relaxed) != readsBefore) lastBusyAt = startedAt;
     if (startedAt - lastBusyAt < kBusyFor) {
       const auto spent = std::chrono::steady_clock::now() - startedAt;

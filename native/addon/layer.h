@@ -29,7 +29,7 @@ class Layer : public std::enable_shared_from_this<Layer> {
  public:
   // Every user of one path shares one Layer, and its file closes with the last of them.
   static std::shared_ptr<Layer> open(const std::string& path);
-  // Makes the file, and reserves the disk space that `drain` needs.
+  // Makes the file, and reserves the disk space that `offload` needs.
   static std::shared_ptr<Layer> hold(const std::string& path, std::shared_ptr<Holder> holder);
 
   explicit Layer(const std::string& path);
@@ -38,8 +38,8 @@ class Layer : public std::enable_shared_from_this<Layer> {
   std::optional<Miss> read(char* into, size_t bytes, uint64_t offset);
 
   // Copies the holder's pages into the file, then kills the holder. May be repeated after a failure.
-  void drain();
-  // Kills the holder without draining it, for a layer that nothing needs any more.
+  void offload();
+  // Kills the holder without offloading it, for a layer that nothing needs any more.
   void abandon();
 
   bool has(uint64_t page);

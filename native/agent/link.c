@@ -146,7 +146,7 @@ static void receive(void) {
 static void frame_outgoing(void) {
   while (greeted && wire_out.length < READ_BYTES) {
     size_t done = session.sent - session.acknowledged;
-  size_t bytes = session.outgoing.length - done;
+    size_t bytes = session.outgoing.length - done;
     if (bytes == 0 && session.received - session.received_and_reported < ACKNOWLEDGE_AFTER_BYTES) return;
     if (bytes > MAX_FRAME_PAYLOAD - sizeof session.received) bytes = MAX_FRAME_PAYLOAD - sizeof session.received;
     put_frame(FRAME_DATA, &session.received, sizeof session.received, buffer_data(&session.outgoing) + done, bytes);

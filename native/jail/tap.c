@@ -1,4 +1,4 @@
-/* A holder keeps its tap open until it has drained, so each VMM of a sandbox takes the first that is free. */
+/* A holder keeps its tap open until it is offloaded, so each VMM of a sandbox takes the first that is free. */
 #include <arpa/inet.h>
 #include <errno.h>
 #include <fcntl.h>

@@ -17,7 +17,7 @@ export type HostRoots = z.infer<typeof hostRootsSchema>;
 const freshMs = 1000;
 const patienceMs = 300;
 
-/** The hosts. Each writes its own report and roots, and only the cluster writes its standing. */
+/** The hosts. Each alone writes its report and roots. Its standing has several writers, itself among them. */
 export class Fleet {
   readonly reports: Records<HostReport>;
   readonly roots: Records<HostRoots>;

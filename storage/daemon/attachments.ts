@@ -138,7 +138,7 @@ export class Attachments {
   }
 
   async awaitHolderRoom(): Promise<void> {
-    while (this.#holders.size >= limits.holdersPerHost) await once(this.#events, 'drained');
+    while (this.#holders.size >= limits.holdersPerHost) await once(this.#events, 'offloaded');
   }
 
   capture(request: CaptureRequest): Promise<void> {
@@ -177,9 +177,9 @@ export class Attachments {
     const disk = overlay(vm.baseDisk, inPlace(addon().sealDisk(diskName(vmId)), diskName(vmId)));
     const syncDump = layerSync(layer.path);
     const syncDisk = layerSync(this.layers.path(diskName(vmId)));
-    const draining = new SharedWork<void>();
-    const drain = async (): Promise<void> => {
-      await (!memory || 'dumpFile' in memory ? syncDump() : addon().drainLayer(layer.path));
+    const offloading = new SharedWork<void>();
+    const offload = async (): Promise<void> => {
+      await (!memory || 'dumpFile' in memory ? syncDump() : addon().offloadLayer(layer.path));
       await syncPath(this.paths.layers);
       this.#dismissHolder(layer.layerId);
     };
@@ -187,7 +187,7 @@ export class Attachments {
       { snapshotId, takenAt, machine, deviceState: Buffer.from(deviceState, 'base64'), memory: memoryMap, disk },
       vm.parent,
       new Map([
-        [layer.layerId, () => draining.run('', drain)],
+        [layer.layerId, () => offloading.run('', offload)],
         [diskName(vmId), () => syncDisk().then(() => syncPath(this.paths.layers))],
       ]),
     );
@@ -203,6 +203,6 @@ export class Attachments {
     this.#holders.delete(layerId);
     signalVm(join(this.paths.vms, vmId), 'SIGKILL');
     rmSync(join(this.paths.vms, vmId), { recursive: true, force: true });
-    this.#events.emit('drained');
+    this.#events.emit('offloaded');
   }
 }

@@ -2,20 +2,16 @@
 import assert from 'node:assert/strict';
 import { readFileSync, writeFileSync } from 'node:fs';
 import { join } from 'node:path';
-import { after, before, test } from 'node:test';
+import { after, test } from 'node:test';
 import { startChatServer } from '../support/chat-server.js';
 import { Local } from '../support/local.js';
 import { coppiceCommand, runToEnd } from '../support/processes.js';
 import { allResults, byTask, rlClient } from '../support/rl.js';
 import { until } from '../support/wait.js';
 
-let local;
-let coppice;
-before(async () => {
-  local = await Local.start();
-  coppice = rlClient(local);
-});
-after(() => local?.destroy());
+const local = await Local.start();
+after(() => local.destroy());
+const coppice = rlClient(local);
 
 const run = (...words) => runToEnd([...coppiceCommand, ...words], local.variables);
 const score = (reward) => `echo ${reward} > /logs/verifier/reward.txt`;

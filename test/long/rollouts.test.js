@@ -1,7 +1,7 @@
 import assert from 'node:assert/strict';
 import { existsSync, readFileSync, rmSync } from 'node:fs';
 import { join } from 'node:path';
-import { after, before, test } from 'node:test';
+import { after, test } from 'node:test';
 import { DefaultLogger, NativeConnection, Runtime, Worker } from '@temporalio/worker';
 import { deferred } from '../../dist/domain/async.js';
 import { bashCall, completion, silence, startChatServer } from '../support/chat-server.js';
@@ -11,13 +11,9 @@ import { allResults, byTask, rlClient } from '../support/rl.js';
 import { sleep, until } from '../support/wait.js';
 
 const examples = join(repository, 'examples/tasks');
-let local;
-let coppice;
-before(async () => {
-  local = await Local.start();
-  coppice = rlClient(local);
-});
-after(() => local?.destroy());
+const local = await Local.start();
+after(() => local.destroy());
+const coppice = rlClient(local);
 
 const linesOf = (path) => readFileSync(path, 'utf8').trim().split('\n').map(JSON.parse);
 

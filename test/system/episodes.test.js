@@ -1,18 +1,14 @@
 import assert from 'node:assert/strict';
-import { after, before, test } from 'node:test';
+import { after, test } from 'node:test';
 import { sh } from '../support/client.js';
 import { Local } from '../support/local.js';
 import { signalIfAlive } from '../support/processes.js';
 import { rlClient } from '../support/rl.js';
 import { sleep, until } from '../support/wait.js';
 
-let local;
-let coppice;
-before(async () => {
-  local = await Local.start();
-  coppice = rlClient(local);
-});
-after(() => local?.destroy());
+const local = await Local.start();
+after(() => local.destroy());
+const coppice = rlClient(local);
 
 const task = { id: 'count', instruction: 'Put 3 lines in log.', setup: ': > log', verify: 'test $(wc -l < log) = 3' };
 const stepsOf = ({ episodeId }) => `/coppice/v1/episodes/${episodeId}/steps`;

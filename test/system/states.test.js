@@ -13,6 +13,7 @@ import { randomId } from '../../dist/domain/keys.js';
 import { controlQueue } from '../../dist/domain/temporal/names.js';
 import { targetOfName } from '../../dist/storage/catalog/templates.js';
 import { seed, seededRandom } from '../support/property.js';
+import { allResults, rlClient } from '../support/rl.js';
 import { StandInFleet } from '../support/stand-in-fleet.js';
 import { standInWork } from '../support/stand-in-work.js';
 import { findSeaweed, withoutSeaweed } from '../support/tools.js';
@@ -158,6 +159,31 @@ describe(`states, with seed ${seed}`, { skip: !findSeaweed() && withoutSeaweed }
       outcomes.filter((outcome) => outcome.includes('unexpected')),
       [],
     );
+  });
+
+  test('a rollout takes overlapping pauses, resumes and losses, and leaves no VM when it ends', async () => {
+    const host = await addRoomyHost('for-rollouts');
+    await fleet.request('DELETE', `/sandboxes/${await fleet.createOne()}`);
+    const coppice = rlClient(fleet);
+    const task = { instruction: 'Do it.', verify: 'true', solution: 'true' };
+    const tasks = await coppice.addTasks(['a', 'b'].map((id) => ({ ...task, id })));
+    for (let round = 0; round < rounds; round++) {
+      const isCancelled = round % 2 === 1;
+      const rollout = await coppice.startRollout({ tasks, policy: { type: 'oracle' }, groupSize: 3, concurrency: 4 });
+      const handle = fleet.temporal.workflow.getHandle(`rollout-${rollout.rolloutId}`);
+      const calls = {
+        pause: () => send(handle, 'pause'),
+        resume: () => send(handle, 'resume'),
+        rest: () => sleep(800),
+        lose: () => random() < 0.3 && loseVm(host, pick([...host.sandboxes])),
+      };
+      await overlap(calls, () => isCancelled && send(handle, 'cancel'));
+      await send(handle, 'resume').catch(() => 'it has ended');
+      const { state, progress } = await handle.result();
+      assert.equal((await allResults(rollout)).length, progress.finished);
+      assert.equal(state, isCancelled && progress.finished < 6 ? 'cancelled' : 'completed');
+      await until('no VM is left', () => host.sandboxes.size === 0);
+    }
   });
 
   test('a host makes each transition of its table, and no other', async () => {

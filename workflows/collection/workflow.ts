@@ -11,11 +11,13 @@ export function collectGarbage(graceMs: number): Promise<{ objects: number; byte
   return retriedFor(graceMs + markAndSweepMs).collectGarbage(graceMs);
 }
 
-/** The grace is the worker's own setting. `graceMs` is only for a worker of an earlier release, which has none. */
+/** Has the activity use its worker's own setting. One of an earlier release has none, and uses the argument before. */
+const useWorkersGrace = 'as set';
+
 export async function collectGarbageHourly(graceMs: number): Promise<never> {
   await sleep('1 hour');
   try {
-    await retriedFor(longestGraceMs + markAndSweepMs).collectGarbage(graceMs, 'as set');
+    await retriedFor(longestGraceMs + markAndSweepMs).collectGarbage(graceMs, useWorkersGrace);
   } catch (error) {
     if (isCancellation(error)) throw error;
     log.warn('garbage collection failed', { ...problemOf(error) });

@@ -70,7 +70,7 @@ export function retainSnapshots({ ledger }: Episode): Promise<void> {
   return rlControl.holdSnapshots(ledger.view.episodeId, workflowInfo().workflowId, snapshotIds);
 }
 
-/** Takes no turn, so that a slow store holds up only this caller. */
+/** Takes no turn. Unlike a sandbox's own wait, one that fails is safe to repeat: it only adds a checkpoint at the same step. */
 export async function awaitSaved(episode: Episode, checkpoint: EpisodeCheckpoint, level: Durability): Promise<void> {
   if (level === 'held') return;
   const { snapshotId, hostId } = checkpoint.snapshot;

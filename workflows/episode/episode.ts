@@ -80,6 +80,11 @@ export class Episode {
     });
   }
 
+  /** Any turn begins with that. */
+  ensureSandbox(): Promise<void> {
+    return this.operate(undefined, () => Promise.resolve());
+  }
+
   /** Cuts short the operation in progress, kills the sandbox, and stores the episode's record. */
   end(event: 'close' | 'fail', reason: string | null, grade?: Grade): Promise<void> {
     return this.entity.end(async () => {

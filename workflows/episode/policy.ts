@@ -1,9 +1,15 @@
 /**
- * A policy chooses the steps of a rollout's episodes.
+ * A policy chooses the steps of a rollout's episodes. To add a kind of policy:
  *
- * A new kind of policy needs: its settings in `policySchema` (domain/rl/rollout.ts), a case in `decide` below, and a
- * way to ask for it in cli/rollout.ts. If it calls out of the workflow, it also needs an activity in
- * activities/rl/policies.ts. docs/contributing.md has the whole list.
+ * 1. Add its fields to the union in domain/rl/rollout.ts, and its label for lists to domain/rl/rollout-view.ts.
+ * 2. Give it a case in `decide`, below, which returns its next turn. The episode goes on until a turn runs no command.
+ * 3. A workflow can do no I/O. Put any in an activity in activities/rl/policies.ts, and choose its timeouts in
+ *    workflows/shared/activity-options.ts.
+ * 4. If it has a secret, seal that in api/routes/rollouts.ts, as `chat` does. Otherwise histories have it in plain text.
+ * 5. If its trajectories should name a model or a system prompt, as those of `chat` do, see `firstState` (ledger.ts)
+ *    and `openEpisode` (activities/rl/episodes.ts).
+ * 6. Add it to the choices of `--policy`, with its own flags, in cli/rollout.ts.
+ * 7. Test it in test/long/rollouts.test.js, and describe it in docs/policies.md.
  */
 import { CancellationScope, condition, isCancellation, scheduleActivity } from '@temporalio/workflow';
 import { CoppiceError, hasType, problemOf } from '../../domain/errors.js';

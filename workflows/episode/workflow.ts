@@ -36,6 +36,7 @@ export async function episode(given: EpisodeInput | Reset | null): Promise<Episo
   const opened = deferred<Episode>();
   const started = deferred<Episode>();
   handleUpdates(opened.promise, started.promise);
+  // Whether its rollout is paused.
   let isHeld = input.state?.isHeld;
   setHandler(holdSignal, (shouldWait) => {
     isHeld = shouldWait;
@@ -51,8 +52,8 @@ export async function episode(given: EpisodeInput | Reset | null): Promise<Episo
     setHandler(sandboxResumedSignal, () => self?.noteResume());
     opened.resolve(self);
 
-    // It starts: any turn gives it a sandbox, and sets the task up first if it has no checkpoint.
-    if (self.ledger.view.sandboxId === null) await self.operate(undefined, () => Promise.resolve());
+    // It starts, and sets the task up first if it has no checkpoint.
+    if (!self.sandbox) await self.ensureSandbox();
     started.resolve(self);
 
     await live(self, input);
@@ -104,12 +105,15 @@ async function finish(
   failure: unknown,
   wasCancelled: boolean,
 ): Promise<EpisodeView> {
-  await (wasCancelled ? self?.end('close', 'It was cancelled') : self?.end('fail', reasonOf(failure)));
+  if (wasCancelled) await self?.end('close', 'It was cancelled');
+  else await self?.end('fail', reasonOf(failure));
   const view = self?.ledger.view;
-  const hasResult = view?.state === 'closed' && view.reason === null;
-  const fault = hasResult ? undefined : (failure ?? new Error(view?.reason ?? ''));
-  if (rollout) await reportToRollout(rollout.rolloutId, hasResult ? {} : reportOfFailure(fault));
+  const cause = failure ?? new Error(view?.reason ?? '');
+  if (rollout) await reportToRollout(rollout.rolloutId, view && endedWithGrade(view) ? {} : reportOfFailure(cause));
   await condition(allHandlersFinished);
-  if (view?.state !== 'closed') throw toFailure(fault);
+  if (view?.state !== 'closed') throw toFailure(cause);
   return view;
 }
+
+/** Every other ending, a caller's close included, gives a reason. */
+const endedWithGrade = ({ state, reason }: EpisodeView): boolean => state === 'closed' && reason === null;

@@ -8,9 +8,10 @@
  * 3. With no answer either way, it revokes the lease in both places, and waits one out. The VMs have then stopped,
  *    even if the host is only cut off. So no sandbox ever runs twice.
  * 4. It marks the generation as lost, and signals each sandbox that was awake there. That sandbox's own workflow
- *    (sandbox/recovery.ts) restores it on another host from its newest checkpoint in the store, or fails it if there is
- *    none. What it did since is gone. A paused sandbox is not told, and finds another host when it resumes. An episode
- *    discards its sandbox, and goes back to a checkpoint of its own (episode/recovery.ts).
+ *    (sandbox/recovery.ts) restores it on another host from its newest checkpoint in the store, and what it did since
+ *    is gone. With none there it fails, as does any that was never captured: periodic checkpoints are off by default.
+ *    A paused sandbox is not told. It meets the loss when it resumes, and then fares the same way.
+ *    An episode discards its sandbox, and goes back to a checkpoint of its own (episode/recovery.ts).
  * 5. A host that comes back learns that it was revoked, ends its VMs, and joins as a new generation with a new watch.
  */
 import { continueAsNew, sleep, startChild, upsertMemo, workflowInfo } from '@temporalio/workflow';
@@ -78,6 +79,7 @@ export async function watchHost(input: WatchInput): Promise<'superseded' | 'lost
   return 'lost';
 }
 
+/** `recordVerdict` writes the host's standing. Histories have that name, and `hasHeir` above. */
 async function takeOver({ hostId, generation, leaseMs }: WatchInput): Promise<void> {
   upsertMemo({ revoked: true });
   await retried.recordVerdict(hostId, { revokedGeneration: generation });

@@ -35,7 +35,7 @@ export class Rollout {
   readonly #children: Children;
   readonly #rewards: Carried['rewards'];
   #view: RolloutView;
-  #told: DesiredState;
+  #childrenWereTold: DesiredState;
   #recipesKeptAt: number;
   #auditAt: number;
   #starting: Promise<unknown> = Promise.resolve();
@@ -49,7 +49,7 @@ export class Rollout {
     this.#schedule = new Schedule(rolloutId, plan, carried.schedule);
     this.#children = new Children(rolloutId, plan, this.#schedule, inbox);
     this.#view = withEveryCounter(carried.view);
-    this.#told = carried.told;
+    this.#childrenWereTold = carried.told;
     this.#rewards = carried.rewards;
     this.#recipesKeptAt = carried.recipesKeptAt ?? Date.now();
     this.#auditAt = carried.auditAt ?? Date.now() + auditEveryMs;
@@ -63,7 +63,7 @@ export class Rollout {
     return {
       view: this.#view,
       schedule: this.#schedule.state,
-      told: this.#told,
+      told: this.#childrenWereTold,
       rewards: this.#rewards,
       recipesKeptAt: this.#recipesKeptAt,
       auditAt: this.#auditAt,
@@ -74,11 +74,11 @@ export class Rollout {
     const { inbox } = this;
     const schedule = this.#schedule;
     for (;;) {
-      const isCancelling = this.#told === 'cancelling';
+      const isCancelling = this.#childrenWereTold === 'cancelling';
       for (const report of inbox.takeReports()) schedule.note(report, isCancelling);
       const isStopped = isCancelling && schedule.children.length === 0;
       if (isRunTooLong('rollout')) return 'run too long';
-      if (inbox.desired !== this.#told) {
+      if (inbox.desired !== this.#childrenWereTold) {
         await this.#tell(inbox.desired);
         continue;
       }
@@ -100,7 +100,7 @@ export class Rollout {
       if (hasPublished || starts.length > 0) continue;
       if (isStopped || schedule.isFinished) return 'over';
 
-      const hasNews = (): boolean => inbox.hasReports || inbox.desired !== this.#told;
+      const hasNews = (): boolean => inbox.hasReports || inbox.desired !== this.#childrenWereTold;
       if (hasNews()) continue;
       const hasHeard = await condition(hasNews, Math.max(1, this.#auditAt - Date.now()));
       if (!hasHeard) await this.#audit();
@@ -136,7 +136,7 @@ export class Rollout {
   }
 
   #tell(desired: DesiredState): Promise<void> {
-    this.#told = desired;
+    this.#childrenWereTold = desired;
     return this.#children.tell(desired);
   }
 

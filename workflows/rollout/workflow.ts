@@ -31,7 +31,8 @@ import { type Carried, Rollout, shownView } from './rollout.js';
 
 export type RolloutInput = RolloutPlan & { readonly carried?: Carried };
 
-const endsWithCause = (): boolean => patched('end-with-cause');
+/** An earlier release's rollout stored no cause when it failed, and left its children running. */
+const recordsFailures = (): boolean => patched('end-with-cause');
 
 /** Its id must be `rollout-` and then letters and digits. */
 export function rollout(input: RolloutInput): Promise<RolloutView> {
@@ -58,7 +59,7 @@ export function rollout(input: RolloutInput): Promise<RolloutView> {
       return await live(self, !carried);
     } catch (error) {
       if (error instanceof ContinueAsNew) throw error;
-      if (rolloutId !== undefined && endsWithCause()) await fail(rolloutId, self, error);
+      if (rolloutId !== undefined && recordsFailures()) await fail(rolloutId, self, error);
       throw toFailure(error);
     }
   });
@@ -84,7 +85,7 @@ async function live(self: Rollout, isFirstRun: boolean): Promise<RolloutView> {
   const { state, progress } = self.view;
   const event = progress.finished === progress.total ? 'complete' : 'stop';
   self.show({ state: stateAfter(rolloutLifecycle, event, state), endedAt: nowInIso() });
-  await (endsWithCause() ? rlControl.recordRolloutEnd(self.view) : rlControl.recordRollout(self.view));
+  await (recordsFailures() ? rlControl.recordRolloutEnd(self.view) : rlControl.recordRollout(self.view));
   return self.view;
 }
 

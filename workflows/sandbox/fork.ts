@@ -1,13 +1,16 @@
 /**
  * A fork.
  *
- * 1. The API sends the update `fork`, which waits for its turn. A repeat of a call gets the first one's result.
+ * 1. The API sends the update `fork`, which waits for its turn. A call that repeats an earlier one's Idempotency-Key
+ *    gets that one's result, and forks nothing.
  * 2. The children's ids are made from the call's, so a retry on the host starts no more of them.
- * 3. The host (host/snapshots/captures.ts) stops the source and makes a snapshot of it without copying anything. From
- *    that snapshot it starts a VM for each child that it has room for, and a new one for the source, which runs on.
- *    The snapshot is written to disk and uploaded afterwards, and nobody waits for that.
+ * 3. The host stops the source and makes a snapshot of it, as for a pause (pause.ts), usually without copying memory.
+ *    From that snapshot it starts a VM for each child that it has room for, and a new one for the source, which runs on.
+ *    If the source's fails, the source is `recovering`, from this same snapshot.
  * 4. Each child that did not fail gets a `sandbox` workflow, which outlives this one. A child with a VM is born
  *    `running`. One that had no room has "spilled": it is born `starting`, and finds a host by itself.
+ * 5. The snapshot is written to disk and uploaded in the background. Only a child that spills to another host waits for
+ *    that, and the API answers its caller once every spilled child has started or failed.
  */
 import { CancellationScope, startChild } from '@temporalio/workflow';
 import { CoppiceError, hasType } from '../../domain/errors.js';

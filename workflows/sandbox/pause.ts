@@ -2,12 +2,16 @@
  * A pause, and the resume that undoes it.
  *
  * 1. The API sends the update `pause`, which waits for its turn.
- * 2. The host (host/snapshots/captures.ts) stops the VM and makes a snapshot of it without copying anything. The
- *    stopped VMM, now the "holder", keeps the memory that had changed. If this fails, the VM runs on.
- * 3. The sandbox is `paused`, with that snapshot as its checkpoint, and the turn is over.
+ * 2. The host stops the VM and makes a snapshot of it (host/snapshots/capture-vm.ts). No memory is copied: the stopped
+ *    VMM, now the "holder", keeps what had changed. There are two exceptions. A VMM that cannot be a holder, such as an
+ *    untried release of Firecracker, dumps its memory first. And a `diskOnly` pause syncs the guest's files and drops
+ *    its memory, so that a resume boots.
+ * 3. If that fails, the VM runs on, or is recovered as a lost one if it cannot be thawed. Otherwise the sandbox is
+ *    `paused`, with the snapshot as its checkpoint, and the turn is over.
  * 4. In the background the host writes the holder's memory to its disk, ends the holder, and uploads the snapshot.
  * 5. The caller is answered once the snapshot is as safe as `wait` asks: `held` after step 3, `local` once it is on
- *    the host's disk, `durable` once it is in the store.
+ *    the host's disk, `durable` once it is in the store. The default is `held`, so a pause that has been answered may
+ *    still be only in its host's memory.
  */
 import { getExternalWorkflowHandle, patched } from '@temporalio/workflow';
 import { ignore } from '../../domain/async.js';

@@ -30,7 +30,7 @@ const isInterruption = (error: unknown): boolean =>
   hasType(error, 'Unavailable', 'StoreRefused', 'HostFull', 'SnapshotNotHere', 'SnapshotLost', 'VmLost');
 
 class Build {
-  /** The one in progress, as E2B names it. */
+  /** The step in progress, as E2B names it. */
   step = 'base';
 
   constructor(private input: BuildInput) {}
@@ -63,6 +63,7 @@ class Build {
     } catch (error) {
       const { buildId, base, viaBuildKit: source } = this.input;
       if (!source || !hasType(error, 'NeedsBuildKit')) throw error;
+      // The error's message names BuildKit.
       await buildControl.warnInBuildLog(buildId, `${problemOf(error).message}. Starting again with it`, this.step);
       this.input = { ...this.input, base: { ...base, source }, steps: [], viaBuildKit: undefined };
       return this.#attempt(hostId);
