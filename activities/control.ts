@@ -27,6 +27,14 @@ export interface DrainProgress {
   readonly stuck: readonly { sandboxId: string; cause: string }[];
 }
 
+interface MoveOutcome {
+  /** A paused sandbox is only uploaded, and does not count. */
+  readonly hasMoved: boolean;
+  /** It was awake since the list was read, so it may have children on the host that the list lacks. */
+  readonly mayHaveForked: boolean;
+  readonly stuck?: DrainProgress['stuck'][number];
+}
+
 const hostsTriedPerRound = 4;
 const maxStuckShown = 100;
 
@@ -48,12 +56,20 @@ export function createControlActivities(catalog: Catalog, workflows: Workflows, 
     return (await workflows.describe(parentId)).workflow !== 'closed' || (await stateOf(sandboxId)) === 'open';
   }
 
-  /** Returns whether it was awake there. The list that named it lags, so it may have left or ended. */
-  async function moveOff(hostId: string, sandboxId: string): Promise<boolean> {
-    const { status } = (await workflows.describe(sandboxId)).record ?? {};
-    if (status?.placement?.hostId !== hostId || hasEnded(status.state)) return false;
-    await workflows.move(sandboxId, hostId);
-    return status.state !== 'paused';
+  /** The list that named the sandbox lags, so it may have left or ended. */
+  async function moveOff(hostId: string, { spec, status: listed }: SandboxRecord): Promise<MoveOutcome> {
+    const { sandboxId } = spec;
+    const wasListedAwake = listed.state !== 'paused';
+    try {
+      const { status } = (await workflows.describe(sandboxId)).record ?? {};
+      const isThere = status?.placement?.hostId === hostId && !hasEnded(status.state);
+      if (!isThere) return { hasMoved: false, mayHaveForked: wasListedAwake };
+      await workflows.move(sandboxId, hostId);
+      const wasAwake = status.state !== 'paused';
+      return { hasMoved: wasAwake, mayHaveForked: wasAwake || wasListedAwake };
+    } catch (error) {
+      return { hasMoved: false, mayHaveForked: false, stuck: { sandboxId, cause: messageOf(error) } };
+    }
   }
 
   return asActivities(
@@ -83,15 +99,11 @@ export function createControlActivities(catalog: Catalog, workflows: Workflows, 
       /** Effect: each sandbox on the host runs elsewhere, or is paused and durable, or is listed as stuck. */
       async moveSandboxesOff(hostId: string): Promise<DrainProgress & { mayHaveForked?: boolean }> {
         const records = await workflows.sandboxesOn(hostId, 'all');
-        const outcomes = await mapLimited(records, 4, ({ spec: { sandboxId } }) =>
-          moveOff(hostId, sandboxId).catch((error: unknown) => ({ sandboxId, cause: messageOf(error) })),
-        );
+        const outcomes = await mapLimited(records, 4, (record) => moveOff(hostId, record));
         return {
-          moved: outcomes.filter((outcome) => outcome === true).length,
-          stuck: outcomes.filter((outcome) => typeof outcome === 'object').slice(0, maxStuckShown),
-          mayHaveForked: outcomes.some(
-            (outcome, at) => outcome === true || (outcome === false && records[at]?.status.state !== 'paused'),
-          ),
+          moved: outcomes.filter(({ hasMoved }) => hasMoved).length,
+          stuck: outcomes.flatMap(({ stuck }) => stuck ?? []).slice(0, maxStuckShown),
+          mayHaveForked: outcomes.some(({ mayHaveForked }) => mayHaveForked),
         };
       },
 

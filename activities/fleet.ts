@@ -86,7 +86,7 @@ export function fleetActivities(
       return { watch: { hostId, generation, leaseMs: report?.leaseMs ?? usualLeaseMs }, had, hasReport: !!report };
     },
 
-    /** Effect: if its VMs are known to have stopped, its report and its claims are gone. Says whether they are. */
+    /** Effect: if its VMs are known to have stopped, its report and its roots are gone. Says whether they are. */
     async forgetHostIfLost({ hostId, generation }: HostLease): Promise<boolean> {
       const report = await fleet.reports.getIfReadable(hostId);
       if (report && report.generation > generation) {

@@ -11,6 +11,3 @@ export function idempotencyOf(keys: Keys, { headers }: FastifyRequest, body: unk
   }
   return { key: keys.digest(`key ${key}`), fingerprint: keys.digest(`body ${JSON.stringify(body)}`) };
 }
-
-export const keyWasUsedOtherwise = (): CoppiceError =>
-  new CoppiceError('IdempotencyMismatch', 'This Idempotency-Key was used with a different request');

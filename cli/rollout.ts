@@ -39,13 +39,19 @@ const flagsOfPolicy = {
 const flagOf = (key: string): string => `--${key.replace(/[A-Z]/g, '-$&').toLowerCase()}`;
 
 function policyOf(options: Options): unknown {
-  const { policy: type, baseUrl, model, systemPrompt, taskQueue, activity } = options;
+  const { policy: type, taskQueue, activity } = options;
   for (const [owner, keys] of Object.entries(flagsOfPolicy)) {
     const stray = keys.find((key) => owner !== type && options[key] !== undefined);
     if (stray) throw new Error(`${flagOf(stray)} is for --policy ${owner}`);
   }
-  if (type === 'activity' && taskQueue === undefined) throw new Error('--policy activity needs --task-queue');
-  if (type !== 'chat') return { type, ...(type === 'activity' && { taskQueue, activity }) };
+  if (type === 'chat') return chatPolicyOf(options);
+  if (type !== 'activity') return { type };
+  if (taskQueue === undefined) throw new Error('--policy activity needs --task-queue');
+  return { type, taskQueue, activity };
+}
+
+function chatPolicyOf(options: Options): unknown {
+  const { policy: type, baseUrl, model, systemPrompt } = options;
   if (baseUrl === undefined || model === undefined) throw new Error('--policy chat needs --base-url and --model');
   try {
     const parameters: unknown = JSON.parse(options.parameters ?? '{}');

@@ -7,7 +7,7 @@ import { ApiError, type Connection } from './connection.js';
 export const newKey = (): Record<string, string> => ({ 'idempotency-key': randomUUID() });
 
 /**
- * One episode, and where this client is in it. After a host's loss a call fails with an `ApiError` that has a
+ * One episode, and where this client is in it. If its sandbox is lost, a call fails with an `ApiError` that has a
  * `position`: the steps from its `nextIndex` on are gone, and the next call goes on from there.
  */
 export class Episode {

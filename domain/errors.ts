@@ -80,3 +80,6 @@ export const unsupported = (feature: string): CoppiceError =>
 
 export const hostIsAlive = (hostId: string): CoppiceError =>
   new CoppiceError('WrongState', `Host ${hostId} is alive. Drain it and stop it before you remove it`);
+
+export const keyWasUsedOtherwise = (): CoppiceError =>
+  new CoppiceError('IdempotencyMismatch', 'This Idempotency-Key was used with a different request');

@@ -31,7 +31,9 @@ async function timed<Value>(what: string, work: () => Promise<Value>): Promise<[
 
 async function add(sandbox: Sandbox, pid: number, amount: number): Promise<number> {
   let hear!: (sum: number) => void;
-  const heard = new Promise<number>((resolve) => (hear = resolve));
+  const heard = new Promise<number>((resolve) => {
+    hear = resolve;
+  });
   const handle = await sandbox.commands.connect(pid, { timeoutMs, onStdout: (line) => void hear(Number(line)) });
   await sandbox.commands.sendStdin(pid, `${amount}\n`);
   const sum = await heard;

@@ -21,7 +21,12 @@ export const defaultSystemPrompt =
   'You are working in a Linux sandbox. Use the bash tool to do the task. When it is done, reply without calling a tool.';
 
 /** vLLM reads the second, and SGLang the last three. A server that refuses one is asked again without it. */
-const wishes = { logprobs: true, return_token_ids: true, return_prompt_token_ids: true, return_meta_info: true };
+const tokenParameters = {
+  logprobs: true,
+  return_token_ids: true,
+  return_prompt_token_ids: true,
+  return_meta_info: true,
+};
 const maxRounds = 16;
 const maxRefits = 3;
 /** No model that is worth asking is slower than this. The rest of a wait was the server's. */
@@ -53,7 +58,7 @@ class Asking {
   #refits = 0;
 
   constructor(private readonly question: Question) {
-    this.#parameters = without({ ...wishes, ...question.policy.parameters }, []);
+    this.#parameters = without({ ...tokenParameters, ...question.policy.parameters }, []);
   }
 
   get #isFirstTurn(): boolean {
@@ -116,7 +121,7 @@ class Asking {
   /** Follows a refusal that names a field. Returns false if it names none that is Coppice's to change. */
   #adapt({ words }: Refusal): boolean {
     const { policy, turns } = this.question;
-    const unwanted = Object.keys(wishes).filter(
+    const unwanted = Object.keys(tokenParameters).filter(
       (name) => name in this.#parameters && !(name in policy.parameters) && mentions(words, name),
     );
     if (unwanted.length > 0) {

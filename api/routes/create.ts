@@ -1,14 +1,14 @@
 import type { FastifyRequest } from 'fastify';
 import { z } from 'zod';
 import { checked } from '../../domain/checked.js';
-import { CoppiceError, hasType, unsupported } from '../../domain/errors.js';
+import { keyWasUsedOtherwise, CoppiceError, hasType, unsupported } from '../../domain/errors.js';
 import { jsonBytes } from '../../domain/json.js';
 import { randomId } from '../../domain/keys.js';
 import { limits } from '../../domain/limits.js';
 import type { SandboxInput } from '../../domain/sandbox/sandbox.js';
 import { originOfBuild, sandboxInputOf } from '../../domain/sandbox/start.js';
 import { type Api, asInE2b } from '../declarations.js';
-import { idempotencyOf, keyWasUsedOtherwise } from '../idempotency.js';
+import { idempotencyOf } from '../idempotency.js';
 import { requireOwnSize, retentionSchema, timeoutSchema } from '../sandbox-requests.js';
 import type { Services } from '../services.js';
 import { startSandbox } from '../start-sandbox.js';

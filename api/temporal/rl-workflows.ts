@@ -1,6 +1,6 @@
 import type { Idempotency } from '../../domain/sandbox/sandbox.js';
 import { controlQueue, episodeWorkflowId, rolloutWorkflowId, workflowTaskMs } from '../../domain/temporal/names.js';
-import { keyWasUsedOtherwise } from '../idempotency.js';
+import { keyWasUsedOtherwise } from '../../domain/errors.js';
 import { type Answered, isOpen, type WorkflowClient } from './workflow-client.js';
 
 /** For a call that waits for no sandbox. */

@@ -17,7 +17,7 @@ import { selectSources, type Source } from './sources.js';
 const maxFaultsShown = 20;
 
 /** Lets a task be checked whole before anything is sent. */
-const standIn: Sender = { template: () => Promise.resolve('base'), files: () => Promise.resolve('0'.repeat(64)) };
+const dryRunSender: Sender = { template: () => Promise.resolve('base'), files: () => Promise.resolve('0'.repeat(64)) };
 
 /** Something to say of one task. */
 export interface Remark {
@@ -46,7 +46,7 @@ async function readSource(source: Source, options: ReadOptions): Promise<LocalTa
     'folder' in source
       ? await readHarborTask(source.folder, options)
       : readLightTask(source.where, source.light, options);
-  checked(taskRequestSchema, await task.request(standIn));
+  checked(taskRequestSchema, await task.request(dryRunSender));
   if (options.purpose === 'oracle' && !task.hasSolution) {
     throw new Error('the oracle needs a solution, and it has none');
   }

@@ -12,7 +12,7 @@ export const sandboxLifecycle = {
     running: 'Has a VM. A checkpoint, snapshot, fork or rollback leaves it in this state.',
     paused: 'Has a checkpoint and no VM. It stays so until it is resumed or killed, or its retention ends.',
     moving: 'Stopped on a draining host, and being restored on another.',
-    recovering: 'Has no VM through no wish of its caller, and is being restored from its newest checkpoint.',
+    recovering: 'Has lost its VM, and is being restored from its newest checkpoint.',
     killed: 'Ended on purpose.',
     failed: 'Ended by a fault.',
   },
@@ -24,7 +24,7 @@ export const sandboxLifecycle = {
     failToMove: {
       from: ['moving', 'paused'],
       to: 'recovering',
-      when: 'No other host could take it, so it is restored on its own host. It comes from `paused` if `park` interrupted its move.',
+      when: 'No other host could take it, so it is restored on its own host. Rarely, it has first lost its checkpoint on the way, and been parked.',
     },
     lose: {
       from: ['running', 'moving'],
@@ -35,7 +35,7 @@ export const sandboxLifecycle = {
     park: {
       from: ['running', 'moving', 'recovering'],
       to: 'paused',
-      when: 'It is left at its checkpoint, and not restored again, because it has been lost six times in 30 s, or five restores in a row have failed, or it has auto-pause and its timeout comes while it is recovering.',
+      when: 'It is left at its checkpoint, and not restored again, for one of three causes. It was lost six times in 30 s. Five restores in a row failed. Or its auto-pause came while it was recovering.',
     },
     kill: {
       from: live,

@@ -10,7 +10,7 @@
  *    follow from that, and the compiler then asks for the next two.
  * 4. Say how to find its program and make the driver, in `vmms` (choose.ts). Change `chooseDriver` there only if
  *    `auto` should pick it.
- * 5. Say how to install it, in `vmmInstallers` (infra/setup/setup.ts).
+ * 5. Say how to install it, in `vmmInstallers` (infra/setup/setup.ts), with programs.ts or system-packages.ts there.
  * 6. If its program's path is a setting, add that to domain/process/config.ts, and hand it to root in cli/root.ts.
  * 7. Pass `COPPICE_VMM=<name> npm test -- vm`. Describe it in docs/vmm-drivers.md, docs/configuration.md and
  *    docs/security.md.

@@ -60,7 +60,10 @@ export class Pins {
       this.log.error({ name, snapshotId: pin.snapshotId }, 'a pinned snapshot is missing');
       return;
     }
-    const claim = { pin, entry: this.snapshots.use(this.snapshots.use(entry)), settled: deferred() };
+    // One use as `wanted`, and one as `stored`.
+    this.snapshots.use(entry);
+    this.snapshots.use(entry);
+    const claim = { pin, entry, settled: deferred() };
     claim.settled.resolve();
     this.#slots.set(name, { wanted: claim, stored: claim, unsettled: [], writing: false });
   }

@@ -9,7 +9,8 @@
  * 5. If its trajectories should name a model or a system prompt, as those of `chat` do, see `firstState` (ledger.ts)
  *    and `openEpisode` (activities/rl/episodes.ts).
  * 6. Add it to the choices of `--policy`, with its own flags, in cli/rollout.ts.
- * 7. Test it in test/long/rollouts.test.js, and describe it in docs/policies.md.
+ * 7. If it runs the task's solution, search for 'oracle', which has special cases.
+ * 8. Test it in test/long/rollouts.test.js, and describe it in docs/policies.md.
  */
 import { CancellationScope, condition, isCancellation, scheduleActivity } from '@temporalio/workflow';
 import { CoppiceError, hasType, problemOf } from '../../domain/errors.js';

@@ -80,7 +80,10 @@ function goBack(episode: Episode, checkpoint: EpisodeCheckpoint | undefined, cau
   ledger.apply('goBack', { ...state, ending }, view);
 }
 
-/** The last fall ends the episode where it is, with the steps that led to it. It closes, so no rollout tries it again. */
+/**
+ * The last fall ends the episode where it is, with the steps that led to it. If the agent is to blame the episode closes,
+ * and no rollout tries it again. Otherwise it fails.
+ */
 async function countFall(episode: Episode, cause: string): Promise<void> {
   const { ledger } = episode;
   ledger.change({ falls: ledger.falls + 1 });

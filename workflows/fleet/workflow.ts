@@ -9,7 +9,7 @@
  *    even if the host is only cut off. So no sandbox ever runs twice.
  * 4. It marks the generation as lost, and signals each sandbox that was awake there. That sandbox's own workflow
  *    (sandbox/recovery.ts) restores it on another host from its newest checkpoint in the store, and what it did since
- *    is gone. With none there it fails, as does any that was never captured: periodic checkpoints are off by default.
+ *    is gone. A fork's birth counts as one. With none it fails, and periodic checkpoints are off by default.
  *    A paused sandbox is not told. It meets the loss when it resumes, and then fares the same way.
  *    An episode discards its sandbox, and goes back to a checkpoint of its own (episode/recovery.ts).
  * 5. A host that comes back learns that it was revoked, ends its VMs, and joins as a new generation with a new watch.

@@ -1,8 +1,8 @@
 /**
  * A fork.
  *
- * 1. The API sends the update `fork`, which waits for its turn. A call that repeats an earlier one's Idempotency-Key
- *    gets that one's result, and forks nothing.
+ * 1. The API sends the update `fork`, which waits for its turn. A call that repeats a recent one's Idempotency-Key
+ *    gets that one's result, and forks nothing (`once` in ledger.ts says how recent).
  * 2. The children's ids are made from the call's, so a retry on the host starts no more of them.
  * 3. The host stops the source and makes a snapshot of it, as for a pause (pause.ts), usually without copying memory.
  *    From that snapshot it starts a VM for each child that it has room for, and a new one for the source, which runs on.

@@ -1,5 +1,5 @@
 import { setCurrentDetails, upsertMemo, upsertSearchAttributes } from '@temporalio/workflow';
-import { CoppiceError } from '../../domain/errors.js';
+import { CoppiceError, keyWasUsedOtherwise } from '../../domain/errors.js';
 import { limits } from '../../domain/limits.js';
 import {
   firstStatus,
@@ -97,16 +97,14 @@ export class SandboxLedger {
     return ++this.#sequence;
   }
 
-  /** Runs `work` unless a call with this key has already succeeded. */
+  /** Runs `work` unless a call with this key has already succeeded. The oldest keys are forgotten, at the limits below. */
   async once<Result extends Remembered['result']>(
     { operationId, idempotency }: Operation & { readonly idempotency?: Idempotency },
     work: () => Promise<Result>,
   ): Promise<Result> {
     const { key, fingerprint } = idempotency ?? { key: operationId, fingerprint: '' };
     const earlier = this.#remembered.find((entry) => entry.key === key);
-    if (earlier && earlier.fingerprint !== fingerprint) {
-      throw new CoppiceError('IdempotencyMismatch', 'This Idempotency-Key was used with a different request');
-    }
+    if (earlier && earlier.fingerprint !== fingerprint) throw keyWasUsedOtherwise();
     if (earlier) return earlier.result as Result;
     const result = await work();
     this.#remembered.push({ key, fingerprint, result });
