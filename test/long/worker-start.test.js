@@ -17,8 +17,8 @@ const dist = (path) => `(await import('${pathToFileURL(repository)}dist/${path}.
 function startWorker(t, variables, { options = {}, clockRate = 1 } = {}) {
   const script = `const now = performance.now.bind(performance);
     performance.now = () => now() * ${clockRate};
-    const config = ${dist('domain/config')}.readConfig(process.env);
-    const log = ${dist('domain/log')}.createLogger('test', 'info');
+    const config = ${dist('domain/process/config')}.readConfig(process.env);
+    const log = ${dist('domain/process/log')}.createLogger('test', 'info');
     const options = { taskQueue: 'queue', activities: { async nothing() {} }, ...${JSON.stringify(options)} };
     await ${dist('workers/temporal-worker')}.createWorker(config, log, options);
     console.log('started');

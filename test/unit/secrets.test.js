@@ -50,7 +50,7 @@ function withSudo(t) {
 
 const rerun = (home) => {
   const report = `console.log(JSON.stringify({ ...process.env, left: fs.readdirSync('${home}/tmp') })); process.exit(7)`;
-  const config = `${dist('domain/config')}.readConfig(process.env)`;
+  const config = `${dist('domain/process/config')}.readConfig(process.env)`;
   return `await ${dist('cli/root')}.rerunAsRoot(${config}, ['-e', ${JSON.stringify(report)}])`;
 };
 
@@ -90,9 +90,9 @@ test("a step of set-up gets the proxy and no secret, and neither sudo's log nor 
 
 test("a log hides secrets, whether from variables or from a file, and URLs' logins, and stays JSON", async () => {
   const { COPPICE_SECRET, ...variables } = secrets;
-  const script = `${dist('domain/config')}.readConfig(${JSON.stringify({ COPPICE_SECRET })});
+  const script = `${dist('domain/process/config')}.readConfig(${JSON.stringify({ COPPICE_SECRET })});
     const values = ${JSON.stringify([...Object.values(secrets), `e2b_${'b'.repeat(40)}`, proxy])};
-    const log = ${dist('domain/log')}.createLogger('test', 'info');
+    const log = ${dist('domain/process/log')}.createLogger('test', 'info');
     log.error({ err: new Error(values.join(' ')), nested: { values }, image: 'docker://host/name@sha256:1' }, values[0]);`;
   const { stderr } = await runScript(script, variables);
   assert.doesNotMatch(stderr, anySecret);
