@@ -24,8 +24,9 @@ export function fail(message) {
  * @param {string} stamp
  * @param {string[]} inputs
  * @param {[string, ...string[]][]} commands
+ * @param {() => void} [prepare] Runs first, and only if the commands do.
  */
-function refresh(what, stamp, inputs, commands) {
+function refresh(what, stamp, inputs, commands, prepare) {
   const hash = createHash('sha256');
   for (const input of inputs) hash.update(input).update(readFileSync(join(root, input)));
   const digest = hash.digest('hex');
@@ -33,6 +34,7 @@ function refresh(what, stamp, inputs, commands) {
   if (existsSync(stampPath) && readFileSync(stampPath, 'utf8') === digest) return;
   console.error(`==> ${what}`);
   rmSync(stampPath, { force: true });
+  prepare?.();
   for (const [program, ...args] of commands) {
     const { status, error } = spawnSync(program, args, { cwd: root, stdio: ['ignore', 2, 2] });
     if (status !== 0) fail(`${what} failed (${error?.message ?? 'the cause is above'}). Run this again to carry on.`);
@@ -67,7 +69,6 @@ export function compile() {
     )
     .filter((path) => path.endsWith('.ts'))
     .sort();
-  removeOrphans(new Set(sources));
   const tsc = 'node_modules/typescript/bin/tsc';
   refresh(
     'Compiling TypeScript',
@@ -78,6 +79,7 @@ export function compile() {
       [process.execPath, tsc, '--project', 'console'],
       [process.execPath, 'dist/workers/bundle-workflows.js'],
     ],
+    () => removeOrphans(new Set(sources)),
   );
 }
 

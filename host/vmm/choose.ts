@@ -119,5 +119,6 @@ export function createDriver(config: Config): VmmDriver {
   const { driver, usesKvm } = chooseDriver(config.vmm);
   const hardware = usesKvm ? hardwareOf(readFileSync('/proc/cpuinfo', 'utf8'), release()) : { cpu: 'emulated' };
   const waitMs = Math.round(vmmWaitMs * config.timeScale);
-  return vmms[driver].create(findVmm(config), { driver, ...hardware }, waitMs);
+  const vmm = vmms[driver];
+  return vmm.create(vmm.find(config), { driver, ...hardware }, waitMs);
 }
