@@ -1,29 +1,7 @@
 /** A pause or a snapshot of a sandbox that has done a lot, against the least that any durable call costs. */
-import { fileURLToPath } from 'node:url';
-import { DefaultLogger, NativeConnection, Runtime, Worker } from '@temporalio/worker';
-import { dirty, type LocalCluster, run, settle, templateWithNoise, withLocal } from './harness.js';
+import { withEmptyUpdate } from './empty-update.js';
+import { dirty, run, settle, templateWithNoise, withLocal } from './harness.js';
 import { type Row, Samples, timed } from './rows.js';
-
-async function withEmptyUpdate<Value>(
-  cluster: LocalCluster,
-  work: (update: () => Promise<unknown>) => Promise<Value>,
-): Promise<Value> {
-  Runtime.install({ logger: new DefaultLogger('ERROR') });
-  const connection = await NativeConnection.connect({ address: `127.0.0.1:${cluster.port + 1}` });
-  const workflowsPath = fileURLToPath(new URL('empty-workflow.js', import.meta.url));
-  const workflows = await Worker.create({ connection, taskQueue: 'bench', workflowsPath });
-  const activities = await Worker.create({
-    connection,
-    taskQueue: 'bench-activities',
-    activities: { nothing: () => Promise.resolve() },
-  });
-  const working = () =>
-    cluster.withTemporal(async (temporal) => {
-      const handle = await temporal.workflow.start('empty', { workflowId: 'empty', taskQueue: 'bench' });
-      return work(() => handle.executeUpdate('nothing'));
-    });
-  return workflows.runUntil(() => activities.runUntil(working)).finally(() => connection.close());
-}
 
 export const benchCapture = (rounds: number): Promise<Row[]> =>
   withLocal({ COPPICE_BASE_MEMORY_MB: '2560' }, async (cluster) => {
