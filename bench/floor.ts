@@ -59,6 +59,7 @@ export class BareVm {
       { cgroups: this.#doors, network: this.slot.path },
       { ...this.files, ...change },
     );
+    await this.#driver.resume(this.#handle);
     this.guest.attach({
       connect: (signal) => this.#driver.connectToAgent(this.#handle, signal),
       shouldRetry: () => this.pid > 0,

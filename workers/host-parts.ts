@@ -20,6 +20,7 @@ import { Site } from '../host/network/site.js';
 import { Spares } from '../host/sandboxes/spares.js';
 import { Starter } from '../host/sandboxes/starter.js';
 import { createDriver } from '../host/vmm/choose.js';
+import { Loader } from '../host/vmm/loader.js';
 import { Vms } from '../host/vmm/vms.js';
 import { guestFiles } from '../infra/setup/guest-files.js';
 import { Catalog } from '../storage/catalog/catalog.js';
@@ -86,8 +87,9 @@ export async function assembleHost(config: Config, log: Logger) {
   const hostGeneration = (): number => lease.generation;
   const networks = new Networks(config, new MachineFirewall(paths.home), log);
   const site = new Site(config);
+  const loader = new Loader({ vms, networks });
 
-  const shared = { hostId, vms, networks, storage, fences, admission, fetcher, keys, site, log, guestWaitMs };
+  const shared = { hostId, vms, loader, networks, storage, fences, admission, fetcher, keys, site, log, guestWaitMs };
   const spares = new Spares({ ...shared, perTemplate: config.spareVms });
   admission.makeRoom = spares.clear.bind(spares);
   const sandboxes = new Sandboxes({ ...shared, hostGeneration });

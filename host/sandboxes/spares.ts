@@ -128,7 +128,7 @@ export class Spares {
     const slot = await networks.take(cutOff, undefined, true);
     try {
       return await vms.create(async (vmId) => {
-        await vms.attachAndLoad(vmId, snapshotId, slot);
+        await vms.resume(await vms.attachAndLoad(vmId, snapshotId, slot));
         guest.attach(vms.linkTarget(vmId, machine, () => guest.close(new Error('Its VMM exited'))));
         const launch = {
           cmd: '/bin/bash',

@@ -9,8 +9,8 @@ import type { StartCall } from '../../domain/sandbox/host-calls.js';
 import type { StorageClient } from '../../storage/daemon/client.js';
 import { sandboxPin } from '../../storage/daemon/protocol.js';
 import type { Fetcher } from '../../storage/remote/fetcher.js';
-import type { Networks } from '../network/networks.js';
 import type { Learned } from '../network/slot.js';
+import type { Loader } from '../vmm/loader.js';
 import type { HostedSandbox, VmRecord, Vms } from '../vmm/vms.js';
 import type { Admission } from './admission.js';
 import type { Fences } from './fences.js';
@@ -26,7 +26,7 @@ interface Start {
 
 export interface StarterParts {
   readonly vms: Vms;
-  readonly networks: Networks;
+  readonly loader: Loader;
   readonly storage: StorageClient;
   readonly fetcher: Fetcher;
   readonly admission: Admission;
@@ -123,18 +123,14 @@ export class Starter {
 
   /** Restores a VM in a network of its own, and connects to it. */
   async launch(hosted: HostedSandbox, snapshotId: string, { learned, isTemplate }: Start = {}): Promise<LiveSandbox> {
-    const { vms, networks, keys, spares } = this.parts;
+    const { loader, keys, spares } = this.parts;
     // Fails here, before there is a VM, if the secret is wrong.
     keys.unseal(hosted.defaults.environment);
     spares.postpone();
     const spare = isTemplate ? spares.take(snapshotId, hosted) : undefined;
     if (spare) return this.#takeOver(spare, hosted, snapshotId);
-    const slot = await timed('network', networks.take(hosted.egress, learned));
-    const vm = await vms.restore(hosted, snapshotId, slot).catch((error: unknown) => {
-      slot.close();
-      throw error;
-    });
-    const sandbox = this.sandboxes.enter(vm, slot);
+    const loaded = await loader.load({ snapshotId, machine: hosted.machine, egress: hosted.egress, learned });
+    const sandbox = this.sandboxes.enter(await loader.run(loaded, hosted), loaded.slot);
     this.sandboxes.connect(sandbox);
     return sandbox;
   }

@@ -69,7 +69,7 @@ export class BuildVms {
   async #start(vmId: string, origin: Origin, machine: Machine, slot: Slot): Promise<void> {
     const { vms, storage } = this.parts;
     if ('restore' in origin) {
-      return vms.load(vmId, slot, await storage.call('attach', vmId, origin.restore.snapshotId));
+      return vms.start(vmId, slot, await storage.call('attach', vmId, origin.restore.snapshotId));
     }
     const diskFile =
       'bootImage' in origin

@@ -51,8 +51,10 @@ export interface VmmDriver {
   readonly platform: Platform;
   /** Starts a kernel on a disk, with every device that the VM's descendants will ever have. */
   boot(vm: VmHandle, confinement: Confinement, files: BootFiles, diskFile: string): Promise<void>;
-  /** Maps the memory file privately, and leaves the guest running. */
+  /** Maps the memory file privately, and leaves the processors stopped, for as long as it takes. */
   restore(vm: VmHandle, confinement: Confinement, attachment: Attachment): Promise<void>;
+  /** Runs the processors after `restore`. */
+  resume(vm: VmHandle): Promise<void>;
   connectToAgent(vm: VmHandle, signal: AbortSignal): Promise<Duplex>;
   /** Stops the guest, saves its device state, and says where its memory is. May be repeated. */
   freeze(vm: VmHandle): Promise<Frozen>;

@@ -121,7 +121,10 @@ export class FirecrackerDriver implements VmmDriver {
       network_overrides: [{ iface_id: 'net', host_dev_name: tapOf(vm.folder) }],
     });
     recordLayout(vm.folder, regionsOf(vm.size.memoryMb * pagesPerMb));
-    await this.#call(vm, 'PATCH', '/vm', { state: 'Resumed' });
+  }
+
+  resume(vm: VmHandle): Promise<void> {
+    return this.#call(vm, 'PATCH', '/vm', { state: 'Resumed' });
   }
 
   async connectToAgent(vm: VmHandle, detached: AbortSignal): Promise<Duplex> {

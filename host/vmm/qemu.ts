@@ -121,8 +121,11 @@ export class QemuDriver implements VmmDriver {
         await sleep(1);
       }
       recordLayout(vm.folder, [{ page: 0, pages: vm.size.memoryMb * pagesPerMb }]);
-      await qmp('cont');
     });
+  }
+
+  resume(vm: VmHandle): Promise<void> {
+    return this.thaw(vm);
   }
 
   connectToAgent(vm: VmHandle, signal: AbortSignal): Promise<Duplex> {

@@ -38,6 +38,16 @@ export interface VmRecord {
   readonly wasBooted?: true;
 }
 
+/** A VM whose guest has not run yet. */
+export interface LoadedVm {
+  readonly vmId: string;
+  readonly snapshotId: string;
+  readonly slot: Slot;
+  readonly attachment: Attachment;
+}
+
+const hasMemory = ({ deviceState }: Attachment): boolean => deviceState !== '';
+
 /** The VMM processes of one host, each in a folder of its own. */
 export class Vms {
   readonly cgroups = new Cgroups();
@@ -95,8 +105,12 @@ export class Vms {
   async create<Value>(start: (vmId: string) => Promise<Value>): Promise<Value> {
     const vmId = randomId();
     mkdirSync(this.#folder(vmId), { mode: 0o700 });
+    return this.#orRemove(vmId, () => start(vmId));
+  }
+
+  async #orRemove<Value>(vmId: string, work: () => Promise<Value>): Promise<Value> {
     try {
-      return await start(vmId);
+      return await work();
     } catch (error) {
       const lastWords = hasType(error, 'VmFailed', 'Internal', 'Unavailable') && (await this.lastWords(vmId));
       await this.remove(vmId);
@@ -118,10 +132,9 @@ export class Vms {
     return hostKernel === undefined ? machine : { ...machine, platform: { ...machine.platform, stepping, hostKernel } };
   }
 
-  /** Boots the disk if the snapshot has no memory. */
-  async load(vmId: string, slot: Slot, attachment: Attachment): Promise<void> {
-    const { machine, deviceState, diskFile } = attachment;
-    if (deviceState === '') return this.boot(vmId, machine, slot, diskFile);
+  async #loadMemory(vmId: string, slot: Slot, attachment: Attachment): Promise<void> {
+    const { machine } = attachment;
+    if (!hasMemory(attachment)) return;
     // Placement knows only the platform of a sandbox's template. On this type of error it tries another host.
     if (!processorAndKernelFit(this.driver.platform, machine.platform)) {
       const [here, there] = [this.driver.platform, machine.platform].map(describePlatform);
@@ -130,13 +143,25 @@ export class Vms {
     return this.driver.restore(this.handle(vmId, machine), this.#confine(vmId, machine, slot), attachment);
   }
 
-  async attachAndLoad(vmId: string, snapshotId: string, slot: Slot): Promise<{ isBooting: boolean }> {
+  /** Runs the guest of a VM that is loaded. Boots the disk if the snapshot has no memory. */
+  resume({ vmId, slot, attachment }: Omit<LoadedVm, 'snapshotId'>): Promise<void> {
+    const { machine, diskFile } = attachment;
+    if (!hasMemory(attachment)) return this.boot(vmId, machine, slot, diskFile);
+    return this.driver.resume(this.handle(vmId, machine));
+  }
+
+  /** Loads and resumes, for a VM that is no sandbox. */
+  async start(vmId: string, slot: Slot, attachment: Attachment): Promise<void> {
+    await this.#loadMemory(vmId, slot, attachment);
+    await this.resume({ vmId, slot, attachment });
+  }
+
+  async attachAndLoad(vmId: string, snapshotId: string, slot: Slot): Promise<LoadedVm> {
     const attachment = await this.storage.call('attach', vmId, snapshotId);
     this.crashPoint('vm-attached');
     void this.workingSets.prefetch(snapshotId, attachment.memoryFile);
-    await timed('restore', this.load(vmId, slot, attachment));
-    this.crashPoint('vm-loaded');
-    return { isBooting: attachment.deviceState === '' };
+    await timed('restore', this.#loadMemory(vmId, slot, attachment));
+    return { vmId, snapshotId, slot, attachment };
   }
 
   signal(vmId: string, signal: 'SIGSTOP' | 'SIGCONT'): void {
@@ -147,15 +172,27 @@ export class Vms {
     writeAtomically(join(this.#folder(record.vmId), recordName), JSON.stringify(record));
   }
 
+  load(snapshotId: string, slot: Slot): Promise<LoadedVm> {
+    return this.create((vmId) => this.attachAndLoad(vmId, snapshotId, slot));
+  }
+
   /** The record is written last, so a folder without one is a start that never finished. */
-  restore(hosted: HostedSandbox, snapshotId: string, slot: Slot): Promise<VmRecord> {
-    return this.create(async (vmId) => {
-      const { isBooting } = await this.attachAndLoad(vmId, snapshotId, slot);
-      const record: VmRecord = { format: 1, vmId, snapshotId, tenant: hosted, ...(isBooting && { wasBooted: true }) };
+  run(loaded: LoadedVm, hosted: HostedSandbox): Promise<VmRecord> {
+    const { vmId, snapshotId, attachment } = loaded;
+    return this.#orRemove(vmId, async () => {
+      await this.resume(loaded);
+      this.crashPoint('vm-loaded');
+      const booted = hasMemory(attachment) ? {} : { wasBooted: true as const };
+      const record: VmRecord = { format: 1, vmId, snapshotId, tenant: hosted, ...booted };
       this.writeRecord(record);
       this.crashPoint('vm-recorded');
       return record;
     });
+  }
+
+  /** Gives a sandbox a new VM in the slot that it has. */
+  async restore(hosted: HostedSandbox, snapshotId: string, slot: Slot): Promise<VmRecord> {
+    return this.run(await this.load(snapshotId, slot), hosted);
   }
 
   /** A dump that a capture did not take. */
