@@ -41,6 +41,11 @@ export interface CaptureCall extends Placed {
   /** For a pause: syncs the guest's files and leaves out its memory. */
   readonly diskOnly?: boolean;
   readonly requireHealthyGuest?: boolean;
+  /**
+   * Set for a checkpoint after an episode's step, which the sandbox's workflow knows nothing of. It gets only this pin,
+   * and such captures have a sequence of their own.
+   */
+  readonly stepPin?: string;
 }
 
 export interface CaptureOutcome {

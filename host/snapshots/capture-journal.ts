@@ -1,5 +1,5 @@
 import { mkdirSync, readdirSync, readFileSync, rmSync } from 'node:fs';
-import { join } from 'node:path';
+import { basename, join } from 'node:path';
 import { z } from 'zod';
 import { messageOf } from '../../domain/errors.js';
 import type { CaptureCall, CaptureOutcome } from '../../domain/sandbox/host-calls.js';
@@ -15,6 +15,11 @@ export interface JournalEntry {
   readonly instance: string;
   readonly outcome?: CaptureOutcome;
 }
+
+const stepSuffix = '.step';
+const sandboxOfFile = (name: string): string => basename(name, stepSuffix);
+/** A step's capture has its own entry, or it would hide one that the sandbox's workflow may yet repeat. */
+const fileOf = ({ sandboxId, stepPin }: CaptureCall): string => (stepPin ? sandboxId + stepSuffix : sandboxId);
 
 /** What is used of an entry before its capture runs. A fault in the rest fails only that capture. */
 const entrySchema = (sandboxId: string) =>
@@ -43,18 +48,19 @@ export class CaptureJournal {
       if (name.endsWith(temporarySuffix)) continue;
       try {
         const entry: unknown = JSON.parse(readFileSync(join(folder, name), 'utf8'));
-        const { error } = entrySchema(name).safeParse(entry);
+        const { error } = entrySchema(sandboxOfFile(name)).safeParse(entry);
         if (error) throw new Error(z.prettifyError(error));
         this.#entries.set(name, entry as JournalEntry);
       } catch (error) {
-        this.unreadable.set(name, messageOf(error));
-        this.delete(name);
+        this.unreadable.set(sandboxOfFile(name), messageOf(error));
+        this.#remove(name);
       }
     }
   }
 
-  find(sandboxId: string): JournalEntry | undefined {
-    return this.#entries.get(sandboxId);
+  /** The latest in the call's sequence. */
+  find(call: CaptureCall): JournalEntry | undefined {
+    return this.#entries.get(fileOf(call));
   }
 
   unfinished(): JournalEntry[] {
@@ -62,8 +68,8 @@ export class CaptureJournal {
   }
 
   write(entry: JournalEntry): void {
-    writeAtomically(join(this.folder, entry.call.sandboxId), JSON.stringify(entry));
-    this.#entries.set(entry.call.sandboxId, entry);
+    writeAtomically(join(this.folder, fileOf(entry.call)), JSON.stringify(entry));
+    this.#entries.set(fileOf(entry.call), entry);
   }
 
   /** The work is done, so a full disk must not turn it into a failure. */
@@ -71,12 +77,20 @@ export class CaptureJournal {
     try {
       this.write({ ...entry, outcome });
     } catch {
-      this.#entries.set(entry.call.sandboxId, { ...entry, outcome });
+      this.#entries.set(fileOf(entry.call), { ...entry, outcome });
     }
   }
 
-  delete(sandboxId: string): void {
-    this.#entries.delete(sandboxId);
-    rmSync(join(this.folder, sandboxId), { force: true, recursive: true });
+  delete(call: CaptureCall): void {
+    this.#remove(fileOf(call));
+  }
+
+  deleteAllOf(sandboxId: string): void {
+    for (const name of [sandboxId, sandboxId + stepSuffix]) this.#remove(name);
+  }
+
+  #remove(name: string): void {
+    this.#entries.delete(name);
+    rmSync(join(this.folder, name), { force: true, recursive: true });
   }
 }

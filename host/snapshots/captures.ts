@@ -41,12 +41,12 @@ export interface CapturesParts {
   readonly guestWaitMs: number;
 }
 
-function pinsOf({ sandboxId, operationId, placement, childIds, named }: CaptureCall, takenAt: number) {
+function pinsOf({ sandboxId, operationId, placement, childIds, named, stepPin }: CaptureCall, takenAt: number) {
   const pin: Pin = { snapshotId: operationId, takenAt, publish: true };
   const { epoch, generation } = placement;
   const childPin = { ...pin, owner: { epoch: 1, generation, parentId: sandboxId } };
   return Object.fromEntries<Pin>([
-    [sandboxPin(sandboxId), { ...pin, owner: { epoch, generation } }],
+    [stepPin ?? sandboxPin(sandboxId), { ...pin, owner: { epoch, generation } }],
     ...childIds.map((childId) => [sandboxPin(childId), childPin] as const),
     ...(named ? [[namedPin(operationId), pin] as const] : []),
   ]);
@@ -61,7 +61,7 @@ export class Captures {
   readonly #holderSlots = new Semaphore(limits.holdersPerHost);
 
   constructor(private readonly parts: CapturesParts) {
-    parts.sandboxes.on('removed', parts.journal.delete.bind(parts.journal));
+    parts.sandboxes.on('removed', parts.journal.deleteAllOf.bind(parts.journal));
   }
 
   /** After a worker's start: takes over the VMs, and finishes each capture that was cut short. */
@@ -70,12 +70,12 @@ export class Captures {
     for (const [sandboxId, cause] of journal.unreadable) log.error({ sandboxId, cause }, 'cannot read a journal entry');
     const { whole, dead } = await vms.survey();
     for (const entry of journal.unfinished()) {
-      if (entry.instance !== instance) journal.delete(entry.call.sandboxId);
+      if (entry.instance !== instance) journal.delete(entry.call);
     }
     for (const vm of dead) sandboxes.noteLoss(vm.tenant.sandboxId, 'its VMM or the storage daemon died');
     for (const vm of whole) {
       const sandbox = sandboxes.adopt(vm);
-      const entry = journal.find(vm.tenant.sandboxId);
+      const entry = journal.unfinished().find(({ call }) => call.sandboxId === vm.tenant.sandboxId);
       if (!sandbox) await vms.remove(vm.vmId);
       else if (journal.unreadable.has(vm.tenant.sandboxId)) await this.#thaw(sandbox);
       else if (entry?.source.vmId !== vm.vmId) sandboxes.connect(sandbox);
@@ -107,7 +107,7 @@ export class Captures {
     const early = deferred<CaptureOutcome>();
     const answersEarly = call.source === 'runs on' && call.childIds.length === 0;
     const whole = sandboxes.mutex.run(call.sandboxId, async () => {
-      const last = journal.find(call.sandboxId);
+      const last = journal.find(call);
       if (last && last.call.sequence > call.sequence) {
         throw new CoppiceError('StaleEpoch', `Operation ${call.operationId} has been overtaken`);
       }
@@ -200,7 +200,7 @@ export class Captures {
       try {
         if (sandbox) await this.#undoFreeze(sandbox, source, error);
       } finally {
-        journal.delete(call.sandboxId);
+        journal.delete(call);
         storage.call('expectFreeze', source.vmId, 0).catch(ignore);
       }
       throw error;
