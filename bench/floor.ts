@@ -54,11 +54,8 @@ export class BareVm {
   }
 
   async start(change: Partial<Attachment> = {}): Promise<this> {
-    await this.#driver.restore(
-      this.#handle,
-      { cgroups: this.#doors, network: this.slot.path },
-      { ...this.files, ...change },
-    );
+    await this.#driver.prepare(this.#handle, { cgroups: this.#doors, network: this.slot.path });
+    await this.#driver.restore(this.#handle, { ...this.files, ...change });
     await this.#driver.resume(this.#handle);
     this.guest.attach({
       connect: (signal) => this.#driver.connectToAgent(this.#handle, signal),

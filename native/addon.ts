@@ -78,6 +78,22 @@ export interface Addon {
   createNetwork(): Promise<number>;
   /** Returns the descriptors of a UDP and a TCP socket, bound inside that namespace. */
   bindInNetwork(network: number, address: string, port: number): Promise<Int32Array>;
+  /** In that mount namespace, puts files of this one over files that are there. No device or setuid bit works. */
+  mountIn(mounts: number, files: readonly { source: string; target: string; isWritable: boolean }[]): Promise<void>;
+  /** For host/spawn.ts. Returns the pid. `network` may be -1. */
+  spawn(
+    command: readonly string[],
+    variables: readonly string[],
+    folder: string,
+    input: number,
+    output: number,
+    errors: number,
+    network: number,
+  ): Promise<number>;
+  /** The wait status of a child of `spawn`, once, if it has exited. */
+  reap(pid: number): number | undefined;
+  /** Returns the descriptor of an empty file that has no name. */
+  createMemoryFile(): number;
 }
 
 export const nativeBuildDirectory = fileURLToPath(new URL('../../build', import.meta.url));

@@ -17,12 +17,6 @@ import { type Learned, Slot, type SlotPolicy } from './slot.js';
 const refillAfterMs = 1000;
 const addressAttempts = 4;
 
-/** One process, because each that this worker starts stalls it for some milliseconds. */
-const wiring = `set -e
-nsenter --net="$1" nft -f -
-printf %s "$2" | ip -batch -
-printf %s "$3" | nsenter --net="$1" ip -batch -`;
-
 type Settings = Pick<Config, 'networkAllow' | 'networkDns' | 'networkSlots' | 'networkOutbound'>;
 
 /** Hands out one host's slots. Each is made ahead and used once, so nothing of one guest's can reach the next. */
@@ -95,12 +89,13 @@ export class Networks {
   #make(egress: Egress | undefined): Promise<Slot> {
     return this.#makers.runExclusive(async () => {
       for (let attempt = 1; ; attempt++) {
-        const slot = new Slot(await addon().createNetwork(), this.#policy, egress);
+        const network = await addon().createNetwork();
+        const slot = new Slot(network, this.#policy, egress);
         try {
-          await runProgram(
-            ['sh', '-c', wiring, 'sh', slot.path, ...this.#links(slot)],
-            slotRules(this.#policy, egress, []),
-          );
+          const [outside, inside] = this.#links(slot);
+          await runProgram(['nft', '-f', '-'], slotRules(this.#policy, egress, []), network);
+          if (outside) await runProgram(['ip', '-batch', '-'], outside);
+          await runProgram(['ip', '-batch', '-'], inside, network);
           await slot.startDns();
           return slot;
         } catch (error) {

@@ -36,10 +36,14 @@ export class Slot {
     private egress: Egress | undefined,
   ) {}
 
-  get path(): string {
+  get #network(): number {
     // The number may by now be another sandbox's.
     if (this.#isClosed) throw new Error("The sandbox's network has been released");
-    return `/proc/${process.pid}/fd/${this.fd}`;
+    return this.fd;
+  }
+
+  get path(): string {
+    return `/proc/${process.pid}/fd/${this.#network}`;
   }
 
   get learned(): Learned {
@@ -68,7 +72,7 @@ export class Slot {
   }
 
   #nft(script: string): Promise<string> {
-    return runProgram(['nsenter', `--net=${this.path}`, 'nft', '-f', '-'], script);
+    return runProgram(['nft', '-f', '-'], script, this.#network);
   }
 
   #learn(name: string, addresses: readonly string[]): Promise<void> {

@@ -2,7 +2,7 @@
  * What a host needs of a VMM. To add one:
  *
  * 1. Implement `VmmDriver` in a file beside this one, as qemu.ts does. Start the VMM with `jailCommand` (jail.ts) and
- *    `startVmm` (process.ts).
+ *    `startVmm` (process.ts). It starts before its snapshot is known, and gets that one's files from `mountInJail`.
  * 2. To fork without copying memory, the VMM must map the memory file privately, under the name `/memory`. Call
  *    `recordLayout` (memory-layout.ts) within `restore`, before the guest runs, and `findMemory` within `freeze`.
  *    Otherwise `freeze` gives a dump.
@@ -46,13 +46,15 @@ export interface Confinement {
 
 export type Frozen = Required<Pick<CaptureRequest, 'deviceState' | 'memory'>>;
 
-/** After a failure of `boot` or `restore` the caller must kill the process. */
+/** After a failure of `boot`, `prepare` or `restore` the caller must kill the process. */
 export interface VmmDriver {
   readonly platform: Platform;
   /** Starts a kernel on a disk, with every device that the VM's descendants will ever have. */
   boot(vm: VmHandle, confinement: Confinement, files: BootFiles, diskFile: string): Promise<void>;
-  /** Maps the memory file privately, and leaves the processors stopped, for as long as it takes. */
-  restore(vm: VmHandle, confinement: Confinement, attachment: Attachment): Promise<void>;
+  /** Starts a VMM, and does all of a restore that needs no snapshot. It then waits, for as long as it takes. */
+  prepare(vm: VmHandle, confinement: Confinement): Promise<void>;
+  /** Once, after `prepare`. Maps the memory file privately, and leaves the processors stopped, for as long as it takes. */
+  restore(vm: VmHandle, attachment: Attachment): Promise<void>;
   /** Runs the processors after `restore`. */
   resume(vm: VmHandle): Promise<void>;
   connectToAgent(vm: VmHandle, signal: AbortSignal): Promise<Duplex>;

@@ -1,6 +1,6 @@
 import { execFile } from 'node:child_process';
 import { once } from 'node:events';
-import { readFileSync, realpathSync, rmSync, symlinkSync, writeFileSync } from 'node:fs';
+import { chmodSync, readFileSync, realpathSync, rmSync, symlinkSync, writeFileSync } from 'node:fs';
 import { type IncomingMessage, request } from 'node:http';
 import { basename, join } from 'node:path';
 import type { Duplex } from 'node:stream';
@@ -19,6 +19,7 @@ import {
   dumpSteps,
   jailCommand,
   jailOf,
+  mountInJail,
   readDeviceState,
   type Step,
   systemFiles,
@@ -87,7 +88,7 @@ export class FirecrackerDriver implements VmmDriver {
       ...files,
       ['run', this.jailer, ...jailer, '--', '--api-sock', 'control', '--level', 'Error'],
     ]);
-    (await awaitSocket(startVmm(vm.folder, command), vm.folder, 'control', this.waitMs)).destroy();
+    (await awaitSocket(await startVmm(vm.folder, command), vm.folder, 'control', this.waitMs)).destroy();
   }
 
   async boot(vm: VmHandle, confinement: Confinement, files: BootFiles, diskFile: string): Promise<void> {
@@ -105,16 +106,15 @@ export class FirecrackerDriver implements VmmDriver {
     for (const [path, body] of Object.entries(settings)) await this.#call(vm, 'PUT', path, body);
   }
 
-  async restore(vm: VmHandle, confinement: Confinement, attachment: Attachment): Promise<void> {
-    const { memoryFile, diskFile, deviceState } = attachment;
-    const saved = join(vm.folder, 'saved');
-    writeFileSync(saved, deviceState, 'base64');
-    await this.#start(vm, confinement, [
-      ['own', saved],
-      ['show', saved, 'saved'],
-      ['show', memoryFile, 'memory'],
-      ['share', diskFile, 'disk'],
-    ]);
+  prepare(vm: VmHandle, confinement: Confinement): Promise<void> {
+    return this.#start(vm, confinement, []);
+  }
+
+  async restore(vm: VmHandle, attachment: Attachment): Promise<void> {
+    const saved = join(jailOf(vm.folder), 'saved');
+    writeFileSync(saved, attachment.deviceState, { encoding: 'base64', flag: 'wx' });
+    chmodSync(saved, 0o444);
+    await mountInJail(vm.folder, attachment);
     await this.#call(vm, 'PUT', '/snapshot/load', {
       snapshot_path: 'saved',
       mem_backend: { backend_type: 'File', backend_path: 'memory' },

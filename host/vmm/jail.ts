@@ -14,8 +14,10 @@ import {
 import { connect, type Socket } from 'node:net';
 import { join } from 'node:path';
 import { ignore } from '../../domain/async.js';
-import { CoppiceError } from '../../domain/errors.js';
-import { nativeBuildDirectory } from '../../native/addon.js';
+import { CoppiceError, messageOf } from '../../domain/errors.js';
+import { addon, nativeBuildDirectory } from '../../native/addon.js';
+import type { Attachment } from '../../storage/daemon/protocol.js';
+import { pidOfVm } from '../../storage/vm-process.js';
 import { gatewayMac, guestAddress, guestMac } from '../network/addresses.js';
 import type { BootFiles, Confinement } from './driver.js';
 
@@ -54,6 +56,30 @@ export function jailCommand(folder: string, { cgroups, network }: Confinement, s
     ...['root', jailOf(folder)],
     ...steps.flat(),
   ];
+}
+
+/**
+ * Puts a snapshot's files in the jail of a VMM that has started, as `memory` and `disk`. Call it before any guest has
+ * run there: until then the VMM, and so what is in its jail, can be trusted.
+ */
+export async function mountInJail(folder: string, { memoryFile, diskFile }: Attachment): Promise<void> {
+  const files = [
+    { source: memoryFile, target: '/memory', isWritable: false },
+    { source: diskFile, target: '/disk', isWritable: true },
+  ];
+  let mounts: number | undefined;
+  try {
+    const pid = pidOfVm(folder);
+    if (pid !== undefined) mounts = openSync(`/proc/${pid}/ns/mnt`, 'r');
+    // Asked again, in case the pid had passed to another process.
+    if (mounts === undefined || pidOfVm(folder) !== pid) throw new Error('it has exited');
+    for (const { target } of files) writeFileSync(join(jailOf(folder), target), '', { flag: 'wx', mode: 0 });
+    await addon().mountIn(mounts, files);
+  } catch (error) {
+    throw new CoppiceError('VmFailed', `The VMM cannot be given its files: ${messageOf(error)}`);
+  } finally {
+    if (mounts !== undefined) closeSync(mounts);
+  }
 }
 
 export const tapOf = (folder: string): string => readFileSync(join(folder, 'tap'), 'utf8');

@@ -1,13 +1,13 @@
-import { type ChildProcess, spawn } from 'node:child_process';
-import { closeSync, existsSync, openSync, readFileSync } from 'node:fs';
+import { closeSync, type FSWatcher, openSync, readFileSync, watch } from 'node:fs';
 import type { Socket } from 'node:net';
 import { constants } from 'node:os';
 import { join } from 'node:path';
 import { setTimeout as sleep } from 'node:timers/promises';
-import { ignore } from '../../domain/async.js';
-import { CoppiceError } from '../../domain/errors.js';
+import { deferred, ignore } from '../../domain/async.js';
+import { CoppiceError, errnoOf, messageOf } from '../../domain/errors.js';
 import { guestFaults } from '../../domain/sandbox/faults.js';
 import { pidOfVm } from '../../storage/vm-process.js';
+import { spawn, type Spawned } from '../spawn.js';
 import { connectInJail, jailOf } from './jail.js';
 
 const lastWordsBytes = 1500;
@@ -21,16 +21,24 @@ const harmlessLines = /^.*vmdescription.*\n/gm;
  * Runs a command of the jail's. Nothing ties the VMM to this process: the child is its witness (native/jail/witness.c),
  * which keeps its last words in its folder and exits after it.
  */
-export function startVmm(folder: string, command: readonly string[], variables: NodeJS.ProcessEnv = {}): ChildProcess {
-  const [program = '', ...args] = command;
-  const tails: number[] = [];
+export async function startVmm(folder: string, command: readonly string[], variables = {}): Promise<Spawned> {
+  const files: number[] = [];
+  const open = (path: string, flags: string): number => {
+    const file = openSync(path, flags, 0o600);
+    files.push(file);
+    return file;
+  };
   try {
-    for (const name of ['log', 'errors']) tails.push(openSync(join(folder, name), 'w', 0o600));
-    const child = spawn(program, args, { cwd: folder, detached: true, env: variables, stdio: ['ignore', ...tails] });
-    child.on('error', ignore).unref();
-    return child;
+    const streams = [
+      open('/dev/null', 'r'),
+      open(join(folder, 'log'), 'w'),
+      open(join(folder, 'errors'), 'w'),
+    ] as const;
+    return await spawn(command, { variables, folder, streams });
+  } catch (error) {
+    throw new CoppiceError('VmFailed', `The VMM cannot be started: ${messageOf(error)}`);
   } finally {
-    for (const file of tails) closeSync(file);
+    for (const file of files) closeSync(file);
   }
 }
 
@@ -65,13 +73,39 @@ export async function lastWordsOf(folder: string): Promise<string> {
   return words.slice(-lastWordsBytes).trim();
 }
 
-export async function awaitSocket(child: ChildProcess, folder: string, name: string, waitMs: number): Promise<Socket> {
-  for (const deadline = performance.now() + waitMs; ; await sleep(2)) {
-    const socket = existsSync(join(jailOf(folder), name)) && (await connectInJail(folder, name).catch(ignore));
-    if (socket) return socket;
-    const hasExited = child.pid === undefined || child.exitCode !== null || child.signalCode !== null;
-    if (hasExited || performance.now() > deadline) {
-      throw new CoppiceError('VmFailed', `The VMM ${hasExited ? 'exited' : 'hung'} at its start`);
+/** Calls back when a name in the folder comes or goes. Gives nothing where the machine has run out of watches. */
+function tryToWatch(folder: string, onChange: () => void): FSWatcher | undefined {
+  try {
+    return watch(folder, onChange).on('error', ignore);
+  } catch {
+    return undefined;
+  }
+}
+
+/** Connects as soon as a VMM that is starting listens. */
+export async function awaitSocket(witness: Spawned, folder: string, name: string, waitMs: number): Promise<Socket> {
+  let change = deferred();
+  let ending: 'exited' | 'hung' | undefined;
+  const end = (how: typeof ending): void => {
+    ending ??= how;
+    change.resolve();
+  };
+  const timer = setTimeout(end, waitMs, 'hung');
+  void witness.exit.then(() => end('exited'));
+  const watcher = tryToWatch(jailOf(folder), () => change.resolve());
+  try {
+    while (!ending) {
+      change = deferred();
+      try {
+        return await connectInJail(folder, name);
+      } catch (error) {
+        // Nothing tells when a socket that is there begins to listen.
+        await (watcher && errnoOf(error) === 'ENOENT' ? change.promise : sleep(1));
+      }
     }
+    throw new CoppiceError('VmFailed', `The VMM ${ending} at its start`);
+  } finally {
+    clearTimeout(timer);
+    watcher?.close();
   }
 }

@@ -10,14 +10,25 @@ import { pagesPerMb } from '../../storage/page-map.js';
 import { guestMac } from '../network/addresses.js';
 import { codeCacheMb } from './code-cache.js';
 import type { BootFiles, Confinement, Frozen, VmHandle, VmmDriver } from './driver.js';
-import { bootSteps, connectInJail, dumpSteps, jailCommand, readDeviceState, type Step, systemFiles } from './jail.js';
+import {
+  bootSteps,
+  connectInJail,
+  dumpSteps,
+  jailCommand,
+  mountInJail,
+  readDeviceState,
+  type Step,
+  systemFiles,
+} from './jail.js';
 import { commonKernelArguments } from './kernel-arguments.js';
 import { findMemory, recordLayout } from './memory-layout.js';
 import { awaitSocket, startVmm } from './process.js';
-import { type Qmp, withQmp } from './qmp.js';
+import { Conversation, type Qmp, withQmp } from './qmp.js';
 
 export const qemuProgram = 'qemu-system-x86_64';
 const shim = 'read_only_memory.so';
+/** QEMU makes up a disk's geometry at its start. From this size on, that is always the same. */
+const standInDiskBytes = 8 * 2 ** 30;
 
 /** x86-64-v2, which current numerical libraries need. `arat` lets an idle guest sleep. */
 const emulatedCpu = 'qemu64,+ssse3,+sse4.1,+sse4.2,+popcnt,+arat,+rdrand';
@@ -39,6 +50,9 @@ export async function emulationKernelArguments(): Promise<string[]> {
 }
 
 export class QemuDriver implements VmmDriver {
+  /** By folder, from `prepare` until the guest runs or its VMM exits. */
+  readonly #conversations = new Map<string, Conversation>();
+
   constructor(
     readonly platform: Platform,
     private readonly program: string,
@@ -63,7 +77,8 @@ export class QemuDriver implements VmmDriver {
   }
 
   /** Files have fixed names in the jail, so no path needs QEMU's quoting. */
-  #options({ size }: VmHandle, sharesMemory: boolean): string[] {
+  #options({ size }: VmHandle, isBoot: boolean): string[] {
+    const disk = isBoot ? 'format=raw,file=disk,file.locking=off' : `driver=null-co,size=${standInDiskBytes}`;
     const options: [string, string][] = [
       ['-M', 'microvm,memory-backend=ram,rtc=on'],
       // Upstream's default is SeaBIOS, whose ACPI tables an initramfs of the wrong size overwrites.
@@ -72,17 +87,14 @@ export class QemuDriver implements VmmDriver {
       ['-cpu', this.#isEmulated ? emulatedCpu : 'host'],
       ['-smp', String(size.cpuCount)],
       ['-m', `${size.memoryMb}M`],
-      [
-        '-object',
-        `memory-backend-file,id=ram,mem-path=memory,size=${size.memoryMb}M,share=${sharesMemory ? 'on' : 'off'}`,
-      ],
+      ['-object', `memory-backend-file,id=ram,mem-path=memory,size=${size.memoryMb}M,share=${isBoot ? 'on' : 'off'}`],
       ['-display', 'none'],
       ['-sandbox', 'on,obsolete=deny,elevateprivileges=deny,spawn=deny,resourcecontrol=deny'],
       ['-global', 'migration.send-configuration=off'],
       ['-global', 'virtio-mmio.force-legacy=off'],
       ['-qmp', 'unix:control,server=on,wait=off'],
-      ['-drive', 'id=disk,if=none,format=raw,file=disk,file.locking=off,werror=report,rerror=report'],
-      ['-device', 'virtio-blk-device,drive=disk'],
+      ['-drive', `id=disk,if=none,${disk},werror=report,rerror=report`],
+      ['-device', 'virtio-blk-device,id=block,drive=disk'],
       ['-chardev', 'socket,id=link,path=link,server=on,wait=off'],
       ['-device', 'virtio-serial-device,max_ports=2'],
       ['-device', 'virtserialport,chardev=link,nr=1'],
@@ -99,29 +111,41 @@ export class QemuDriver implements VmmDriver {
     const extra = this.#isEmulated ? await emulationKernelArguments() : [];
     const append = [...commonKernelArguments, ...extra, 'reboot=t', 'coppice_link=serial'].join(' ');
     const boot = ['-serial', 'stdio', '-kernel', 'kernel', '-initrd', 'initramfs', '-append', append];
-    const child = startVmm(vm.folder, this.#jailed(vm, confinement, files, [...this.#options(vm, true), ...boot]));
+    const child = await startVmm(
+      vm.folder,
+      this.#jailed(vm, confinement, files, [...this.#options(vm, true), ...boot]),
+    );
     await withQmp(await awaitSocket(child, vm.folder, 'control', this.waitMs), this.waitMs, (qmp) => qmp('cont'));
   }
 
-  async restore(vm: VmHandle, confinement: Confinement, attachment: Attachment): Promise<void> {
-    const { memoryFile, diskFile, deviceState } = attachment;
-    const files = [
-      ['show', memoryFile, 'memory'],
-      ['share', diskFile, 'disk'],
-      ['show', join(nativeBuildDirectory, shim), shim],
-    ];
-    const incoming = ['-serial', 'null', '-S', '-incoming', 'unix:incoming'];
-    const command = this.#jailed(vm, confinement, files, [...this.#options(vm, false), ...incoming]);
-    const child = startVmm(vm.folder, command, { LD_PRELOAD: `/${shim}` });
-    (await awaitSocket(child, vm.folder, 'incoming', this.waitMs)).end(Buffer.from(deviceState, 'base64')).resume();
-    await this.#control(vm, async (qmp) => {
-      const deadline = performance.now() + this.waitMs;
-      while (((await qmp('query-status')) as { status: string }).status === 'inmigrate') {
-        if (performance.now() > deadline) throw new CoppiceError('VmFailed', 'QEMU hung while loading device state');
-        await sleep(1);
-      }
-      recordLayout(vm.folder, [{ page: 0, pages: vm.size.memoryMb * pagesPerMb }]);
-    });
+  /** The machine is built whole, on stand-ins for its memory and its disk. */
+  async prepare(vm: VmHandle, confinement: Confinement): Promise<void> {
+    const options = [...this.#options(vm, false), '-serial', 'null', '-S', '-incoming', 'defer'];
+    const command = this.#jailed(vm, confinement, [['show', join(nativeBuildDirectory, shim), shim]], options);
+    const child = await startVmm(vm.folder, command, { LD_PRELOAD: `/${shim}` });
+    const socket = await awaitSocket(child, vm.folder, 'control', this.waitMs);
+    const conversation = await Conversation.open(socket, this.waitMs);
+    this.#conversations.set(vm.folder, conversation);
+    socket.once('close', () => this.#conversations.delete(vm.folder));
+    await conversation.call('migrate-set-capabilities', { capabilities: [{ capability: 'events', state: true }] });
+    await conversation.call('migrate-incoming', { uri: 'unix:incoming' });
+  }
+
+  async restore(vm: VmHandle, attachment: Attachment): Promise<void> {
+    const conversation = this.#conversations.get(vm.folder);
+    if (!conversation) throw new CoppiceError('VmFailed', 'QEMU exited before it had a snapshot');
+    await mountInJail(vm.folder, attachment);
+    // The shim maps the memory file as this opens the disk.
+    const file = { driver: 'file', filename: 'disk', locking: 'off' };
+    await conversation.call('blockdev-add', { 'node-name': 'attached', driver: 'raw', file });
+    await conversation.call('qom-set', { path: '/machine/peripheral/block', property: 'drive', value: 'attached' });
+    (await connectInJail(vm.folder, 'incoming')).end(Buffer.from(attachment.deviceState, 'base64')).resume();
+    recordLayout(vm.folder, [{ page: 0, pages: vm.size.memoryMb * pagesPerMb }]);
+    // QEMU exits if it cannot load the state.
+    await conversation.awaitMessage(
+      'restore',
+      ({ event, data }) => event === 'MIGRATION' && data?.status === 'completed',
+    );
   }
 
   resume(vm: VmHandle): Promise<void> {
@@ -146,6 +170,8 @@ export class QemuDriver implements VmmDriver {
   }
 
   async #control<Value>(vm: VmHandle, work: (qmp: Qmp) => Promise<Value>): Promise<Value> {
-    return withQmp(await connectInJail(vm.folder, 'control'), this.waitMs, work);
+    const open = this.#conversations.get(vm.folder);
+    this.#conversations.delete(vm.folder);
+    return open ? open.endWith(work) : withQmp(await connectInJail(vm.folder, 'control'), this.waitMs, work);
   }
 }

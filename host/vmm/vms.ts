@@ -140,7 +140,8 @@ export class Vms {
       const [here, there] = [this.driver.platform, machine.platform].map(describePlatform);
       throw new CoppiceError('HostFull', `A host with ${here} cannot restore a snapshot taken on ${there}`);
     }
-    return this.driver.restore(this.handle(vmId, machine), this.#confine(vmId, machine, slot), attachment);
+    await this.driver.prepare(this.handle(vmId, machine), this.#confine(vmId, machine, slot));
+    await this.driver.restore(this.handle(vmId, machine), attachment);
   }
 
   /** Runs the guest of a VM that is loaded. Boots the disk if the snapshot has no memory. */

@@ -41,7 +41,6 @@ export const downloadRequirements: readonly Requirement[] = [
 export const hostRequirements: readonly Requirement[] = [
   program('fusermount3', 'fuse3'),
   program('umount', 'mount'),
-  program('nsenter', 'util-linux'),
   program('ip', 'iproute2'),
   program('nft', 'nftables'),
   program('iptables-nft', 'iptables'),

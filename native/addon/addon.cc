@@ -1,6 +1,7 @@
 // Bindings only. native/addon.ts gives each function's type and meaning.
 #include <napi.h>
 #include <sys/file.h>
+#include <sys/mman.h>
 #include <sys/resource.h>
 #include <x86intrin.h>
 #include <zstd.h>
@@ -12,6 +13,7 @@
 
 #include "mount.h"
 #include "namespaces.h"
+#include "processes.h"
 
 namespace coppice {
 namespace {
@@ -273,6 +275,43 @@ Napi::Value bindSockets(Info info) {
   });
 }
 
+int descriptor(Napi::Value value) { return value.As<Napi::Number>().Int32Value(); }
+
+std::vector<std::string> texts(Napi::Value value) {
+  auto array = value.As<Napi::Array>();
+  std::vector<std::string> all;
+  for (uint32_t i = 0; i < array.Length(); i++) all.push_back(text(array.Get(i)));
+  return all;
+}
+
+Napi::Value mountFiles(Info info) {
+  auto given = info[1].As<Napi::Array>();
+  std::vector<FileMount> files;
+  for (uint32_t i = 0; i < given.Length(); i++) {
+    auto file = given.Get(i).As<Napi::Object>();
+    files.push_back({text(file.Get("source")), text(file.Get("target")), file.Get("isWritable").ToBoolean()});
+  }
+  return offThread(info.Env(), Priority::Normal, [mounts = descriptor(info[0]), files = std::move(files)] {
+    mountIn(mounts, files);
+    return Nothing{};
+  });
+}
+
+Napi::Value spawn(Info info) {
+  Program program{texts(info[0]), texts(info[1]), text(info[2]),
+                  {descriptor(info[3]), descriptor(info[4]), descriptor(info[5])}, descriptor(info[6])};
+  return offThread(info.Env(), Priority::Normal, [program = std::move(program)] { return spawnProgram(program); });
+}
+
+Napi::Value reapChild(Info info) {
+  const auto status = reap(static_cast<pid_t>(number(info[0])));
+  return status ? toScript(info.Env(), *status) : info.Env().Undefined();
+}
+
+Napi::Value createMemoryFile(Info info) {
+  return toScript(info.Env(), Descriptor(memfd_create("coppice", MFD_CLOEXEC), "make a file in memory").release());
+}
+
 size_t checked(size_t zstdResult) {
   if (ZSTD_isError(zstdResult)) throw std::runtime_error(std::string("zstd: ") + ZSTD_getErrorName(zstdResult));
   return zstdResult;
@@ -297,6 +336,7 @@ Napi::Value decompress(Info info) {
 Napi::Object initialise(Napi::Env env, Napi::Object exports) {
   const std::pair<const char*, Napi::Value (*)(Info)> functions[] = {
       {"mount", startMount},      {"exposeMemory", exposeMemory}, {"exposeDisk", exposeDisk},
+      {"mountIn", mountFiles},    {"spawn", spawn}, {"reap", reapChild}, {"createMemoryFile", createMemoryFile},
       {"withdraw", withdraw},     {"sealDisk", sealDisk},         {"findAnonymousPages", findAnonymous},
       {"sparsify", sparsifyFile}, {"holdLayer", holdLayer},       {"offloadLayer", offloadLayer},
       {"fillLayer", fillLayer},   {"forgetLayer", forgetLayer},   {"failReads", failReads},

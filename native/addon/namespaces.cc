@@ -3,6 +3,8 @@
 #include <arpa/inet.h>
 #include <fcntl.h>
 #include <sched.h>
+#include <sys/mount.h>
+#include <sys/syscall.h>
 
 #include <stdexcept>
 
@@ -10,6 +12,9 @@
 
 namespace coppice {
 namespace {
+
+// From <linux/mount.h>, which clashes with the <sys/mount.h> of some C libraries.
+constexpr unsigned kOpenTreeClone = 1, kMoveFromDescriptor = 4;
 
 void turnOn(const std::string& setting) {
   Descriptor file(open(setting.c_str(), O_WRONLY | O_CLOEXEC), "open " + setting);
@@ -44,6 +49,24 @@ std::vector<int32_t> bindInNetwork(int network, const std::string& address, uint
   if (setns(network, CLONE_NEWNET) < 0) throwErrno("join a network namespace");
   Descriptor udp = bound(SOCK_DGRAM, where), tcp = bound(SOCK_STREAM, where);
   return {udp.release(), tcp.release()};
+}
+
+void mountIn(int mounts, const std::vector<FileMount>& files) {
+  std::vector<Descriptor> copies;
+  for (const FileMount& file : files) {
+    copies.emplace_back(syscall(SYS_open_tree, AT_FDCWD, file.source.c_str(), kOpenTreeClone | O_CLOEXEC), "find " + file.source);
+  }
+  // Threads share their root, and Linux lets none of them change its mounts while they do.
+  if (unshare(CLONE_FS) < 0 || setns(mounts, CLONE_NEWNS) < 0) throwErrno("join a mount namespace");
+  for (size_t i = 0; i < files.size(); i++) {
+    const char* target = files[i].target.c_str();
+    const unsigned long limits = MS_NOSUID | MS_NODEV | (files[i].isWritable ? MS_NOEXEC : MS_RDONLY);
+    if (syscall(SYS_move_mount, copies[i].get(), "", AT_FDCWD, target, kMoveFromDescriptor) < 0 ||
+        mount(nullptr, target, nullptr, MS_PRIVATE, nullptr) < 0 ||
+        mount(nullptr, target, nullptr, MS_REMOUNT | MS_BIND | limits, nullptr) < 0) {
+      throwErrno("mount " + files[i].source);
+    }
+  }
 }
 
 }  // namespace coppice

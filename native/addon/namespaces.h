@@ -1,5 +1,5 @@
-// Network namespaces that are held by descriptors alone, and so go when their last user does.
-// Both functions leave the calling thread inside the namespace: give each a thread of its own.
+// Namespaces that are held by descriptors alone, and so go when their last user does.
+// Each function leaves the calling thread inside the namespace: give each a thread of its own.
 #pragma once
 
 #include <cstdint>
@@ -8,10 +8,18 @@
 
 namespace coppice {
 
-// Returns a descriptor of a new namespace that forwards IPv4 and has no IPv6.
+// Returns a descriptor of a new network namespace that forwards IPv4 and has no IPv6.
 int createNetwork();
 
 // Returns a UDP and a TCP socket in that namespace, both bound to the port.
 std::vector<int32_t> bindInNetwork(int network, const std::string& address, uint16_t port);
+
+struct FileMount {
+  std::string source, target;
+  bool isWritable;
+};
+
+// Takes each source from this process's mounts, and each target from that namespace's root. Needs Linux 5.2.
+void mountIn(int mounts, const std::vector<FileMount>& files);
 
 }  // namespace coppice

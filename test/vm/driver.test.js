@@ -318,8 +318,8 @@ test('a host restores what an older kernel took, and refuses what a newer one or
 test('a restore that fails leaves nothing behind', async () => {
   const before = await host.storage.call('status');
   const { restore } = host.vms.driver;
-  host.vms.driver.restore = (vm, confinement, files) =>
-    restore.call(host.vms.driver, vm, confinement, { ...files, deviceState: 'AAAAAAAAAAAAAAAA' });
+  host.vms.driver.restore = (vm, files) =>
+    restore.call(host.vms.driver, vm, { ...files, deviceState: 'AAAAAAAAAAAAAAAA' });
   await assert.rejects(host.restore(template), { type: 'VmFailed' });
   delete host.vms.driver.restore;
   assert.deepEqual((await host.storage.call('status')).vmIds, before.vmIds);

@@ -1,10 +1,11 @@
 /** What a VMM needs of its surroundings lasts without the worker. Small programs stand in for the VMM, in the real jail. */
 import assert from 'node:assert/strict';
 import { execFileSync } from 'node:child_process';
-import { once } from 'node:events';
 import { createReadStream, existsSync, readdirSync, readFileSync, rmSync, statSync, writeFileSync } from 'node:fs';
+import { constants } from 'node:os';
 import { join } from 'node:path';
 import { test } from 'node:test';
+import { within } from '../../dist/domain/async.js';
 import { isGuestsDoing } from '../../dist/domain/sandbox/faults.js';
 import { findOnPath } from '../../dist/host/find-on-path.js';
 import { connectTo } from '../../dist/host/vmm/jail.js';
@@ -33,7 +34,7 @@ function vmFolder(t) {
 /** The worker has a descriptor that its children would inherit. */
 async function startAndDie(folder, command) {
   const worker = `const { startVmm } = await import(process.argv[1]);
-    startVmm(process.argv[2], JSON.parse(process.argv[3]));
+    await startVmm(process.argv[2], JSON.parse(process.argv[3]));
     process.kill(process.pid, 'SIGKILL');`;
   const node = [process.execPath, '--input-type=module', '-e', worker, join(repository, 'dist/host/vmm/process.js')];
   await runToEnd(['sh', '-c', 'exec "$@" 99</dev/null', 'sh', ...node, folder, JSON.stringify(command)]);
@@ -86,18 +87,20 @@ test('a VMM that never stops talking fills no disk, and is heard to the end', as
     const noise = Buffer.alloc(1 << 16, 'x');
     for (let said = 0; said < 18 << 20;) said += say(noise);
     while (!say('the end'));`;
-  startVmm(folder, jailed(process.execPath, '-e', flood));
+  await startVmm(folder, jailed(process.execPath, '-e', flood));
   assert.match(await wordsAtExit(folder), /^x{1000,}the endThe guest shut down/);
   for (const name of readdirSync(folder)) assert.ok(statSync(join(folder, name)).size <= 4096, name);
 });
 
 test('with nobody at all to read it, output neither ends a VMM nor makes it wait', async (t) => {
   const folder = vmFolder(t);
-  const witness = startVmm(folder, onceTold('for _ in $(seq 50000); do echo noise; echo noise >&2; done; : > done'));
+  const witness = await startVmm(
+    folder,
+    onceTold('for _ in $(seq 50000); do echo noise; echo noise >&2; done; : > done'),
+  );
   await until('the VMM runs', () => pidOfVm(folder));
-  witness.ref();
-  witness.kill('SIGKILL');
-  await once(witness, 'exit');
+  process.kill(witness.pid, 'SIGKILL');
+  assert.equal(await within(30_000 * timeScale, 'Its exit', witness.exit), constants.signals.SIGKILL);
   tell(folder);
   await until('it has said everything', () => existsSync(join(folder, 'done')), 10_000);
 });
@@ -109,7 +112,7 @@ test("QEMU's answer to a dead worker is not taken for the next one's", { skip: w
   const [control, slow] = ['control', 'slow'].map((name) => join(folder, name));
   execFileSync('mkfifo', [slow]);
   const options = ['-M', 'none', '-nodefaults', '-display', 'none', '-S', '-qmp', 'unix:control,server=on,wait=off'];
-  startVmm(folder, jailed(findOnPath(qemuProgram), ...options));
+  await startVmm(folder, jailed(findOnPath(qemuProgram), ...options));
   const waitMs = 30_000 * timeScale;
 
   const first = await until('QEMU listens', () => connectTo(control));
