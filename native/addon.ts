@@ -11,6 +11,9 @@ export interface NativeImage {
   readonly extents: Uint32Array;
 }
 
+/** Why `copyChanges` left a page out. */
+export const verdicts = { zeros: 0xffffffff, unchanged: 0xfffffffe } as const;
+
 export interface DiskState {
   readonly writtenBytes: number;
   /** Set while it holds a request. */
@@ -37,8 +40,11 @@ export interface Addon {
   /** Creates `writtenPath`, where each written page lies at its own offset. */
   exposeDisk(name: string, image: NativeImage, writtenPath: string): void;
   withdraw(name: string): void;
-  /** Refuses all later writes, and returns the pages that were written. */
-  sealDisk(name: string): PageRuns;
+  /** Refuses all later writes. */
+  sealDisk(name: string): void;
+  /** All of them, or those since `markDisk`. */
+  writtenPages(name: string, sinceMark: boolean): PageRuns;
+  markDisk(name: string): void;
   diskState(name: string): DiskState;
   retryWrites(): Promise<void>;
   /** Answers the disk's waiting requests with EIO. */
@@ -58,6 +64,21 @@ export interface Addon {
   findData(path: string): PageRuns;
   /** Returns the file's non-zero pages, and frees the space of the rest. */
   sparsify(path: string): Promise<PageRuns>;
+  /** Frees the space of the file's other pages. */
+  keepOnly(path: string, runs: PageRuns): Promise<void>;
+  /**
+   * Makes a layer of the disk's written `diskRuns`, end to end, and then of a stopped process's `dirty` pages, given as
+   * triples of (address, page, page count). It leaves out those that are zeros, or what `before` has on this host.
+   * Returns sorted triples of (page, page count, page in the layer or one of `verdicts`).
+   */
+  copyChanges(
+    path: string,
+    pid: number,
+    dirty: Float64Array,
+    before: NativeImage,
+    diskName: string,
+    diskRuns: PageRuns,
+  ): Promise<Uint32Array>;
   /** Makes a layer of a stopped process's pages, given as pairs of (address, page count), and reserves its space. */
   holdLayer(path: string, pid: number, spans: Float64Array): Promise<void>;
   /** Writes and syncs a held layer, then kills its holder. Fails with ESRCH if the holder has died. */

@@ -96,7 +96,15 @@ export async function assembleHost(config: Config, log: Logger) {
   sandboxes.on('pinned', uploader.pinned.bind(uploader));
   const starter = new Starter(sandboxes, { ...shared, spares });
   const journal = new CaptureJournal(paths.journal);
-  const captures = new Captures({ ...shared, instance, sandboxes, starter, journal, crashPoint });
+  const captures = new Captures({
+    ...shared,
+    instance,
+    sandboxes,
+    starter,
+    journal,
+    crashPoint,
+    inPlaceMb: config.inPlaceMb,
+  });
   const workflows = new SandboxWorkflows(client, config.timeScale);
   const reconciler = new Reconciler(hostId, hostGeneration, sandboxes, storage, workflows, log);
 

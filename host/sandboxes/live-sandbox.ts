@@ -19,7 +19,7 @@ interface Cuttable {
   once(event: 'close', listener: () => void): unknown;
 }
 
-/** A sandbox that runs on this host. Its VMM changes with each capture; its guest, network and clients' streams do not. */
+/** A sandbox that runs on this host. Its VMM may change at a capture; its guest, network and clients' streams do not. */
 export class LiveSandbox {
   readonly guest: Guest;
   readonly environment: Readonly<Record<string, string>>;

@@ -11,7 +11,7 @@ import { namedPin, type Pin, sandboxPin } from '../../storage/daemon/protocol.js
 import type { CrashPoint } from '../crash-points.js';
 import type { Fences } from '../sandboxes/fences.js';
 import type { CaptureJournal, JournalEntry } from './capture-journal.js';
-import { captureVm, type NewSnapshot } from './capture-vm.js';
+import { captureVm, type NewSnapshot, type Taken } from './capture-vm.js';
 import type { LiveSandbox } from '../sandboxes/live-sandbox.js';
 import type { Sandboxes } from '../sandboxes/sandboxes.js';
 import type { Starter } from '../sandboxes/starter.js';
@@ -39,6 +39,8 @@ export interface CapturesParts {
   readonly crashPoint: CrashPoint;
   readonly log: Logger;
   readonly guestWaitMs: number;
+  /** With more than this to copy, a source moves to a new VMM. */
+  readonly inPlaceMb: number;
 }
 
 function pinsOf({ sandboxId, operationId, placement, childIds, named, stepPin }: CaptureCall, takenAt: number) {
@@ -78,7 +80,7 @@ export class Captures {
       const entry = journal.unfinished().find(({ call }) => call.sandboxId === vm.tenant.sandboxId);
       if (!sandbox) await vms.remove(vm.vmId);
       else if (journal.unreadable.has(vm.tenant.sandboxId)) await this.#thaw(sandbox);
-      else if (entry?.source.vmId !== vm.vmId) sandboxes.connect(sandbox);
+      else if (entry?.outcome || entry?.source.vmId !== vm.vmId) sandboxes.connect(sandbox);
     }
     for (const { call } of journal.unfinished()) {
       this.run(call).catch((err: unknown) => {
@@ -113,13 +115,14 @@ export class Captures {
       }
       const begun = last?.call.operationId === call.operationId ? last : undefined;
       if (begun?.outcome) return begun.outcome;
-      const { entry, takenAt } = begun
-        ? { entry: begun, takenAt: await this.#take(begun) }
+      const { entry, taken } = begun
+        ? { entry: begun, taken: await this.#retake(begun) }
         : await this.#queueAndTake(call);
       if (answersEarly) {
+        const { takenAt } = taken;
         early.resolve({ snapshot: { snapshotId: call.operationId, hostId, takenAt }, sourceRuns: true, children: [] });
       }
-      const outcome = await this.#restoreAll(entry, takenAt);
+      const outcome = await this.#restoreAll(entry, taken);
       if (answersEarly && !outcome.sourceRuns) sandboxes.emit('lost', call.sandboxId);
       crashPoint('capture-restored');
       journal.finish(entry, outcome);
@@ -137,7 +140,7 @@ export class Captures {
   }
 
   /** A new capture waits for room for its holder, and is in the journal before its VM is touched. */
-  async #queueAndTake(call: CaptureCall): Promise<{ entry: JournalEntry; takenAt: number }> {
+  async #queueAndTake(call: CaptureCall): Promise<{ entry: JournalEntry; taken: Taken }> {
     const { sandboxes, storage, guestWaitMs } = this.parts;
     sandboxes.checkPlacement(call);
     // First, so that a guest that hangs keeps nobody else waiting. One that keeps only its disk leaves no holder.
@@ -152,9 +155,10 @@ export class Captures {
       await storage.call('flushDisk', this.#source(call).vm.vmId).catch(ifDaemonIsOlder);
       sandboxes.checkPlacement(call);
       const entry = this.#begin(call);
-      const takenAt = await this.#take(entry);
-      void storage.call('awaitLocal', call.operationId).catch(ignore).then(release);
-      return { entry, takenAt };
+      const taken = await this.#take(entry);
+      if (taken.inPlace) release();
+      else void storage.call('awaitLocal', call.operationId).catch(ignore).then(release);
+      return { entry, taken };
     } catch (error) {
       release();
       throw error;
@@ -177,21 +181,30 @@ export class Captures {
     else if (call.requireHealthyGuest) await within(guestWaitMs / 6, "The guest's answer", guest.files.diskUsage());
   }
 
-  /** Returns the snapshot's time. After a restart of the worker, the daemon may have the snapshot already. */
-  async #take({ call, source }: JournalEntry): Promise<number> {
-    const { storage, journal, crashPoint, guestWaitMs } = this.parts;
-    const taken = await storage.call('describe', call.operationId);
-    if (taken) return taken.takenAt;
+  /** After a restart of the worker, the daemon may have the snapshot already. */
+  async #retake(entry: JournalEntry): Promise<Taken> {
+    const { storage } = this.parts;
+    const taken = await storage.call('describe', entry.call.operationId);
+    if (!taken) return this.#take(entry);
+    return { takenAt: taken.takenAt, inPlace: (await storage.call('status')).vmIds.includes(entry.source.vmId) };
+  }
+
+  async #take({ call, source }: JournalEntry): Promise<Taken> {
+    const { storage, journal, crashPoint, guestWaitMs, inPlaceMb } = this.parts;
     let sandbox: LiveSandbox | undefined;
     try {
       sandbox = this.#source(call);
       if (sandbox.vm.vmId !== source.vmId) throw new CoppiceError('VmLost', 'The snapshot was lost while it was held');
-      await storage.call('expectFreeze', source.vmId, maxFreezeWaits * guestWaitMs).catch(ifDaemonIsOlder);
+      const [checkpoint] = await Promise.all([
+        storage.call('findPin', sandboxPin(call.sandboxId)),
+        storage.call('expectFreeze', source.vmId, maxFreezeWaits * guestWaitMs).catch(ifDaemonIsOlder),
+      ]);
       sandbox.onRunning = stageTimer('standstill');
       const vm = { vmId: source.vmId, machine: source.tenant.machine, guest: sandbox.guest };
       const snapshot: NewSnapshot = {
         snapshotId: call.operationId,
-        followsId: source.snapshotId,
+        follows: checkpoint?.takenAt,
+        copying: { copiesUpToMb: inPlaceMb, runsOn: call.source === 'runs on' },
         diskOnly: call.diskOnly,
         pinsAt: (takenAt) => pinsOf(call, takenAt),
       };
@@ -218,10 +231,10 @@ export class Captures {
     }
   }
 
-  async #restoreAll(entry: JournalEntry, takenAt: number): Promise<CaptureOutcome> {
+  async #restoreAll(entry: JournalEntry, { takenAt, inPlace }: Taken): Promise<CaptureOutcome> {
     this.parts.vms.dropDump(entry.source.vmId);
     const [sourceRuns, children] = await Promise.all([
-      this.#restoreSource(entry),
+      inPlace ? this.#resumeSource(entry) : this.#restoreSource(entry),
       Promise.all(entry.call.childIds.map((childId) => this.#startChild(entry, childId))),
     ]);
     return {
@@ -229,6 +242,24 @@ export class Captures {
       sourceRuns,
       children,
     };
+  }
+
+  /** It may be running already, if a worker died just after this. */
+  async #resumeSource({ call, source }: JournalEntry): Promise<boolean> {
+    const { sandboxes, vms, fences, log } = this.parts;
+    try {
+      sandboxes.checkPlacement(call);
+      const sandbox = this.#source(call);
+      await vms.driver.resume(vms.handle(source.vmId, sandbox.machine));
+      sandbox.onRunning();
+      sandboxes.connect(sandbox);
+      return true;
+    } catch (err) {
+      log.warn({ err, sandboxId: call.sandboxId }, 'cannot resume the source of a capture');
+      fences.raise(call.sandboxId, call.placement.epoch);
+      await sandboxes.discardAnyVm(call.sandboxId);
+      return false;
+    }
   }
 
   /** The source gets a new VMM like any child. That costs the same whatever is dirty, and empties its dirty set. */

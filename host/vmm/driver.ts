@@ -55,7 +55,7 @@ export interface VmmDriver {
   prepare(vm: VmHandle, confinement: Confinement): Promise<void>;
   /** Once, after `prepare`. Maps the memory file privately, and leaves the processors stopped, for as long as it takes. */
   restore(vm: VmHandle, attachment: Attachment): Promise<void>;
-  /** Runs the processors after `restore`. */
+  /** Runs the processors after `restore`, or after a `freeze` that finished. May be repeated. */
   resume(vm: VmHandle): Promise<void>;
   connectToAgent(vm: VmHandle, signal: AbortSignal): Promise<Duplex>;
   /** Stops the guest, saves its device state, and says where its memory is. May be repeated. */

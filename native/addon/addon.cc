@@ -11,6 +11,7 @@
 #include <thread>
 #include <unordered_map>
 
+#include "changes.h"
 #include "mount.h"
 #include "namespaces.h"
 #include "processes.h"
@@ -139,7 +140,44 @@ Napi::Value withdraw(Info info) {
   return info.Env().Undefined();
 }
 
-Napi::Value sealDisk(Info info) { return toScript(info.Env(), mount::findDisk(text(info[0]))->seal()); }
+Napi::Value sealDisk(Info info) {
+  mount::findDisk(text(info[0]))->seal();
+  return info.Env().Undefined();
+}
+
+Napi::Value markDisk(Info info) {
+  mount::findDisk(text(info[0]))->mark();
+  return info.Env().Undefined();
+}
+
+Napi::Value writtenPages(Info info) {
+  return toScript(info.Env(), mount::findDisk(text(info[0]))->writtenPages(info[1].ToBoolean()));
+}
+
+PageRuns runsFrom(Napi::Value value) {
+  auto numbers = value.As<Napi::Uint32Array>();
+  return PageRuns(numbers.Data(), numbers.Data() + numbers.ElementLength());
+}
+
+Napi::Value keepOnlyPages(Info info) {
+  return offThread(info.Env(), Priority::Background, [path = text(info[0]), runs = runsFrom(info[1])] {
+    keepOnly(path, runs);
+    return Nothing{};
+  });
+}
+
+Napi::Value copyChangedPages(Info info) {
+  auto numbers = info[2].As<Napi::Float64Array>();
+  std::vector<DirtyRun> dirty;
+  for (size_t i = 0; i + 2 < numbers.ElementLength(); i += 3) {
+    dirty.push_back({static_cast<uint64_t>(numbers[i]), static_cast<uint64_t>(numbers[i + 1]), static_cast<uint64_t>(numbers[i + 2])});
+  }
+  return offThread(info.Env(), Priority::Normal,
+                   [path = text(info[0]), pid = static_cast<pid_t>(number(info[1])), dirty = std::move(dirty),
+                    before = imageFrom(info[3]), disk = mount::findDisk(text(info[4])), diskRuns = runsFrom(info[5])] {
+                     return copyChanges(path, pid, dirty, *before, *disk, diskRuns);
+                   });
+}
 
 Napi::Value diskState(Info info) {
   const auto [heldFor, writtenBytes, fault] = mount::diskState(text(info[0]));
@@ -198,9 +236,7 @@ Napi::Value findMapped(Info info) {
 }
 
 Napi::Value prefetchPages(Info info) {
-  auto numbers = info[1].As<Napi::Uint32Array>();
-  PageRuns runs(numbers.Data(), numbers.Data() + numbers.ElementLength());
-  return offThread(info.Env(), Priority::Normal, [path = text(info[0]), runs = std::move(runs)] {
+  return offThread(info.Env(), Priority::Normal, [path = text(info[0]), runs = runsFrom(info[1])] {
     prefetch(path, runs);
     return Nothing{};
   });
@@ -345,6 +381,7 @@ Napi::Object initialise(Napi::Env env, Napi::Object exports) {
       {"createNetwork", newNetwork}, {"bindInNetwork", bindSockets}, {"diskState", diskState},
       {"countReads", countReads}, {"findMappedPages", findMapped}, {"prefetch", prefetchPages},
       {"findData", findDataPages}, {"retryWrites", retryWrites}, {"failDisk", failDisk},
+      {"markDisk", markDisk}, {"writtenPages", writtenPages}, {"keepOnly", keepOnlyPages}, {"copyChanges", copyChangedPages},
       {"expectFreeze", expectFreeze}, {"flushDisk", flushDisk},
   };
   for (auto [name, function] : functions) {

@@ -56,7 +56,8 @@ Disk::Disk(std::shared_ptr<const Image> base, const std::string& path)
     : base_(std::move(base)),
       path_(path),
       file_(open(path.c_str(), O_RDWR | O_CREAT | O_EXCL | O_CLOEXEC, 0600), "create " + path),
-      written_((base_->bytes() / kPageBytes + 63) / 64) {
+      written_((base_->bytes() / kPageBytes + 63) / 64),
+      sinceMark_(written_.size()) {
   if (ftruncate(file_.get(), static_cast<off_t>(base_->bytes())) < 0) throwErrno("size " + path);
 }
 
@@ -169,17 +170,27 @@ std::optional<Miss> Disk::write(const char* from, size_t bytes, uint64_t offset)
   return std::nullopt;
 }
 
-PageRuns Disk::seal() {
+void Disk::seal() {
   std::unique_lock lock(mutex_);
   flushLocked();
   sealed_ = true;
+}
+
+void Disk::mark() {
+  std::unique_lock lock(mutex_);
+  std::fill(sinceMark_.begin(), sinceMark_.end(), 0);
+}
+
+PageRuns Disk::writtenPages(bool sinceMark) {
+  std::shared_lock lock(mutex_);
+  const auto& words = sinceMark ? sinceMark_ : written_;
   PageRuns runs;
-  for (uint64_t word = 0; word < written_.size(); word++) {
-    if (written_[word] == UINT64_MAX) {
+  for (uint64_t word = 0; word < words.size(); word++) {
+    if (words[word] == UINT64_MAX) {
       appendRun(runs, word * 64, 64);
       continue;
     }
-    for (uint64_t bits = written_[word]; bits != 0; bits &= bits - 1) {
+    for (uint64_t bits = words[word]; bits != 0; bits &= bits - 1) {
       appendRun(runs, word * 64 + static_cast<uint64_t>(__builtin_ctzll(bits)), 1);
     }
   }

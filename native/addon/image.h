@@ -46,8 +46,11 @@ class Disk {
   void expectFreeze(std::chrono::milliseconds within);
   // Moves that to the file, or fails with ENOSPC.
   void flush();
-  // Refuses all later writes, which turns the file into a layer, and returns the pages it holds.
-  PageRuns seal();
+  // Refuses all later writes, which turns the file into a layer.
+  void seal();
+  // The pages that the file holds, or only those that were written since `mark`.
+  PageRuns writtenPages(bool sinceMark);
+  void mark();
   uint64_t writtenBytes() const { return writtenPages_ * kPageBytes; }
 
  private:
@@ -55,6 +58,7 @@ class Disk {
   void markWritten(uint64_t page) {
     writtenPages_ += !isWritten(page);
     written_[page / 64] |= uint64_t{1} << (page % 64);
+    sinceMark_[page / 64] |= uint64_t{1} << (page % 64);
   }
   std::optional<Miss> readLocked(char* into, size_t bytes, uint64_t offset);
   std::optional<Miss> writeToFile(const char* from, size_t bytes, uint64_t offset);
@@ -67,7 +71,7 @@ class Disk {
   std::string path_;
   Descriptor file_;
   std::shared_mutex mutex_;
-  std::vector<uint64_t> written_;
+  std::vector<uint64_t> written_, sinceMark_;
   std::atomic<uint64_t> writtenPages_ = 0;
   uint64_t unflushedBytes_ = 0;
   bool sealed_ = false;

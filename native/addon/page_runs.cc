@@ -76,10 +76,6 @@ PageRuns scan(pid_t pid, uint64_t address, uint64_t pages, Kinds kinds, bool all
   return scanByReading(pagemap.get(), address, pages, kinds);
 }
 
-bool isZeroPage(const char* page) {
-  return page[0] == 0 && memcmp(page, page + 1, kPageBytes - 1) == 0;
-}
-
 void punch(int fd, uint64_t firstPage, uint64_t endPage) {
   if (endPage <= firstPage) return;
   // Only saves space, so a file system that cannot punch holes is no error.
@@ -145,13 +141,18 @@ PageRuns sparsify(const std::string& path) {
       if (!isZeroPage(&buffer[i * kPageBytes])) appendRun(runs, page, 1);
     }
   }
+  keepOnly(path, runs);
+  return runs;
+}
+
+void keepOnly(const std::string& path, const PageRuns& runs) {
+  Descriptor file(open(path.c_str(), O_RDWR | O_CLOEXEC), "open " + path);
   uint64_t gapStart = 0;
-  for (size_t i = 0; i < runs.size(); i += 2) {
+  for (size_t i = 0; i + 1 < runs.size(); i += 2) {
     punch(file.get(), gapStart, runs[i]);
     gapStart = uint64_t{runs[i]} + runs[i + 1];
   }
-  punch(file.get(), gapStart, endPage);
-  return runs;
+  punch(file.get(), gapStart, static_cast<uint64_t>(std::max<off_t>(0, lseek(file.get(), 0, SEEK_END))) / kPageBytes);
 }
 
 }  // namespace coppice

@@ -29,4 +29,7 @@ PageRuns findData(const std::string& path);
 // The pages of a file that hold data. Runs of zeros are punched out of the file on the way.
 PageRuns sparsify(const std::string& path);
 
+// Punches out all other pages.
+void keepOnly(const std::string& path, const PageRuns& runs);
+
 }  // namespace coppice

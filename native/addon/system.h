@@ -26,6 +26,8 @@ inline bool isLackOfRoom(const std::system_error& error) {
   return error.code().value() == ENOSPC || error.code().value() == EDQUOT;
 }
 
+inline bool isZeroPage(const char* page) { return page[0] == 0 && memcmp(page, page + 1, kPageBytes - 1) == 0; }
+
 // Each buffer stands for a range of one file. Copies the part that both cover.
 inline void copyOverlap(char* into, uint64_t intoBytes, uint64_t intoOffset, const char* from, uint64_t fromBytes,
                         uint64_t fromOffset) {

@@ -4,17 +4,19 @@ import { stat } from 'node:fs/promises';
 import { join } from 'node:path';
 import { ignore, SharedWork } from '../../domain/async.js';
 import { CoppiceError, errnoOf, messageOf } from '../../domain/errors.js';
+import { randomId } from '../../domain/keys.js';
 import { limits } from '../../domain/limits.js';
 import { addon } from '../../native/addon.js';
 import { syncPath } from '../files.js';
 import type { HostPaths } from '../host-paths.js';
 import { emptyMap, inPlace, overlay, pageBytes, type PageMap, pagesPerMb } from '../page-map.js';
 import { signalVm } from '../vm-process.js';
+import { copyChanges, type Maps } from './changes.js';
 import { type DiskGuard, diskName } from './disk-guard.js';
 import type { Layers } from './layers.js';
-import { holdMemory, takeRawFile } from './memory-capture.js';
+import { type DirtyRun, findDirty, holdMemory, takeRawFile } from './memory-capture.js';
 import type { Pins } from './pins.js';
-import type { Attachment, CaptureRequest } from './protocol.js';
+import type { Attachment, Captured, CaptureRequest } from './protocol.js';
 import type { Entry, Snapshots } from './snapshots.js';
 
 interface Vm {
@@ -22,6 +24,8 @@ interface Vm {
   readonly parent?: Entry;
   readonly baseDisk: PageMap;
   readonly ownLayerIds: readonly string[];
+  /** The last snapshot from which it ran on in place. */
+  last?: Entry;
 }
 
 const memoryName = (snapshotId: string): string => `memory-${snapshotId}`;
@@ -54,7 +58,7 @@ export class Attachments {
   readonly #exposedMemory = new Set<string>();
   /** VM ids by the layer that each holds. */
   readonly #holders = new Map<string, string>();
-  readonly #captures = new SharedWork<void>();
+  readonly #captures = new SharedWork<Captured | undefined>();
   readonly #events = new EventEmitter().setMaxListeners(0);
 
   constructor(
@@ -134,34 +138,110 @@ export class Attachments {
     this.disks.delete(vmId);
     addon().withdraw(diskName(vmId));
     for (const layerId of vm.ownLayerIds) this.snapshots.releaseLayer(layerId);
-    if (vm.parent) this.snapshots.release(vm.parent);
+    for (const entry of [vm.parent, vm.last]) if (entry) this.snapshots.release(entry);
+  }
+
+  /** Those that are not durable, but for any that is only kept because a VM that has a newer one still maps it. */
+  awaitingUpload(): Entry[] {
+    const outdatedUses = new Map<Entry | undefined, number>();
+    for (const { parent, last } of this.#vms.values()) {
+      if (last) outdatedUses.set(parent, (outdatedUses.get(parent) ?? 0) + 1);
+    }
+    return this.snapshots.all().filter((entry) => entry.level !== 'durable' && entry.users !== outdatedUses.get(entry));
   }
 
   async awaitHolderRoom(): Promise<void> {
     while (this.#holders.size >= limits.holdersPerHost) await once(this.#events, 'offloaded');
   }
 
-  capture(request: CaptureRequest): Promise<void> {
+  capture(request: CaptureRequest): Promise<Captured | undefined> {
     return this.#captures.run(request.vmId, () => this.#capture(request));
   }
 
   /** A worker that died during a capture must learn how it ended before it touches the VM. */
   async awaitCapture(vmId: string): Promise<void> {
-    await this.#captures.run(vmId, () => Promise.resolve()).catch(ignore);
+    await this.#captures.run(vmId, () => Promise.resolve(undefined)).catch(ignore);
   }
 
-  async #capture({ vmId, snapshotId, takenAt, machine, deviceState, memory, pins }: CaptureRequest): Promise<void> {
+  async #capture(request: CaptureRequest): Promise<Captured> {
+    const { vmId, memory, runsOn = false } = request;
     const vm = this.#vms.get(vmId);
     if (!vm) throw new CoppiceError('VmLost', `VM ${vmId} is not attached to storage`);
+    const isInProcess = memory && 'pid' in memory;
+    const [dirty] = await Promise.all([isInProcess ? findDirty(memory.pid, memory.spans) : [], this.disks.flush(vmId)]);
+    // For a VM that stops, a copy pays only if an earlier snapshot has most of its dirty pages.
+    if (isInProcess && (runsOn || vm.last) && (await this.#copy(vm, request, memory.pid, dirty))) {
+      return { inPlace: runsOn };
+    }
+    await this.#hold(vm, request, dirty);
+    return { inPlace: false };
+  }
+
+  #checkAttached(vmId: string, vm: Vm): void {
+    if (this.#vms.get(vmId) !== vm) throw new CoppiceError('VmLost', `VM ${vmId} was removed during its capture`);
+  }
+
+  /** Nothing if it has been lost. The VM needs none of it, so the next snapshot then starts over from the parent. */
+  #lastOf({ last }: Vm): Entry | undefined {
+    return last && this.snapshots.find(last.snapshotId) === last ? last : undefined;
+  }
+
+  /** False, with nothing done, if too much has changed. */
+  async #copy(vm: Vm, request: CaptureRequest, pid: number, dirty: readonly DirtyRun[]): Promise<boolean> {
+    const { vmId, copiesUpToMb = 0, runsOn } = request;
+    this.#checkAttached(vmId, vm);
+    if (!vm.parent || copiesUpToMb === 0) return false;
+    const last = this.#lastOf(vm);
+    const changed = {
+      pid,
+      dirty,
+      diskName: diskName(vmId),
+      base: this.snapshots.read(vm.parent),
+      last: this.snapshots.read(last ?? vm.parent),
+      written: addon().writtenPages(diskName(vmId), last !== undefined),
+    };
+    const layerId = `changes-${randomId()}`;
+    const path = this.layers.path(layerId);
+    let maps: Maps | undefined;
+    try {
+      maps = await copyChanges(changed, copiesUpToMb * pagesPerMb, { layerId, path }, this.layers);
+      this.#checkAttached(vmId, vm);
+      if (!maps) return false;
+    } catch (error) {
+      rmSync(path, { force: true });
+      throw error;
+    }
+
+    this.snapshots.useLayer(layerId);
+    try {
+      if (last !== this.#lastOf(vm)) return false;
+      const sync = layerSync(path);
+      const newLayers = new Map([[layerId, () => sync().then(() => syncPath(this.paths.layers))]]);
+      const previous = vm.last;
+      vm.last = this.#commit(request, maps, last ?? vm.parent, newLayers);
+      if (previous) this.snapshots.release(previous);
+    } finally {
+      this.snapshots.releaseLayer(layerId);
+    }
+    addon().markDisk(diskName(vmId));
+    this.disks.expectFreeze(vmId, 0);
+    if (!runsOn) {
+      this.detach(vmId);
+      this.#endVmm(vmId);
+    }
+    return true;
+  }
+
+  async #hold(vm: Vm, request: CaptureRequest, dirty: readonly DirtyRun[]): Promise<void> {
+    const { vmId, machine, memory } = request;
     const layer = { layerId: `memory-${vmId}`, path: this.layers.path(`memory-${vmId}`) };
     let memoryMap: PageMap;
-    await this.disks.flush(vmId);
     try {
       if (!memory) memoryMap = emptyMap(machine.memoryMb * pagesPerMb);
       else if ('dumpFile' in memory) {
         memoryMap = await takeRawFile(memory.dumpFile, machine.memoryMb * pagesPerMb, layer);
       } else if (!vm.parent) throw new Error('A VM that booted has no memory file to compare with');
-      else memoryMap = await holdMemory(this.snapshots.read(vm.parent).memory, memory.pid, memory.spans, layer);
+      else memoryMap = await holdMemory(this.snapshots.read(vm.parent).memory, memory.pid, dirty, layer);
     } catch (error) {
       rmSync(layer.path, { force: true });
       throw error;
@@ -170,39 +250,62 @@ export class Attachments {
     // Nothing below waits or fails, so the snapshot, its pins and its holder appear together.
     this.snapshots.useLayer(layer.layerId);
     this.#holders.set(layer.layerId, vmId);
-    if (this.#vms.get(vmId) !== vm) {
-      this.snapshots.releaseLayer(layer.layerId);
-      throw new CoppiceError('VmLost', `VM ${vmId} was removed during its capture`);
-    }
-    const disk = overlay(vm.baseDisk, inPlace(addon().sealDisk(diskName(vmId)), diskName(vmId)));
-    const syncDump = layerSync(layer.path);
-    const syncDisk = layerSync(this.layers.path(diskName(vmId)));
-    const offloading = new SharedWork<void>();
-    const offload = async (): Promise<void> => {
-      await (!memory || 'dumpFile' in memory ? syncDump() : addon().offloadLayer(layer.path));
-      await syncPath(this.paths.layers);
-      this.#dismissHolder(layer.layerId);
-    };
-    const entry = this.snapshots.add(
-      { snapshotId, takenAt, machine, deviceState: Buffer.from(deviceState, 'base64'), memory: memoryMap, disk },
-      vm.parent,
-      new Map([
+    try {
+      this.#checkAttached(vmId, vm);
+      addon().sealDisk(diskName(vmId));
+      const last = this.#lastOf(vm);
+      const written = addon().writtenPages(diskName(vmId), last !== undefined);
+      const disk = overlay(last ? this.snapshots.read(last).disk : vm.baseDisk, inPlace(written, diskName(vmId)));
+      const diskFile = this.layers.path(diskName(vmId));
+      const syncDump = layerSync(layer.path);
+      const syncDisk = layerSync(diskFile);
+      const offloading = new SharedWork<void>();
+      const offload = async (): Promise<void> => {
+        await (!memory || 'dumpFile' in memory ? syncDump() : addon().offloadLayer(layer.path));
+        await syncPath(this.paths.layers);
+        this.#dismissHolder(layer.layerId);
+      };
+      const saveDisk = async (): Promise<void> => {
+        await syncDisk();
+        // Earlier snapshots have the rest, and an upload takes the whole of a layer.
+        if (last) await addon().keepOnly(diskFile, written);
+        await syncPath(this.paths.layers);
+      };
+      const newLayers = new Map([
         [layer.layerId, () => offloading.run('', offload)],
-        [diskName(vmId), () => syncDisk().then(() => syncPath(this.paths.layers))],
-      ]),
-    );
+        [diskName(vmId), saveDisk],
+      ]);
+      const entry = this.#commit(request, { memory: memoryMap, disk }, last ?? vm.parent, newLayers);
+      this.detach(vmId);
+      this.snapshots.release(entry);
+    } finally {
+      this.snapshots.releaseLayer(layer.layerId);
+    }
+  }
+
+  /** The caller is the snapshot's first user. */
+  #commit(
+    { snapshotId, takenAt, machine, deviceState, pins }: CaptureRequest,
+    maps: Maps,
+    parent: Entry | undefined,
+    newLayers: ReadonlyMap<string, () => Promise<void>>,
+  ): Entry {
+    const snapshot = { snapshotId, takenAt, machine, deviceState: Buffer.from(deviceState, 'base64'), ...maps };
+    const entry = this.snapshots.add(snapshot, parent, newLayers);
     for (const [name, pin] of Object.entries(pins)) this.pins.set(name, pin);
-    this.detach(vmId);
-    this.snapshots.releaseLayer(layer.layerId);
-    this.snapshots.release(entry);
+    return entry;
+  }
+
+  #endVmm(vmId: string): void {
+    signalVm(join(this.paths.vms, vmId), 'SIGKILL');
+    rmSync(join(this.paths.vms, vmId), { recursive: true, force: true });
   }
 
   #dismissHolder(layerId: string): void {
     const vmId = this.#holders.get(layerId);
     if (vmId === undefined) return;
     this.#holders.delete(layerId);
-    signalVm(join(this.paths.vms, vmId), 'SIGKILL');
-    rmSync(join(this.paths.vms, vmId), { recursive: true, force: true });
+    this.#endVmm(vmId);
     this.#events.emit('offloaded');
   }
 }

@@ -8,30 +8,49 @@ export interface NewLayer {
   readonly path: string;
 }
 
-/** Makes a layer of a stopped VMM's dirty pages without reading one of them. */
-export async function holdMemory(
-  parent: PageMap,
-  pid: number,
-  spans: readonly MemorySpan[],
-  layer: NewLayer,
-): Promise<PageMap> {
-  const changes: Change[] = [];
-  const held: number[] = [];
-  let sourcePage = 0;
+/** Guest pages that may differ from the VMM's memory file. With no address in the VMM, they are zeros. */
+export interface DirtyRun {
+  readonly page: number;
+  readonly pages: number;
+  readonly address?: number;
+}
+
+export const pagesIn = (runs: readonly { readonly pages: number }[]): number =>
+  runs.reduce((sum, { pages }) => sum + pages, 0);
+
+/** In order, from the stopped VMM's page table. */
+export async function findDirty(pid: number, spans: readonly MemorySpan[]): Promise<DirtyRun[]> {
+  const dirty: DirtyRun[] = [];
   for (const span of spans.toSorted((a, b) => a.page - b.page)) {
     let done = 0;
     const zeroUpTo = (end: number): void => {
-      if (span.anonymous && end > done) changes.push({ page: span.page + done, pages: end - done });
+      if (span.anonymous && end > done) dirty.push({ page: span.page + done, pages: end - done });
     };
     for (const [first, pages] of runsOf(await addon().findAnonymousPages(pid, span.address, span.pages, true))) {
       zeroUpTo(first);
-      changes.push({ page: span.page + first, pages, source: layer.layerId, sourcePage });
-      held.push(span.address + first * pageBytes, pages);
-      sourcePage += pages;
+      dirty.push({ page: span.page + first, pages, address: span.address + first * pageBytes });
       done = first + pages;
     }
     zeroUpTo(span.pages);
   }
+  return dirty;
+}
+
+/** Makes a layer of a stopped VMM's dirty pages without reading one of them. */
+export async function holdMemory(
+  parent: PageMap,
+  pid: number,
+  dirty: readonly DirtyRun[],
+  layer: NewLayer,
+): Promise<PageMap> {
+  const held: number[] = [];
+  let nextPage = 0;
+  const changes = dirty.map(({ page, pages, address }): Change => {
+    if (address === undefined) return { page, pages };
+    held.push(address, pages);
+    nextPage += pages;
+    return { page, pages, source: layer.layerId, sourcePage: nextPage - pages };
+  });
   const map = overlay(parent, changes);
   await addon().holdLayer(layer.path, pid, Float64Array.from(held));
   return map;

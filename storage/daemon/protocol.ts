@@ -47,6 +47,15 @@ export interface CaptureRequest {
   readonly memory?: { readonly pid: number; readonly spans: readonly MemorySpan[] } | { readonly dumpFile: string };
   /** Set in the same step, so that the snapshot is never without an owner. */
   readonly pins: Readonly<Record<string, Pin>>;
+  /** Up to this much of dirty memory and newly written disk may be copied at once, which needs no holder. */
+  readonly copiesUpToMb?: number;
+  /** Whether the VM stays attached after such a copy. */
+  readonly runsOn?: boolean;
+}
+
+export interface Captured {
+  /** The VM is still attached, and its VMM is still the caller's. */
+  readonly inPlace: boolean;
 }
 
 export interface Miss {
@@ -135,11 +144,12 @@ export interface DaemonCalls {
   /** Effect: for this long no write of the VM is held, since a VMM cannot stop while one is. 0 ends that. */
   expectFreeze(vmId: string, withinMs: number): void;
   /**
-   * Needs: the VM attached (or VmLost) and frozen. Effect, all at once: the snapshot is held, its pins are set, the VM
-   * is detached, and its VMM is a holder, which the daemon kills once the memory is saved. A repeat meanwhile joins in.
+   * Needs: the VM attached (or VmLost) and frozen. Effect, all at once: the snapshot is held, its pins are set and,
+   * unless it is in place, the VM is detached and its VMM is the daemon's, which kills it once the memory is saved.
+   * A repeat meanwhile joins in. A daemon of an earlier release never leaves a VM in place, and answers nothing.
    * On failure: no snapshot and no pin, and the VM is as it was. A dump may be gone.
    */
-  capture(request: CaptureRequest): Promise<void>;
+  capture(request: CaptureRequest): Promise<Captured | undefined>;
   /** Resolves when no capture of the VM is in progress, however that ended. */
   awaitCapture(vmId: string): Promise<void>;
 

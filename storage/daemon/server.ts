@@ -66,7 +66,7 @@ function callsFor(socket: Socket, parts: Parts, send: (message: Message) => void
         usedMb: Math.round(layers.cachedBytes / 2 ** 20),
         snapshotIds: snapshots.all().flatMap((entry) => (entry.reusable ? [entry.snapshotId] : [])),
       },
-      snapshotsNotDurable: snapshots.all().filter((entry) => entry.level !== 'durable').length,
+      snapshotsNotDurable: attachments.awaitingUpload().length,
     }),
     usage: () => ({
       reads: addon().countReads(),
@@ -76,10 +76,7 @@ function callsFor(socket: Socket, parts: Parts, send: (message: Message) => void
       saveFailures: snapshots.saveFailures + pins.saveFailures,
       unreadableFiles: layers.unreadableFiles + snapshots.unreadableFiles + pins.unreadableFiles,
     }),
-    unsaved: () =>
-      Object.fromEntries(
-        snapshots.all().flatMap(({ snapshotId, level }) => (level === 'durable' ? [] : [[snapshotId, level]])),
-      ),
+    unsaved: () => Object.fromEntries(attachments.awaitingUpload().map(({ snapshotId, level }) => [snapshotId, level])),
     renewLease: lease.renew.bind(lease),
     attach(vmId, snapshotId) {
       if (!lease.isValid) throw new CoppiceError('HostFull', "The host's lease has lapsed");

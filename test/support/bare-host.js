@@ -75,14 +75,27 @@ export class BareHost {
     guest.attach(this.vms.linkTarget(vmId, machine, () => guest.close(new Error('The VMM exited'))));
   }
 
-  async capture({ vmId, machine, guest, handle }, whileFrozen = () => {}) {
+  /** With `copying` a VM may be left in place, and is then resumed. */
+  async capture(vm, whileFrozen = () => {}, copying = {}) {
+    const { vmId, machine, guest, handle } = vm;
     guest.detach();
     const frozen = await this.vms.driver.freeze(handle);
     await whileFrozen(frozen);
     const pin = { snapshotId: randomId(), takenAt: Date.now(), publish: false };
     const pins = { [`test-${pin.snapshotId}`]: pin };
-    await this.storage.call('capture', { ...frozen, ...pin, vmId, machine: this.vms.takenHere(machine), pins });
-    return { snapshotId: pin.snapshotId, machine };
+    const request = { ...frozen, ...copying, ...pin, vmId, machine: this.vms.takenHere(machine), pins };
+    const { inPlace } = await this.storage.call('capture', request);
+    if (inPlace) {
+      await this.vms.driver.resume(handle);
+      this.connect(vm);
+    }
+    return { snapshotId: pin.snapshotId, machine, inPlace };
+  }
+
+  async checkpoint(vm, whileFrozen) {
+    const snapshot = await this.capture(vm, whileFrozen, { copiesUpToMb: 4096, runsOn: true });
+    if (!snapshot.inPlace) throw new Error('The VM was not left in place');
+    return snapshot;
   }
 
   async remove(...vms) {

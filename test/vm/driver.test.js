@@ -48,9 +48,9 @@ function dump({ pid, spans }, fromMb, toMb) {
   return Buffer.concat(pieces);
 }
 
-async function assertCaptureEqualsDump(vm, rangesMb) {
+async function assertCaptureEqualsDump(vm, rangesMb, how = 'capture') {
   let dumps;
-  const snapshot = await host.capture(vm, ({ memory }) => {
+  const snapshot = await host[how](vm, ({ memory }) => {
     assert.ok(memory.spans, 'the driver fell back to copying memory first');
     dumps = rangesMb.map(([from, to]) => dump(memory, from, to));
   });
@@ -143,6 +143,9 @@ test('under I/O load the layered image equals a full dump, pages rewritten to ze
   await start(vm, 'while :; do head -c 256K /dev/urandom > /root/load; sync; done', () => {});
   for (const change of ['true', 'dd if=/dev/zero of=/dev/shm/a bs=1M count=4 conv=notrunc', 'rm /dev/shm/a']) {
     await run(vm, change);
+    await assertCaptureEqualsDump(vm, [[0, 256]], 'checkpoint');
+    await run(vm, 'head -c 1M /dev/urandom > /dev/shm/b');
+    await assertCaptureEqualsDump(vm, [[0, 256]], 'checkpoint');
     vm = await host.restore((await assertCaptureEqualsDump(vm, [[0, 256]])).snapshot, vm.guest);
   }
   assert.equal(await run(vm, 'dmesg | grep -ciE "I/O error|oops|bug:" || true'), '0');
@@ -157,6 +160,7 @@ test('the same holds above the memory hole, in a guest of over 4 GiB', async () 
     [3056, 3200],
     [4000, 4160],
   ];
+  await assertCaptureEqualsDump(vm, ranges, 'checkpoint');
   const { snapshot, dumps } = await assertCaptureEqualsDump(vm, ranges);
   assert.ok(
     dumps.slice(1).some((data) => data.includes('above-the-hole\n'.repeat(100))),
@@ -180,9 +184,11 @@ test('memory that a guest frees returns to the host, and harms neither a sibling
     Number(/RssAnon:\s+(\d+)/.exec(readFileSync(`/proc/${pidOfVm(freer.handle.folder)}/status`, 'utf8'))[1]) / 1024;
   await run(freer, 'yes y | head -c 64M > /dev/shm/own');
   const before = privateMb();
+  await host.checkpoint(freer);
   await run(freer, 'rm /dev/shm/own /dev/shm/shared');
   await until('the host has 32 MiB back', () => privateMb() < before - 32);
   assert.equal(await run(sibling, 'cd /dev/shm; md5sum *'), digests);
+  await assertCaptureEqualsDump(freer, [[0, 256]], 'checkpoint');
   const child = await host.restore(await host.capture(freer));
   assert.equal(await run(child, 'cd /dev/shm; md5sum *'), digests.split('\n')[0]);
   await host.remove(child, sibling);
@@ -196,11 +202,11 @@ test('captures during heavy output lose none of it, and every child takes new co
     'n=0; while [ ! -e /run/stop ]; do seq $((n+1)) $((n+20000)); n=$((n+20000)); done',
     ({ data }) => void chunks.push(data),
   );
-  for (let round = 0; round < 3; round++) {
+  for (const how of ['capture', 'checkpoint', 'checkpoint', 'capture', 'checkpoint']) {
     const heard = chunks.length;
     await until('output flows', () => chunks.length > heard + 1);
-    const snapshot = await host.capture(vm);
-    vm = await host.restore(snapshot, vm.guest);
+    const snapshot = await host[how](vm);
+    if (!snapshot.inPlace) vm = await host.restore(snapshot, vm.guest);
     const child = await host.restore(snapshot);
     assert.equal(await run(child, 'echo alive'), 'alive');
     await host.remove(child);
