@@ -18,12 +18,6 @@ async function countingSandbox(sum) {
   return { sandbox, pid };
 }
 
-const runningIds = () =>
-  local
-    .vms()
-    .map(({ sandboxId }) => sandboxId)
-    .sort();
-
 test('SIGKILL of the API, either worker or Temporal loses no sandbox, and a command can be reattached', async () => {
   const { sandbox, pid } = await countingSandbox(0);
   for (const [index, name] of ['api', 'worker', 'host-local-1', 'temporal'].entries()) {
@@ -54,19 +48,26 @@ test('commands keep working while Temporal is down, even through an API that has
   }
 });
 
-test('with the host worker killed at each phase of a fork, the call ends with exactly N children of one instant', async () => {
-  const sandbox = await local.create();
+async function forkThroughCrashes(cluster, staysInPlace) {
+  const sandbox = await cluster.create();
   // Two VMs never log the same microsecond, so a child's log leaves its source's at the instant of its birth.
   const ticker = 'mkfifo never; while :; do echo $EPOCHREALTIME >> /dev/shm/ticks; read -t 0.2 <> never; done';
   const ticksOf = async (each) => (await each.files.read('/dev/shm/ticks')).trim().split('\n');
   await (await sandbox.commands.run(ticker, { background: true, timeoutMs: 0 })).disconnect();
   await until('it ticks', () => sandbox.files.exists('/dev/shm/ticks'));
+  const runningIds = () =>
+    cluster
+      .vms()
+      .map(({ sandboxId }) => sandboxId)
+      .sort();
+  const sourceVm = () => cluster.vms().find(({ sandboxId }) => sandboxId === sandbox.sandboxId);
   for (const point of crashPointNames) {
-    local.crashAt(point);
-    const children = await local.fork(sandbox, 2);
-    assert.deepEqual(local.pendingCrashes, [], `${point} was never reached`);
-    const [first, second] = await Promise.all(children.map((child) => local.record(child)));
-    const source = await local.record(sandbox);
+    const { vmId } = sourceVm();
+    cluster.crashAt(point);
+    const children = await cluster.fork(sandbox, 2);
+    assert.deepEqual(cluster.pendingCrashes, [], `${point} was never reached`);
+    const [first, second] = await Promise.all(children.map((child) => cluster.record(child)));
+    const source = await cluster.record(sandbox);
     assert.deepEqual(
       [first.bornFrom, second.bornFrom, source.recoveryCount],
       [source.checkpoint.snapshotId, source.checkpoint.snapshotId, 0],
@@ -81,10 +82,21 @@ test('with the host worker killed at each phase of a fork, the call ends with ex
     assert.ok(shared[0] > 0 && Math.abs(shared[0] - shared[1]) <= 1, `the children left after ${shared} ticks`);
     const expected = [sandbox, ...children].map(({ sandboxId }) => sandboxId).sort();
     await until('just these have VMs', () => assert.deepEqual(runningIds(), expected) ?? true);
-    assert.deepEqual(new Set(local.vms().map(({ snapshotId }) => snapshotId)), new Set([first.bornFrom]));
-    assert.deepEqual((await local.call('GET', '/v2/sandboxes')).map(({ sandboxID }) => sandboxID).sort(), expected);
+    assert.equal(sourceVm().vmId === vmId, staysInPlace);
+    const restored = cluster.vms().filter((vm) => vm.vmId !== vmId);
+    assert.deepEqual(new Set(restored.map(({ snapshotId }) => snapshotId)), new Set([first.bornFrom]));
+    assert.deepEqual((await cluster.call('GET', '/v2/sandboxes')).map(({ sandboxID }) => sandboxID).sort(), expected);
     await Promise.all(children.map((child) => child.kill()));
   }
+}
+
+test('with the host worker killed at each phase of a fork, the call ends with exactly N children of one instant', () =>
+  forkThroughCrashes(local, true));
+
+test('the same holds when the source moves to a new VMM', async (t) => {
+  const moving = await Local.start({ COPPICE_IN_PLACE_MB: '0' });
+  t.after(() => moving.destroy());
+  await forkThroughCrashes(moving, false);
 });
 
 test('a crash at any step of a resume keeps the snapshot, and the resume finishes', async () => {
