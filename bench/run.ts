@@ -16,6 +16,7 @@ import { benchOverload } from './overload.js';
 import { plotForks } from './plot.js';
 import { benchRollout } from './rollout.js';
 import { isMet, type Row } from './rows.js';
+import { benchSteps } from './steps.js';
 import { benchStorage } from './storage.js';
 import { benchThroughput } from './throughput.js';
 
@@ -32,6 +33,7 @@ const benchmarks = new Map(
     overload: benchOverload,
     storage: benchStorage,
     rollout: benchRollout,
+    steps: benchSteps,
   }),
 );
 

@@ -18,6 +18,7 @@ interface Options {
   readonly attempts?: number;
   readonly maxSteps?: number;
   readonly stepTimeout?: number;
+  readonly checkpointEvery?: number;
   readonly name?: string;
   readonly baseUrl?: string;
   readonly model?: string;
@@ -77,7 +78,7 @@ async function start(path: string, options: Options, command: Command): Promise<
     import('../client/index.js'),
   ]);
   const { group: groupSize, concurrency, buildConcurrency, attempts, name, out } = options;
-  const { maxSteps, stepTimeout: stepTimeoutSeconds, agentErrorReward } = options;
+  const { maxSteps, stepTimeout: stepTimeoutSeconds, checkpointEvery, agentErrorReward } = options;
   const asked = {
     policy: policyOf(options),
     groupSize,
@@ -85,7 +86,7 @@ async function start(path: string, options: Options, command: Command): Promise<
     buildConcurrency,
     attempts,
     name,
-    episode: { maxSteps, stepTimeoutSeconds, agentErrorReward },
+    episode: { maxSteps, stepTimeoutSeconds, checkpointEvery, agentErrorReward },
   };
   const request = checked(rolloutRequestSchema.omit({ tasks: true }), asked);
   const local = await readAsFlagged(command, path, options.policy === 'oracle' ? 'oracle' : 'agent');
@@ -134,6 +135,7 @@ export function addRolloutCommands(program: Command): void {
     .addOption(attemptsFlag())
     .option('--max-steps <count>', 'then an episode is truncated (default: 100)', whole)
     .option('--step-timeout <seconds>', 'for each command (default: 600)', whole)
+    .option('--checkpoint-every <steps>', 'steps between checkpoints; 0 for none (default: 1)', whole)
     .option('--agent-error-reward <reward>', 'for an agent that breaks its verifier or its guest (default: 0)', decimal)
     .option('--name <text>', 'shown in lists')
     .option('--base-url <url>', 'chat: up to /chat/completions; a key goes in COPPICE_CHAT_API_KEY')

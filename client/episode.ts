@@ -70,8 +70,9 @@ export class Episode {
     throw new Error(`Branch ${failed.episodeId} did not start: ${failed.reason ?? ''}`);
   }
 
-  grade(): Promise<Grade> {
-    return this.#call('POST', '/grade', { generation: this.#position.generation });
+  /** As it is now, or at an earlier step that has a checkpoint. */
+  grade(step?: number): Promise<Grade> {
+    return this.#call('POST', '/grade', { generation: this.#position.generation, step });
   }
 
   describe(): Promise<EpisodeView> {

@@ -15,6 +15,7 @@ import { Lease } from '../host/cluster/lease.js';
 import { MachineFirewall } from '../host/network/machine.js';
 import { Networks } from '../host/network/networks.js';
 import { Reconciler } from '../host/cluster/reconciler.js';
+import { StepUploader } from '../host/rl/step-uploader.js';
 import { Sandboxes } from '../host/sandboxes/sandboxes.js';
 import { Site } from '../host/network/site.js';
 import { Spares } from '../host/sandboxes/spares.js';
@@ -94,6 +95,9 @@ export async function assembleHost(config: Config, log: Logger) {
   admission.makeRoom = spares.clear.bind(spares);
   const sandboxes = new Sandboxes({ ...shared, hostGeneration });
   sandboxes.on('pinned', uploader.pinned.bind(uploader));
+  const stepUploader = new StepUploader(storage, publisher, catalog.rl, log);
+  sandboxes.on('pinned', stepUploader.pinned.bind(stepUploader));
+  sandboxes.on('removed', stepUploader.sandboxRemoved.bind(stepUploader));
   const starter = new Starter(sandboxes, { ...shared, spares });
   const journal = new CaptureJournal(paths.journal);
   const captures = new Captures({
@@ -137,6 +141,7 @@ export async function assembleHost(config: Config, log: Logger) {
     catalog,
     client,
     uploader,
+    stepUploader,
     sandboxes,
     starter,
     captures,

@@ -11,6 +11,7 @@ import { bootImage } from '../host/templates/base-template.js';
 import { ClusterServices } from '../host/network/services.js';
 import { reclaimEveryMs, Reclaimer } from '../host/sandboxes/reclaimer.js';
 import { TaskRunner } from '../host/rl/runner.js';
+import { StepCheckpoints } from '../host/rl/step-checkpoints.js';
 import { createHostServer } from '../host/server/server.js';
 import { guestFiles } from '../infra/setup/guest-files.js';
 import { type BaseState, ensureBaseTemplate, keepTrying } from './base-template.js';
@@ -69,7 +70,7 @@ function activitiesOf(host: HostParts) {
   const bootBase = bootImage.bind(undefined, host, guestFiles(host.config));
   return {
     ...createHostActivities({ ...host, bootBase }),
-    ...createRlHostActivities(new TaskRunner(host.sandboxes, host.catalog.rl, host.keys)),
+    ...createRlHostActivities(new TaskRunner(host.sandboxes, host.catalog.rl, host.keys, new StepCheckpoints(host))),
     ...buildHostActivities(host, host.buildLoad),
   };
 }
@@ -85,6 +86,7 @@ export async function run(config: Config, log: Logger): Promise<void> {
   await lease.acquire();
   await host.captures.recover();
   await host.uploader.start();
+  await host.stepUploader.start();
   lease.announce();
 
   void reconciler.sweep();

@@ -1,3 +1,4 @@
+import { mapLimited } from '../../domain/async.js';
 import { checked } from '../../domain/checked.js';
 import type { Config } from '../../domain/process/config.js';
 import { CoppiceError } from '../../domain/errors.js';
@@ -17,10 +18,12 @@ import type {
 import { type Environment, requestOfLightTask, taskRequestSchema } from '../../domain/rl/task.js';
 import { originOfBuild } from '../../domain/sandbox/start.js';
 import type { Catalog } from '../../storage/catalog/catalog.js';
+import { manifestKey } from '../../storage/remote/manifest.js';
 import { defaultSystemPrompt } from './chat.js';
 
 /** A rollout's episodes wait for room, where a caller who is waiting would rather be told. */
 const rolloutQueueMs = 600_000;
+const defaultEvery = 0;
 
 export interface Opened {
   readonly options: EpisodeOptions;
@@ -74,7 +77,12 @@ export function episodeActivities({ rl, templates, store }: Catalog, keys: Keys,
 
     /** Checks the input. Effect: a task that was given inline is in the store. */
     async openEpisode({ reset, rollout }: EpisodeInput): Promise<Opened> {
-      const { task, ...options } = checked(resetSchema, reset);
+      const { task, ...given } = checked(resetSchema, reset);
+      // Whoever has turned periodic checkpoints off wants none.
+      const options = {
+        ...given,
+        checkpointEvery: given.checkpointEvery ?? (given.checkpointSeconds > 0 ? defaultEvery : 0),
+      };
       const taskId =
         typeof task === 'string'
           ? task
@@ -103,6 +111,12 @@ export function episodeActivities({ rl, templates, store }: Catalog, keys: Keys,
     /** Effect: the collector keeps these snapshots, and no others under this id, while that workflow is open. */
     holdSnapshots: (id: string, workflowId: string, snapshotIds: string[], prepared?: Prepared) =>
       rl.holds.put(id, { workflowId, snapshotIds, prepared }),
+
+    /** Changes nothing. Gives those that the store lacks. */
+    async findUnsaved(snapshotIds: readonly string[]): Promise<string[]> {
+      const stored = await mapLimited(snapshotIds, 16, (snapshotId) => store.get(manifestKey(snapshotId)));
+      return snapshotIds.filter((_, at) => !stored[at]);
+    },
 
     /** Effect: the object is gone. */
     dropScratch: (id: string) => rl.scratch.delete(id),

@@ -39,7 +39,10 @@ export function createRlHostActivities(runner: TaskRunner) {
       /** Effect: the task's folders and files are there, its set-up has run once, and it is healthy. */
       setUpTask: (call: TaskCall) => join(call, 'set up', () => runner.setUp(call)),
 
-      /** Effect: each command has run once, and the step is in the store. On failure: commands may still be running. */
+      /**
+       * Effect: each command has run once, and the step is in the store. Any snapshot that it gives is held, and will be
+       * uploaded and kept while the episode is open. On failure: commands may still be running.
+       */
       runStep: (call: StepCall) => join(call, `step ${call.path.length}`, () => runner.step(call).catch(inStep)),
 
       /** Effect: the task's collect commands have run once, and any artifacts are in the store. */

@@ -3,7 +3,7 @@ import type { z } from 'zod';
 import { ignore, mapLimited } from '../../domain/async.js';
 import { CoppiceError, hasType, problemOf } from '../../domain/errors.js';
 import { actionOf, resultOf } from '../../domain/rl/actions.js';
-import type { EpisodeView, resetSchema, stepRequestSchema, StepResult } from '../../domain/rl/episode.js';
+import type { EpisodeView, Grade, resetSchema, stepRequestSchema, StepResult } from '../../domain/rl/episode.js';
 import type { EpisodeRecord, EpisodeUpdates } from '../../domain/rl/messages.js';
 import { finalAgentError, withFinalGrade } from '../../domain/rl/outcomes.js';
 import type { Idempotency } from '../../domain/sandbox/sandbox.js';
@@ -137,6 +137,13 @@ export class Episodes {
       }
       throw error;
     }
+  }
+
+  /** An episode that its agent has ended answers with its last grade, and so does a worker of an earlier release. */
+  async grade(episodeId: string, request: EpisodeUpdates['grade']['request']): Promise<Grade> {
+    const grade = await this.send(episodeId, 'grade', request);
+    if (grade.step === (request.step ?? grade.step)) return grade;
+    throw new CoppiceError('WrongState', `Episode ${episodeId} can be graded only at step ${grade.step}`);
   }
 
   /** Each branch starts or fails on its own, and its state says which. */

@@ -135,7 +135,7 @@ export function episodeRoutes(app: Api, { episodes, keys, catalog: { rl } }: Ser
       body: gradeRequestSchema,
       response: { 200: gradeSchema },
     },
-    handler: ({ params, body }) => episodes.send(params.id, 'grade', body),
+    handler: ({ params, body }) => episodes.grade(params.id, body),
   });
 
   app.get('/coppice/v1/episodes/:id/trajectory', {

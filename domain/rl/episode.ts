@@ -22,6 +22,13 @@ export const episodeOptionsSchema = z.strictObject({
   /** 0 means never, here and below. */
   idleSeconds: z.number().min(0).max(rlLimits.seconds).default(15),
   checkpointSeconds: z.number().min(0).max(rlLimits.seconds).default(60),
+  /** Its default depends on `checkpointSeconds`. It is filled in when an episode opens, so older workers never see it. */
+  checkpointEvery: z
+    .int()
+    .min(0)
+    .max(rlLimits.steps)
+    .optional()
+    .describe('A checkpoint after every so many steps; 0 means never. By default 1, or 0 if checkpointSeconds is 0'),
   lifetimeSeconds: secondsSchema.default(7 * 86400),
   /** For an agent that breaks its verifier or its guest. By default, 0. */
   agentErrorReward: z.number().optional(),
@@ -86,7 +93,11 @@ export type StepResult = z.infer<typeof stepResultSchema>;
 const generation = z.int().min(0).optional();
 
 export const checkpointRequestSchema = z.strictObject({ generation, wait: durabilitySchema.default('held') });
-export const gradeRequestSchema = z.strictObject({ generation });
+export const gradeRequestSchema = z.strictObject({
+  generation,
+  /** Grades the checkpoint after so many steps. By default, the episode as it is now. */
+  step: z.int().min(0).optional(),
+});
 export const branchRequestSchema = z.strictObject({
   generation,
   count: z.int().min(1).max(rlLimits.branchCount).default(1),
@@ -129,7 +140,7 @@ export const episodeViewSchema = z.object({
   rootId: idSchema,
   generation: z.int(),
   nextIndex: z.int(),
-  /** The steps at which it can be branched, besides the current one. */
+  /** The steps at which it can be branched and graded, besides the current one. */
   checkpoints: z.array(z.int()),
   /** The newest. */
   grade: gradeSchema.nullable(),

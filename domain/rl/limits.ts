@@ -26,6 +26,12 @@ export const rlLimits = {
   /** Branchings and recoveries on the way from the reset to an episode. */
   depth: 1000,
   checkpoints: 200,
+  /** Of those after steps, waiting for the store. Beyond either, a step takes none. */
+  unsavedStepCheckpoints: { perSandbox: 64, perHost: 1024 },
+  /** Nor does it with less than this free on its host's disk. */
+  stepCheckpointSpareBytes: 1 << 30,
+  /** Those that the store has, and one host keeps as well. */
+  pinnedStepCheckpoints: 4096,
   recoveries: 8,
   seconds: 30 * 86400,
   /** Of a task's tests, its solution, or an episode's artifacts. */

@@ -131,7 +131,7 @@ export interface EpisodeUpdates {
   checkpoint: { request: Guarded & { wait?: Durability }; result: EpisodeView };
   /** The branches' ids are made from `key`, so a repeat makes no more of them. Returns the ids. */
   branch: { request: Guarded & { count?: number; step?: number; key?: string }; result: string[] };
-  grade: { request: Guarded; result: Grade };
+  grade: { request: Guarded & { step?: number }; result: Grade };
   close: { request: undefined; result: EpisodeView };
 }
 
@@ -162,6 +162,8 @@ export interface StepCall extends TaskCall {
   /** What is left of the agent's time, for all of the step's commands. */
   readonly budgetMs: number;
   readonly outputBytes: number;
+  /** The id of the episode, if it wants a checkpoint after this step. */
+  readonly checkpointFor?: string;
 }
 
 export interface StepDone {
@@ -170,6 +172,8 @@ export interface StepDone {
   readonly hasCalls: boolean;
   readonly durationMs: number;
   readonly storedBytes: number;
+  /** The guest after this step. Absent unless it was asked for and could be taken. */
+  readonly snapshot?: SnapshotRef;
 }
 
 export type VerifierResult = Pick<Grade, 'reward' | 'rewards' | 'error' | 'warning' | 'output'>;

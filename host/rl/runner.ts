@@ -17,6 +17,7 @@ import { startEntrypoint } from './entrypoint.js';
 import { awaitHealth, imageHealthcheckOf } from './healthchecks.js';
 import { keeperFolder } from './keeper.js';
 import { type Job, Shell } from './shell.js';
+import type { StepCheckpoints } from './step-checkpoints.js';
 import { putEntries, takeArtifacts, unlessGuestError } from './transfers.js';
 import { blamingGuest, isGuestsFault, judge, verifierLogs } from './verifier-result.js';
 
@@ -30,6 +31,7 @@ export class TaskRunner {
     private readonly sandboxes: Sandboxes,
     private readonly rl: RlCatalog,
     private readonly keys: Keys,
+    private readonly checkpoints: StepCheckpoints,
   ) {}
 
   #unseal(env: Sealed | undefined): Record<string, string> {
@@ -109,6 +111,7 @@ export class TaskRunner {
   async #take(call: StepCall) {
     const { task, shell } = await this.#open(call);
     const { path, source, outputBytes } = call;
+    await this.checkpoints.beforeStep(shell.sandbox, path.length);
     const action = await this.#actionOf(call, task, shell);
     // As in Harbor, the oracle has a bash of its own, which asks no questions while it installs.
     const isOracle = 'solution' in source;
@@ -143,7 +146,7 @@ export class TaskRunner {
   }
 
   async step(call: StepCall): Promise<StepDone> {
-    const { path } = call;
+    const { path, checkpointFor } = call;
     const turn = (await this.rl.steps.find(path, path.length)) ?? (await this.#take(call));
     const durationMs = turn.observations.reduce((sum, seen) => sum + seen.durationMs, 0);
     return {
@@ -151,6 +154,7 @@ export class TaskRunner {
       hasCalls: turn.calls.length > 0,
       durationMs,
       storedBytes: sizeOfTurn(turn),
+      snapshot: checkpointFor === undefined ? undefined : await this.checkpoints.afterStep(call, checkpointFor),
     };
   }
 

@@ -11,6 +11,7 @@ import { sandboxOfPin, sandboxPin } from '../../storage/daemon/protocol.js';
 import { countFailure } from '../../storage/remote/failures.js';
 import { readRoot } from '../../storage/remote/manifest.js';
 import type { Publisher } from '../../storage/remote/publisher.js';
+import { parseStepPin } from '../rl/step-pins.js';
 
 /** Leaves the processor to new children's first commands, and skips snapshots that are gone by then. */
 const uploadDelayMs = 1000;
@@ -44,6 +45,8 @@ export class Uploader {
   }
 
   pinned(name: string): void {
+    // `StepUploader` has those.
+    if (parseStepPin(name)) return;
     const isRunning = this.#changed.has(name);
     this.#changed.set(name, true);
     if (!isRunning) void this.#follow(name);

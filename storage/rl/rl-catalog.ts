@@ -31,8 +31,11 @@ const holdSchema = z.object({
   prepared: z.custom<Prepared>().optional(),
 });
 
-/** A hold has the id of its episode, or of its rollout and then its group. */
-const possibleOwners = (id: string): string[] => [episodeWorkflowId(id), rolloutWorkflowId(id.replace(/g\d+$/, ''))];
+/** A hold has the id of its episode, and perhaps then of a sandbox; or of its rollout and then its group. */
+const possibleOwners = (id: string): string[] => [
+  episodeWorkflowId(id.replace(/-\w+$/, '')),
+  rolloutWorkflowId(id.replace(/g\d+$/, '')),
+];
 
 const hasActionShape = z.object({ calls: z.array(z.object({ id: z.string(), command: z.string().optional() })) });
 const actionSchema = z.custom<Action>((value) => hasActionShape.safeParse(value).success);
@@ -71,6 +74,20 @@ export class RlCatalog {
   async addPrompt(text: string): Promise<string> {
     await this.#prompts.update(sha256(text), (current) => current ?? text, { replaceDamaged: true });
     return sha256(text);
+  }
+
+  /** Adds to the hold of the checkpoints that one sandbox's steps took. It keeps as many as an episode can list. */
+  async holdSteps(episodeId: string, sandboxId: string, newest: readonly string[]): Promise<void> {
+    await this.holds.update(
+      `${episodeId}-${sandboxId}`,
+      (current) => ({
+        workflowId: episodeWorkflowId(episodeId),
+        snapshotIds: [...(current?.snapshotIds ?? []).filter((id) => !newest.includes(id)), ...newest].slice(
+          -rlLimits.checkpoints,
+        ),
+      }),
+      { replaceDamaged: true },
+    );
   }
 
   /** Drops the holds of workflows that have closed. A damaged one, which stops collection, is known by its id. */

@@ -8,7 +8,7 @@ import { episodeWorkflowId } from '../../domain/temporal/names.js';
 import { ignoreIfAlreadyStarted, outlivesParent } from '../shared/children.js';
 import { newId } from '../shared/ids.js';
 import { requireId, wholeNumber } from '../shared/requests.js';
-import { takeCheckpoint } from './checkpoints.js';
+import { checkpointAt, takeCheckpoint } from './checkpoints.js';
 import type { Episode } from './episode.js';
 import { nowInIso, stateAt } from './ledger.js';
 
@@ -24,15 +24,7 @@ export async function startBranches(episode: Episode, request: EpisodeUpdates['b
   const key = request.key ?? newId();
   requireId('key', key);
 
-  const from =
-    step === nextIndex
-      ? await takeCheckpoint(episode, 'checkpoint')
-      : ledger.state.checkpoints.findLast((checkpoint) => checkpoint.step === step);
-  if (!from) {
-    const kept = ledger.view.checkpoints.join(', ');
-    throw new CoppiceError('WrongState', `Step ${step} has no checkpoint; these do: ${kept}`);
-  }
-
+  const from = step === nextIndex ? await takeCheckpoint(episode, 'checkpoint') : checkpointAt(episode, step);
   const ids = Array.from({ length: count }, (_, index) => childId(key, index));
   for (let first = 0; first < count; first += branchesPerTask) {
     const batch = ids.slice(first, first + branchesPerTask);

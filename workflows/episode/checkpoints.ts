@@ -1,9 +1,14 @@
-/** An episode's own checkpoints, each between two steps. Recoveries, branches and verifiers start from them. */
-import { patched, workflowInfo } from '@temporalio/workflow';
-import { hasType } from '../../domain/errors.js';
-import type { Durability } from '../../domain/fleet/machine.js';
+/**
+ * An episode's own checkpoints, each between two steps. Recoveries, branches and verifiers start from them.
+ *
+ * Those of `checkpointEvery` come back with their step (host/rl/step-checkpoints.ts), and their host holds and uploads
+ * them. Any other is asked of the sandbox's workflow, and held from here.
+ */
+import { isCancellation, patched, workflowInfo } from '@temporalio/workflow';
+import { CoppiceError, hasType } from '../../domain/errors.js';
+import type { Durability, SnapshotRef } from '../../domain/fleet/machine.js';
 import { rlLimits } from '../../domain/rl/limits.js';
-import type { EpisodeCheckpoint } from '../../domain/rl/messages.js';
+import type { EpisodeCheckpoint, EpisodeState } from '../../domain/rl/messages.js';
 import { rlControl } from '../shared/activity-options.js';
 import { Hosts } from '../shared/host-calls.js';
 import type { CaptureKind } from './episode-sandbox.js';
@@ -17,28 +22,49 @@ export async function takeCheckpoint(
 ): Promise<EpisodeCheckpoint> {
   const { ledger } = episode;
   if (ledger.view.state === 'paused') await catchUpWithSandbox(episode);
-  const { checkpoints, storedBytes, ending, view } = ledger.state;
-  const last = checkpoints.at(-1);
-  if (view.state === 'paused' && last) return last;
+  const last = ledger.state.checkpoints.at(-1);
+  if (ledger.view.state === 'paused' && last) return last;
 
   const sandbox = episode.requireSandbox();
-  const taken = {
-    step: view.nextIndex,
-    snapshot: await sandbox.capture(kind, requireIdleMs),
-    sandboxId: sandbox.sandboxId,
-    rootId: last?.rootId ?? sandbox.sandboxId,
-    agentMs: view.timings.agentMs,
-    storedBytes,
-    ending,
-  };
-  // The first stays, so that the set-up never has to run again.
-  const first = checkpoints.slice(0, 1);
-  const newest = checkpoints.slice(1).slice(2 - rlLimits.checkpoints);
-  const change = { checkpoints: [...first, ...newest, taken] };
+  const taken = checkpointOf(ledger.state, sandbox.sandboxId, await sandbox.capture(kind, requireIdleMs));
+  const change = { checkpoints: withCheckpoint(ledger.state.checkpoints, taken) };
   if (kind === 'pause') ledger.apply('pause', change);
   else ledger.change(change);
   await retainSnapshots(episode);
   return taken;
+}
+
+/** Of an episode that is in this state. */
+export function checkpointOf(state: EpisodeState, sandboxId: string, snapshot: SnapshotRef): EpisodeCheckpoint {
+  const { checkpoints, storedBytes, ending, view } = state;
+  const rootId = checkpoints.at(-1)?.rootId ?? sandboxId;
+  return { step: view.nextIndex, snapshot, sandboxId, rootId, agentMs: view.timings.agentMs, storedBytes, ending };
+}
+
+/** A full list loses one that a later one of the same step stands in for, or else its oldest. */
+export function withCheckpoint(kept: readonly EpisodeCheckpoint[], taken: EpisodeCheckpoint): EpisodeCheckpoint[] {
+  const all = [...kept, taken];
+  if (all.length <= rlLimits.checkpoints) return all;
+  // The first stays, so that the set-up never has to run again.
+  const twin = all.findIndex(({ step }, at) => at > 0 && all[at + 1]?.step === step);
+  const dropped = twin > 0 && patched('drop-twin-checkpoints') ? twin : 1;
+  return all.filter((_, at) => at !== dropped);
+}
+
+/** Whether the step that is about to be taken should bring a checkpoint back. */
+export function isDueAfterStep({ options: { checkpointEvery = 0 }, view }: EpisodeState): boolean {
+  // The patch keeps a worker of an earlier release, which would overlook the checkpoint, from going on with this run.
+  return checkpointEvery > 0 && (view.nextIndex + 1) % checkpointEvery === 0 && patched('step-checkpoints');
+}
+
+/** The newest at that step. */
+export function checkpointAt({ ledger }: Episode, step: number): EpisodeCheckpoint {
+  const found = ledger.state.checkpoints.findLast((checkpoint) => checkpoint.step === step);
+  if (found) return found;
+  throw new CoppiceError(
+    'WrongState',
+    `Step ${step} has no checkpoint; these do: ${ledger.view.checkpoints.join(', ')}`,
+  );
 }
 
 /** Takes the periodic checkpoint if it is due. For a caller that has its turn, and would leave no gap for it. */
@@ -76,4 +102,34 @@ export async function awaitSaved(episode: Episode, checkpoint: EpisodeCheckpoint
   const { snapshotId, hostId } = checkpoint.snapshot;
   const hosts = new Hosts(episode.owner.plan.pacing.timeScale);
   await hosts.call({ hostId }, `Wait until ${level}`, (host) => host.awaitSnapshot({ snapshotId, level }));
+}
+
+/**
+ * After a loss: takes off the list what neither the store nor its host has. The first stays, and is found out when a
+ * sandbox is started from it.
+ */
+export async function forgetLostCheckpoints({ ledger, owner }: Episode): Promise<void> {
+  const { checkpoints, options } = ledger.state;
+  if (!options.checkpointEvery || !patched('forget-lost-checkpoints')) return;
+  const snapshots = checkpoints.slice(1).map(({ snapshot }) => snapshot);
+  const unsavedIds = await rlControl.findUnsaved(snapshots.map(({ snapshotId }) => snapshotId));
+  const unsaved = snapshots.filter(({ snapshotId }) => unsavedIds.includes(snapshotId));
+  const hosts = new Hosts(owner.plan.pacing.timeScale);
+  const lostHostIds = new Set<string>();
+  for (const hostId of new Set(unsaved.map((snapshot) => snapshot.hostId))) {
+    if (await hosts.isLost({ hostId })) lostHostIds.add(hostId);
+  }
+  const isLost = async ({ snapshotId, hostId }: SnapshotRef): Promise<boolean> => {
+    if (lostHostIds.has(hostId)) return true;
+    try {
+      await hosts.call({ hostId }, 'Find a checkpoint', (host) => host.awaitSnapshot({ snapshotId, level: 'held' }));
+      return false;
+    } catch (error) {
+      if (isCancellation(error)) throw error;
+      return hasType(error, 'SnapshotLost', 'HostLost');
+    }
+  };
+  const areLost = await Promise.all(unsaved.map(isLost));
+  const lost = unsaved.filter((_, at) => areLost[at]);
+  ledger.change({ checkpoints: checkpoints.filter(({ snapshot }) => !lost.includes(snapshot)) });
 }

@@ -2,7 +2,7 @@ import { CoppiceError } from '../../domain/errors.js';
 import type { Grade, Outcome } from '../../domain/rl/episode.js';
 import { agentErrorOf, gradeOf } from '../../domain/rl/outcomes.js';
 import { Blame } from './blame.js';
-import { takeCheckpoint } from './checkpoints.js';
+import { checkpointAt, takeCheckpoint } from './checkpoints.js';
 import { blamesAgents, type CaptureKind, SandboxLost } from './episode-sandbox.js';
 import type { Episode } from './episode.js';
 import { type Finding, gradeCheckpoint } from './phases.js';
@@ -21,14 +21,33 @@ export async function gradeNow(episode: Episode, ending: Outcome, kind: CaptureK
       ledger.change({}, { grade, ...ledger.spent('gradeMs', Date.now() - startedAt) });
       return grade;
     } catch (error) {
-      if (!(error instanceof SandboxLost)) throw error;
-      if (attempt === maxAttempts) {
-        throw new CoppiceError('VmFailed', `The verifier's sandbox was lost ${attempt} times. ${error.message}`);
-      }
+      requireAnotherAttempt(error, attempt);
       // This fails if the agent's sandbox went with it.
       await episode.requireSandbox().wake();
       ledger.apply('wake');
     }
+  }
+}
+
+/** Needs a turn. The episode's own grade stays as it is, and its sandbox is left alone. */
+export async function gradeEarlier(episode: Episode, step: number): Promise<Grade> {
+  const from = checkpointAt(episode, step);
+  const startedAt = Date.now();
+  for (let attempt = 1; ; attempt++) {
+    try {
+      const grade = await judge(episode, step, 'completed', await gradeCheckpoint(episode.owner, from));
+      episode.ledger.change({}, episode.ledger.spent('gradeMs', Date.now() - startedAt));
+      return grade;
+    } catch (error) {
+      requireAnotherAttempt(error, attempt);
+    }
+  }
+}
+
+function requireAnotherAttempt(error: unknown, attempt: number): void {
+  if (!(error instanceof SandboxLost)) throw error;
+  if (attempt === maxAttempts) {
+    throw new CoppiceError('VmFailed', `The verifier's sandbox was lost ${attempt} times. ${error.message}`);
   }
 }
 

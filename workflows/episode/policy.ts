@@ -56,7 +56,12 @@ async function decideAndAct(policy: Policy, episode: Episode): Promise<void> {
     const timeoutSeconds = policy.type === 'oracle' ? rlLimits.seconds : undefined;
     const done = turn.source && (await takeStep(episode, turn.source, timeoutSeconds));
     const ending = turn.ending ?? endingAfter(done, policy, episode);
-    if (ending) ledger.change({ ending });
+    if (!ending) return;
+    // Going back to the last step's own checkpoint must not give the policy another turn.
+    const checkpoints = ledger.state.checkpoints.map((checkpoint) =>
+      checkpoint.snapshot === done?.snapshot ? { ...checkpoint, ending } : checkpoint,
+    );
+    ledger.change({ ending, checkpoints });
   });
 }
 

@@ -2,10 +2,14 @@ import { upsertMemo } from '@temporalio/workflow';
 import { rlLimits } from '../../domain/rl/limits.js';
 import type { ActionSource, StepDone } from '../../domain/rl/messages.js';
 import { rlControl } from '../shared/activity-options.js';
+import { checkpointOf, isDueAfterStep, withCheckpoint } from './checkpoints.js';
 import { isFall, maxFalls } from './episode-sandbox.js';
 import type { Episode } from './episode.js';
 
-/** Needs a turn. The host runs the action's commands and stores the step; a retry joins them, and runs none twice. */
+/**
+ * Needs a turn. The host runs the action's commands, stores the step, and takes a checkpoint if one is due. A retry joins
+ * them, and runs none twice.
+ */
 export async function takeStep(episode: Episode, source: ActionSource, timeoutSeconds?: number): Promise<StepDone> {
   const { ledger } = episode;
   const { path, budgetMs } = ledger;
@@ -18,13 +22,20 @@ export async function takeStep(episode: Episode, source: ActionSource, timeoutSe
   try {
     const sandbox = episode.requireSandbox();
     await sandbox.wake();
-    const step = { path, source, timeoutMs, budgetMs, outputBytes, startedAt: Date.now() };
+    const checkpointFor = isDueAfterStep(ledger.state) ? ledger.view.episodeId : undefined;
+    const step = { path, source, timeoutMs, budgetMs, outputBytes, checkpointFor, startedAt: Date.now() };
     if (ledger.view.state === 'paused') ledger.apply('wake');
     const done = await sandbox
       .call(`Step ${path.length}`, 'agent', limitMs, (host, call) => host.runStep({ ...call, ...step }))
       .catch((error: unknown) => keepStepIfFatal(episode, source, error));
     const storedBytes = ledger.state.storedBytes + done.storedBytes;
-    ledger.change({ storedBytes }, { nextIndex: path.length + 1, ...ledger.spent('agentMs', done.durationMs) });
+    const view = { ...ledger.view, nextIndex: path.length + 1, ...ledger.spent('agentMs', done.durationMs) };
+    const taken =
+      done.snapshot && checkpointOf({ ...ledger.state, storedBytes, view }, sandbox.sandboxId, done.snapshot);
+    ledger.change(
+      { storedBytes, ...(taken && { checkpoints: withCheckpoint(ledger.state.checkpoints, taken) }) },
+      view,
+    );
     return done;
   } finally {
     upsertMemo({ stepping: null });

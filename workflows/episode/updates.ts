@@ -1,5 +1,5 @@
 /** What a caller can ask of an episode. */
-import { allHandlersFinished, defineUpdate, setHandler } from '@temporalio/workflow';
+import { allHandlersFinished, defineUpdate, patched, setHandler } from '@temporalio/workflow';
 import { CoppiceError } from '../../domain/errors.js';
 import { rlLimits } from '../../domain/rl/limits.js';
 import type { EpisodeUpdateName, EpisodeUpdates } from '../../domain/rl/messages.js';
@@ -10,7 +10,7 @@ import { continuingAsNew, isEpisodeRunOverdue } from '../shared/runs.js';
 import { startBranches } from './branches.js';
 import { awaitSaved, checkpointIfDue, takeCheckpoint } from './checkpoints.js';
 import type { Episode } from './episode.js';
-import { gradeNow } from './grading.js';
+import { gradeEarlier, gradeNow } from './grading.js';
 import { takeStep } from './steps.js';
 
 type Handlers = {
@@ -61,9 +61,15 @@ const handlers: Handlers = {
     return episode.ledger.view;
   },
 
-  grade(episode, { generation }) {
+  grade(episode, { generation, step: givenStep }) {
+    const { ledger } = episode;
     return episode
-      .operate(generation ?? undefined, () => gradeNow(episode, episode.ledger.limit ?? 'completed', 'checkpoint'))
+      .operate(generation ?? undefined, () => {
+        const { nextIndex } = ledger.view;
+        const step = wholeNumber('step', givenStep ?? nextIndex, 0, nextIndex);
+        if (step < nextIndex && patched('grade-earlier')) return gradeEarlier(episode, step);
+        return gradeNow(episode, ledger.limit ?? 'completed', 'checkpoint');
+      })
       .catch((error: unknown) => {
         if (!episode.fatalGrade) throw error;
         return episode.fatalGrade;
