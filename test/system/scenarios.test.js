@@ -6,6 +6,7 @@ import { rmSync } from 'node:fs';
 import { createServer } from 'node:net';
 import { after, afterEach, before, test } from 'node:test';
 import { Template } from 'e2b';
+import { branchFromEveryStep } from '../support/checkpoint-scenario.js';
 import { addToCounter, sh, startCounter } from '../support/client.js';
 import { outsideAddress } from '../support/emulated-host.js';
 import { killHostWorker } from '../support/host-worker.js';
@@ -197,3 +198,6 @@ test("a Harbor task's Dockerfile builds as under Docker, and its ENTRYPOINT runs
 
 test("an episode's steps share one bash, through `exit`, a timeout and a branching", () =>
   stepScenario(rlClient(cluster)));
+
+test("a branch from each of an episode's steps has that step's files and memory", () =>
+  branchFromEveryStep(rlClient(cluster)));
