@@ -15,6 +15,9 @@ import { Fleet } from '../test/support/fleet.js';
 import { freePorts, Local } from '../test/support/local.js';
 import { Stages } from './stages.js';
 
+/** So that the default five rounds give a latency 20 samples. */
+export const samplesPerRound = 4;
+
 type Settings = Readonly<Record<string, string>>;
 
 /** The parts of the tests' harness that benchmarks use. */
@@ -22,7 +25,7 @@ export interface Cluster {
   create(options?: object, template?: string): Promise<Sandbox>;
   connect(sandboxId: string): Promise<Sandbox>;
   fork(sandbox: Sandbox, count?: number): Promise<[Sandbox, ...Sandbox[]]>;
-  call(method: string, path: string): Promise<unknown>;
+  call(method: string, path: string, body?: object): Promise<unknown>;
   request(method: string, path: string, body: object): Promise<{ status: number }>;
   record(sandbox: Sandbox, wait?: string): Promise<{ hostId: string; checkpoint: { snapshotId: string } }>;
   checkpoint(sandbox: Sandbox, wait?: string): Promise<unknown>;

@@ -1,8 +1,9 @@
 /** From the SDK's call to the result of a first command, against the floor. */
 import { setTimeout as sleep } from 'node:timers/promises';
 import type { Sandbox } from 'e2b';
+import { withEmptyUpdate } from './empty-update.js';
 import { Floor } from './floor.js';
-import { type LocalCluster, run, settle, withLocal } from './harness.js';
+import { type LocalCluster, run, samplesPerRound, settle, withLocal } from './harness.js';
 import { type Row, Samples, timed } from './rows.js';
 
 const siblings = 16;
@@ -54,11 +55,13 @@ async function round(cluster: LocalCluster, floor: Floor, samples: Samples): Pro
   await cluster.killAll();
 }
 
-function rowsOf(samples: Samples, name: string): Row[] {
-  const outside = { value: samples.median(`${name}: outside`), atMost: 75 };
+function rowsOf(samples: Samples, name: string, atMost: number): Row[] {
   return [
-    samples.ratio(`${name}, against the floor`, name, 'floor', { atMost: 1.3 }),
-    { ...samples.breakdown(`${name}: ms outside the VMM and FUSE`, `${name}: `), target: outside },
+    samples.ratio(`${name}, against the floor`, name, 'floor', { atMost }),
+    samples.ratio(`${name}: time that no VM work covers, against an empty update`, `${name}: outside`, 'update', {
+      atMost: 0.5,
+    }),
+    samples.breakdown(`${name}, by stage`, `${name}: `),
   ];
 }
 
@@ -66,9 +69,19 @@ export const benchLatency = (rounds: number): Promise<Row[]> =>
   withLocal({}, async (cluster) => {
     const floor = await Floor.of(cluster, 'base');
     const samples = new Samples();
-    for (let done = 0; done <= 2 * rounds; done++) await round(cluster, floor, done === 0 ? new Samples() : samples);
+    await withEmptyUpdate(cluster, async (update) => {
+      for (let warming = 0; warming < 10; warming++) await update();
+      await round(cluster, floor, new Samples());
+      for (let done = 0; done < samplesPerRound * rounds; done++) {
+        await round(cluster, floor, samples);
+        await settle(cluster);
+        samples.add('update', await timed(update));
+      }
+    });
     return [
-      ...['create', 'resume', 'fork'].flatMap((name) => rowsOf(samples, name)),
+      ...Object.entries({ create: 1.05, resume: 1.05, fork: 1.1 }).flatMap(([name, most]) =>
+        rowsOf(samples, name, most),
+      ),
       samples.ratio('a command on a running sandbox, against the bare link', 'command', 'bare command', {
         atMost: 1.1,
       }),

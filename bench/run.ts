@@ -8,6 +8,7 @@ import { chooseDriver } from '../dist/host/vmm/choose.js';
 import { becomeRoot, runIsolated } from '../test/support/isolate.js';
 import { installTools } from '../test/support/tools.js';
 import { benchCapture } from './capture.js';
+import { benchControlPath } from './control-path.js';
 import { benchDensity } from './density.js';
 import { benchFork } from './fork.js';
 import { benchHot, benchLatency, benchWide } from './latency.js';
@@ -23,6 +24,7 @@ import { benchThroughput } from './throughput.js';
 const benchmarks = new Map(
   Object.entries({
     latency: benchLatency,
+    control: benchControlPath,
     hot: benchHot,
     wide: benchWide,
     fork: benchFork,
