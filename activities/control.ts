@@ -78,10 +78,7 @@ export function createControlActivities(catalog: Catalog, workflows: Workflows, 
 
       /** Changes nothing. Fails with NoCapacity if no host could ever run the machine. */
       async chooseHosts(query: PlacementQuery, fresh: boolean): Promise<HostLease[]> {
-        const loaded = (await fleet.recent(fresh ? 100 : undefined)).map((host) => ({
-          ...host,
-          sandboxes: host.sandboxes + (host.builds ?? 0) + picks.notYetReportedBy(host),
-        }));
+        const loaded = picks.addedTo(await fleet.recent(fresh ? 100 : undefined));
         const hosts = hostsForSandbox(loaded, query, Date.now(), Math.random);
         if (hosts[0]) picks.add(hosts[0].hostId, Date.now());
         return hosts.slice(0, hostsTriedPerRound).map(({ hostId, generation }) => ({ hostId, generation }));

@@ -40,6 +40,14 @@ export class HostClient {
     return outgoing.on('error', ignore);
   }
 
+  /** Waits for no answer, and reads none. */
+  async tell(hostId: string, path: string, message: object): Promise<void> {
+    const signal = AbortSignal.timeout(Math.round(queryWaitMs * this.timeScale));
+    this.send(hostId, await this.urlOf(hostId), { method: 'POST', path, signal })
+      .on('response', (response) => response.on('error', ignore).resume())
+      .end(JSON.stringify(message));
+  }
+
   async query<Value>(hostId: string, path: string, waitMs = queryWaitMs): Promise<Value | undefined> {
     let response: IncomingMessage;
     let body: unknown;

@@ -4,6 +4,7 @@ import { stateOfHost } from '../domain/fleet/states.js';
 import type { Keys } from '../domain/keys.js';
 import type { SandboxRecord, SandboxSpec } from '../domain/sandbox/sandbox.js';
 import type { Fleet } from '../storage/catalog/fleet.js';
+import type { HintSender } from './hints.js';
 import type { HostClient } from './host-client.js';
 import type { SandboxIndex } from './sandbox-index.js';
 import { Signers } from './signers.js';
@@ -44,6 +45,7 @@ export class Router {
     private readonly hosts: HostClient,
     private readonly fleet: Fleet,
     keys: Keys,
+    private readonly hints: HintSender,
   ) {
     this.#signers = new Signers(index, keys);
     workflows.on('record', (record) => {
@@ -73,9 +75,10 @@ export class Router {
   }
 
   async wake({ sandboxId, timeoutMs = 0 }: SandboxSpec): Promise<void> {
-    await this.#wakes.run(sandboxId, () =>
-      this.workflows.update(sandboxId, 'connect', { timeoutMs: Math.max(timeoutMs, minWakeMs) }),
-    );
+    await this.#wakes.run(sandboxId, () => {
+      const hinted = this.hints.beforeResume(sandboxId);
+      return this.workflows.update(sandboxId, 'connect', { timeoutMs: Math.max(timeoutMs, minWakeMs), hinted });
+    });
   }
 
   findSigner(query: URLSearchParams, method: string | undefined): Promise<string | undefined> {

@@ -2,7 +2,9 @@ import type { Client } from '@temporalio/client';
 import { type Config, required } from '../domain/process/config.js';
 import { Keys } from '../domain/keys.js';
 import type { Catalog } from '../storage/catalog/catalog.js';
+import { findParent } from './births.js';
 import { CreateQueue } from './create-queue.js';
+import { HintSender } from './hints.js';
 import { HostClient } from './host-client.js';
 import { Proxy } from './proxy.js';
 import { Episodes } from './rl/episodes.js';
@@ -19,10 +21,11 @@ export function createServices(config: Config, temporal: Client, catalog: Catalo
   const { timeScale } = config;
   const keys = new Keys(required(config, 'secret'));
   const client = new WorkflowClient(temporal);
-  const workflows = new SandboxWorkflows(temporal, timeScale);
-  const index = new SandboxIndex(workflows);
   const hosts = new HostClient(catalog.fleet, keys, timeScale);
-  const router = new Router(workflows, index, hosts, catalog.fleet, keys);
+  const workflows = new SandboxWorkflows(temporal, timeScale, findParent.bind(undefined, catalog.fleet, hosts));
+  const index = new SandboxIndex(workflows);
+  const hints = new HintSender(hosts, catalog.fleet, workflows, index);
+  const router = new Router(workflows, index, hosts, catalog.fleet, keys, hints);
   return {
     config,
     catalog,
@@ -30,6 +33,7 @@ export function createServices(config: Config, temporal: Client, catalog: Catalo
     workflows,
     index,
     hosts,
+    hints,
     proxy: new Proxy(router, hosts, keys, timeScale),
     creates: new CreateQueue(catalog.fleet, config.queueSeconds * 1000, timeScale),
     buildWorkflows: new BuildWorkflows(client, timeScale),

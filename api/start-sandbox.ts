@@ -36,7 +36,7 @@ export async function startSandbox(
   reply: FastifyReply,
   input: SandboxInput,
 ): Promise<SandboxRecord> {
-  const { creates, workflows } = services;
+  const { creates, workflows, hints } = services;
   const { sandboxId, machine, fingerprint } = input.spec;
   const { queueMs, timeScale } = input.pacing;
   const isKeyed = fingerprint !== undefined;
@@ -49,12 +49,13 @@ export async function startSandbox(
   return creates.run(machine, callerLeft, async (waitedMs) => {
     const waitMs = Math.max(writeWaitMs * timeScale - waitedMs, leastMs.forAnswer);
     const firstQueueMs = queueTimeLeft(queueMs, waitedMs);
-    if (isKeyed) return workflows.create({ ...input, firstQueueMs }, waitMs);
+    const admitted = { ...input, firstQueueMs, hinted: hints.beforeCreate(input) };
+    if (isKeyed) return workflows.create(admitted, waitMs);
 
     const giveUp = (): void => void abandon(services, sandboxId);
     callerLeft.addEventListener('abort', giveUp);
     try {
-      return await workflows.create({ ...input, firstQueueMs, startWithinMs: waitMs }, waitMs);
+      return await workflows.create({ ...admitted, startWithinMs: waitMs }, waitMs);
     } catch (error) {
       // After any other failure the workflow has ended by itself.
       if (hasType(error, 'OutcomeUnknown', 'Unavailable', 'Internal', 'Busy')) giveUp();

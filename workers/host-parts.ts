@@ -10,6 +10,7 @@ import { Captures } from '../host/snapshots/captures.js';
 import { crashPointsIn } from '../host/crash-points.js';
 import { Uploader } from '../host/snapshots/uploader.js';
 import { Fences } from '../host/sandboxes/fences.js';
+import { Hints } from '../host/sandboxes/hints.js';
 import { CaptureJournal } from '../host/snapshots/capture-journal.js';
 import { Lease } from '../host/cluster/lease.js';
 import { MachineFirewall } from '../host/network/machine.js';
@@ -98,7 +99,8 @@ export async function assembleHost(config: Config, log: Logger) {
   const stepUploader = new StepUploader(storage, publisher, catalog.rl, log);
   sandboxes.on('pinned', stepUploader.pinned.bind(stepUploader));
   sandboxes.on('removed', stepUploader.sandboxRemoved.bind(stepUploader));
-  const starter = new Starter(sandboxes, { ...shared, spares });
+  const hints = new Hints({ ...shared, sandboxes, spares, hintLastsMs: 3000 * config.timeScale });
+  const starter = new Starter(sandboxes, { ...shared, spares, hints });
   const journal = new CaptureJournal(paths.journal);
   const captures = new Captures({
     ...shared,
@@ -144,6 +146,7 @@ export async function assembleHost(config: Config, log: Logger) {
     stepUploader,
     sandboxes,
     starter,
+    hints,
     captures,
     reconciler,
     lease,

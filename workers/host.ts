@@ -14,6 +14,7 @@ import { TaskRunner } from '../host/rl/runner.js';
 import { StepCheckpoints } from '../host/rl/step-checkpoints.js';
 import { createHostServer } from '../host/server/server.js';
 import { guestFiles } from '../infra/setup/guest-files.js';
+import { sandboxPin } from '../storage/daemon/protocol.js';
 import { type BaseState, ensureBaseTemplate, keepTrying } from './base-template.js';
 import { buildHostActivities } from './build-parts.js';
 import { observeHost } from './host-metrics.js';
@@ -47,11 +48,13 @@ async function serveHttp(host: HostParts, baseState: () => BaseState): Promise<v
     sandboxes,
     keys,
     hasLease: () => lease.isValid,
+    onHint: (hint) => host.hints.hear(hint),
     queries: {
       base: () => Promise.resolve(baseState()),
       close: () => Promise.resolve(admission.close()),
       sandboxes: () => Promise.resolve(sandboxes.all().map(({ sandboxId }) => sandboxId)),
       placement: (sandboxId) => Promise.resolve(sandboxes.find(sandboxId)?.placement),
+      parent: async (sandboxId) => (await storage.call('findPin', sandboxPin(sandboxId)))?.owner?.parentId,
       metrics: async (sandboxId) => sandboxes.find(sandboxId)?.metrics.read(),
       health: (sandboxId) => sandboxes.healthOf(sandboxId),
       logs: (sandboxId) => Promise.resolve(sandboxes.find(sandboxId)?.log),

@@ -3,6 +3,7 @@ import { problemOf } from '../../domain/errors.js';
 import { randomId } from '../../domain/keys.js';
 import { limits } from '../../domain/limits.js';
 import { recordOfChild } from '../../domain/sandbox/sandbox.js';
+import { forkIdOn } from '../births.js';
 import { type Api, asInE2b, idParams } from '../declarations.js';
 import { idempotencyOf } from '../idempotency.js';
 import { checkedSandboxId, timeoutSchema } from '../sandbox-requests.js';
@@ -18,7 +19,7 @@ const forkSchema = z.object({
 });
 
 export function forkRoutes(app: Api, services: Services): void {
-  const { workflows, keys } = services;
+  const { workflows, keys, hints } = services;
 
   app.post('/sandboxes/:id/fork', {
     schema: {
@@ -32,8 +33,11 @@ export function forkRoutes(app: Api, services: Services): void {
       const { params, body } = request;
       const timeoutMs = 1000 * body.timeout;
       const idempotency = idempotencyOf(keys, request, body);
-      const fork = { operationId: randomId(), count: body.count, timeoutMs, idempotency };
-      const { record, result } = await workflows.update(checkedSandboxId(params.id), 'fork', fork);
+      const sandboxId = checkedSandboxId(params.id);
+      const hostId = await hints.beforeFork(sandboxId, body.count);
+      const operationId = hostId === undefined ? randomId() : forkIdOn(hostId);
+      const fork = { operationId, count: body.count, timeoutMs, idempotency, answersEarlyOn: hostId };
+      const { record, result } = await workflows.update(sandboxId, 'fork', fork);
       const children = result.children.map(async (child) => {
         if (child.outcome === 'failed') return { error: errorView(child.problem) };
         const childRecord = recordOfChild(record, result, child, timeoutMs);

@@ -22,14 +22,15 @@ const connectSchema = (timeout: z.ZodType<number>) =>
 type ConnectBody = z.infer<ReturnType<typeof connectSchema>>;
 
 export function lifecycleRoutes(app: Api, services: Services): void {
-  const { workflows } = services;
+  const { workflows, hints } = services;
 
   async function connect(sandboxId: string, body: ConnectBody, onlyIf?: 'paused') {
     if (body.cpuCount !== undefined || body.memoryMB !== undefined) {
       const { spec, status } = await liveRecord(services, sandboxId);
       if (status.state === 'paused') requireOwnSize(spec.machine, body);
     }
-    const call = { timeoutMs: 1000 * body.timeout, reboot: !body.memory, onlyIf };
+    const hinted = body.memory ? hints.beforeResume(sandboxId) : undefined;
+    const call = { timeoutMs: 1000 * body.timeout, reboot: !body.memory, onlyIf, hinted };
     const { record, result } = await workflows.update(sandboxId, 'connect', call);
     return { wasResumed: result.resumed, view: connectionView(services, record) };
   }

@@ -1,6 +1,8 @@
 import { EventEmitter } from 'node:events';
+import { setTimeout as sleep } from 'node:timers/promises';
 import { type Client, WorkflowExecutionAlreadyStartedError, type WorkflowExecutionInfo } from '@temporalio/client';
 import { Semaphore } from 'async-mutex';
+import { backoffMs } from '../../domain/async.js';
 import { CoppiceError, hasType, sandboxNotFound } from '../../domain/errors.js';
 import { randomId } from '../../domain/keys.js';
 import { limits } from '../../domain/limits.js';
@@ -9,6 +11,7 @@ import type { HostLease, SandboxInput, SandboxRecord } from '../../domain/sandbo
 import { hasEnded } from '../../domain/sandbox/states.js';
 import { controlQueue, sandboxWorkflowId } from '../../domain/temporal/names.js';
 import { startOptionsOf } from '../../domain/sandbox/start.js';
+import { isTaggedChild } from '../births.js';
 import { metClosedWorkflow } from './calls.js';
 import { isOpen, WorkflowClient, writeWaitMs } from './workflow-client.js';
 
@@ -46,6 +49,8 @@ export class SandboxWorkflows extends EventEmitter<{ record: [SandboxRecord] }> 
   constructor(
     temporal: Client,
     private readonly timeScale: number,
+    /** For those who are given the ids of a fork's children (api/births.ts). */
+    private readonly findParent?: (sandboxId: string) => Promise<string | undefined>,
   ) {
     super();
     this.#client = new WorkflowClient(temporal);
@@ -86,8 +91,14 @@ export class SandboxWorkflows extends EventEmitter<{ record: [SandboxRecord] }> 
       if (leftMs <= 0) throw new CoppiceError('Busy', `Earlier calls on sandbox ${sandboxId} took too long`);
       return this.#client.update<AnswerOf<Name>>(sandboxWorkflowId(sandboxId), name, request, leftMs, updateId);
     };
-    const answered = await (name === 'kill' ? send() : this.#inQueue(sandboxId, send));
-    if (!answered) throw sandboxNotFound(sandboxId, (await this.describe(sandboxId)).record?.status.reason);
+    const sendInTurn = () => (name === 'kill' ? send() : this.#inQueue(sandboxId, send));
+    let answered = await sendInTurn();
+    if (!answered) {
+      const { workflow, record } = await this.describe(sandboxId);
+      // It has only just been born.
+      if (workflow === 'open') answered = await sendInTurn();
+      if (!answered) throw sandboxNotFound(sandboxId, record?.status.reason);
+    }
     this.emit('record', answered.answer.record);
     return answered.answer;
   }
@@ -126,8 +137,32 @@ export class SandboxWorkflows extends EventEmitter<{ record: [SandboxRecord] }> 
     }
   }
 
-  /** Current, and needs no worker. */
+  /** Current, and needs no worker. Waits for a fork's child whose workflow is about to start. */
   async describe(sandboxId: string, waitMs = readWaitMs): Promise<Described> {
+    const deadline = Date.now() + waitMs * this.timeScale;
+    for (let attempt = 0; ; attempt++) {
+      const described = await this.#describeNow(sandboxId, waitMs);
+      if (described.workflow !== 'unknown' || !this.findParent || !isTaggedChild(sandboxId)) return described;
+      // Asked again, because a parent starts its children before it closes.
+      if (!(await this.#mayBeBorn(sandboxId))) return this.#describeNow(sandboxId, waitMs);
+      if (Date.now() > deadline) {
+        throw new CoppiceError('Unavailable', `Sandbox ${sandboxId} has no workflow yet, or its host does not answer`);
+      }
+      await sleep(backoffMs(attempt, 5, 200));
+    }
+  }
+
+  /** True while that cannot be known. */
+  async #mayBeBorn(sandboxId: string): Promise<boolean> {
+    try {
+      const parentId = await this.findParent?.(sandboxId);
+      return parentId !== undefined && (await this.isOpen(sandboxWorkflowId(parentId)));
+    } catch {
+      return true;
+    }
+  }
+
+  async #describeNow(sandboxId: string, waitMs: number): Promise<Described> {
     const info = await this.#client.describe(sandboxWorkflowId(sandboxId), waitMs * this.timeScale);
     if (!info) return { workflow: 'unknown' };
     const described = describedBy(info);

@@ -8,6 +8,8 @@ export interface PlacementQuery {
   readonly snapshot?: SnapshotRef;
   /** A paused sandbox stays by its data; new sandboxes spread out. */
   readonly stayHome: boolean;
+  /** Has had a hint, and may be preparing the VM. */
+  readonly hintedHostId?: string;
 }
 
 export const mayTake = (host: Host, { platform }: Machine, now: number): boolean =>
@@ -27,6 +29,14 @@ export class RecentPicks {
 
   notYetReportedBy({ hostId, reportedAt }: Host): number {
     return this.#picks.filter((pick) => pick.hostId === hostId && pick.at + pickDelayMs > reportedAt).length;
+  }
+
+  /** The hosts, with their builds and these picks counted as sandboxes. */
+  addedTo(hosts: readonly Host[]): Host[] {
+    return hosts.map((host) => ({
+      ...host,
+      sandboxes: host.sandboxes + (host.builds ?? 0) + this.notYetReportedBy(host),
+    }));
   }
 }
 
@@ -62,7 +72,7 @@ export function hostsForSandbox(
   now: number,
   random: () => number,
 ): Host[] {
-  const { machine, snapshot, stayHome } = query;
+  const { machine, snapshot, stayHome, hintedHostId } = query;
   const compatible = hosts.filter((host) => canRestore(host.platform, machine.platform));
   if (compatible.length === 0) {
     throw new CoppiceError('NoCapacity', `No host runs ${describePlatform(machine.platform)}`);
@@ -76,6 +86,8 @@ export function hostsForSandbox(
     // Or a host with much memory and the template cached would get every sandbox, however busy it was.
     [-1, ({ sandboxes, cpus = 1 }) => sandboxes / (sandboxes + cpus)],
     [0.25, (host) => isHome(host) || isCached(host)],
+    // Enough to outweigh chance, and no more: the API guessed from older reports.
+    [1.5 * jitter, ({ hostId }) => hostId === hintedHostId],
     [2, (host) => home !== undefined && isHome(host)],
     [-4, ({ memory }) => memory.roomMb < machine.memoryMb],
     // Still tried, last: every host looks silent while the store is down.

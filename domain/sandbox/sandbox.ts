@@ -17,6 +17,12 @@ export interface Placement extends HostLease {
   readonly epoch: number;
 }
 
+/** The host that the API would choose for a start, and has sent a hint to. */
+export interface HintedHost extends HostLease {
+  /** When the API read the list of hosts that it chose from. */
+  readonly readAt: number;
+}
+
 /** How traffic from outside reaches the guest's ports. */
 export interface Ingress {
   /** False means that ports need the traffic token. */
@@ -120,6 +126,8 @@ export interface SandboxInput {
   readonly firstQueueMs?: number;
   /** Its caller waits no longer, and nobody else knows of it. If it is not running by then, it ends. */
   readonly startWithinMs?: number;
+  /** For its first VM. */
+  readonly hinted?: HintedHost;
   /** Given by a parent to its fork, and by a run to the one that continues it. */
   readonly status?: SandboxStatus;
   readonly carried?: { readonly epoch: number; readonly sequence: number; readonly remembered: readonly Remembered[] };
@@ -150,6 +158,7 @@ export interface ConnectRequest {
   /** A paused sandbox boots from its disk, whatever its pause kept. */
   readonly reboot?: boolean;
   readonly isFromKeeper?: boolean;
+  readonly hinted?: HintedHost;
   /** Refuses the call, and changes nothing, if the sandbox is in the other state. */
   readonly onlyIf?: 'paused' | 'running';
 }
@@ -158,6 +167,8 @@ export interface ForkRequest extends Operation {
   readonly count: number;
   readonly timeoutMs: number;
   readonly idempotency?: Idempotency;
+  /** If the source is on this host, the answer does not wait for the workflows of children that run. */
+  readonly answersEarlyOn?: string;
 }
 
 export type ForkedChild =

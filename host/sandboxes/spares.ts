@@ -70,6 +70,10 @@ export class Spares {
     return undefined;
   }
 
+  has(snapshotId: string): boolean {
+    return Boolean(this.#demands.peek(snapshotId)?.spares.length);
+  }
+
   /** Call at any start: the host is busy. */
   postpone(): void {
     clearTimeout(this.#lull);

@@ -14,6 +14,7 @@ import type { Loader } from '../vmm/loader.js';
 import type { HostedSandbox, VmRecord, Vms } from '../vmm/vms.js';
 import type { Admission } from './admission.js';
 import type { Fences } from './fences.js';
+import type { Hints } from './hints.js';
 import type { LiveSandbox } from './live-sandbox.js';
 import type { Sandboxes } from './sandboxes.js';
 import type { Spare, Spares } from './spares.js';
@@ -31,6 +32,7 @@ export interface StarterParts {
   readonly fetcher: Fetcher;
   readonly admission: Admission;
   readonly spares: Spares;
+  readonly hints: Hints;
   readonly fences: Fences;
   readonly keys: Keys;
   readonly guestWaitMs: number;
@@ -123,13 +125,15 @@ export class Starter {
 
   /** Restores a VM in a network of its own, and connects to it. */
   async launch(hosted: HostedSandbox, snapshotId: string, { learned, isTemplate }: Start = {}): Promise<LiveSandbox> {
-    const { loader, keys, spares } = this.parts;
+    const { loader, keys, spares, hints } = this.parts;
     // Fails here, before there is a VM, if the secret is wrong.
     keys.unseal(hosted.defaults.environment);
     spares.postpone();
     const spare = isTemplate ? spares.take(snapshotId, hosted) : undefined;
     if (spare) return this.#takeOver(spare, hosted, snapshotId);
-    const loaded = await loader.load({ snapshotId, machine: hosted.machine, egress: hosted.egress, learned });
+    const { machine, egress } = hosted;
+    const loaded =
+      (await hints.claim(hosted, snapshotId)) ?? (await loader.load({ snapshotId, machine, egress, learned }));
     const sandbox = this.sandboxes.enter(await loader.run(loaded, hosted), loaded.slot);
     this.sandboxes.connect(sandbox);
     return sandbox;

@@ -1,11 +1,13 @@
 import type { IncomingMessage, ServerResponse } from 'node:http';
 import { createServer, type Server } from 'node:https';
+import { json } from 'node:stream/consumers';
 import { denyAccess } from '../../domain/http/access.js';
 import { envdPort, hostHeaders } from '../../domain/http/envd.js';
 import { errorTable, problemOf } from '../../domain/errors.js';
 import { hostSide } from '../../domain/http/host-link.js';
 import { headerOf, responseForUpgrade, sendJson, serverOptions, urlOf } from '../../domain/http/http.js';
 import type { Keys } from '../../domain/keys.js';
+import { type Hint, hintPath } from '../../domain/sandbox/hints.js';
 import { serveEnvd } from './envd/envd.js';
 import { proxyToPort } from './port-proxy.js';
 import type { Sandboxes } from '../sandboxes/sandboxes.js';
@@ -17,6 +19,7 @@ export interface ServerParts {
   readonly sandboxes: Sandboxes;
   readonly keys: Keys;
   readonly hasLease: () => boolean;
+  readonly onHint: (hint: Hint) => void;
   /** Questions from the API that are not traffic to a guest: `GET /<name>/<id>`. */
   readonly queries: Readonly<Record<string, (id: string, query: URLSearchParams) => Promise<unknown>>>;
 }
@@ -39,7 +42,7 @@ async function isAbandonedUpload(request: IncomingMessage): Promise<boolean> {
 }
 
 /** The host's one port. Only a holder of the cluster's secret can connect. */
-export function createHostServer({ hostId, sandboxes, keys, hasLease, queries }: ServerParts): Server {
+export function createHostServer({ hostId, sandboxes, keys, hasLease, onHint, queries }: ServerParts): Server {
   async function route(request: IncomingMessage, response: ServerResponse, isUpgrade: boolean): Promise<void> {
     const refuse = (status: number, message: string): void => {
       sendJson(response.setHeader(hostHeaders.refused, '1'), status, { code: status, message });
@@ -47,7 +50,11 @@ export function createHostServer({ hostId, sandboxes, keys, hasLease, queries }:
     const sandboxId = headerOf(request, hostHeaders.sandbox);
     const sandbox = sandboxes.find(sandboxId ?? '');
     const port = Number(headerOf(request, hostHeaders.port));
-    if (sandboxId === undefined) {
+    if (sandboxId === undefined && request.url === hintPath) {
+      const hint = (await json(request)) as Hint;
+      if (hasLease()) onHint(hint);
+      response.writeHead(204).end();
+    } else if (sandboxId === undefined) {
       const url = urlOf(request);
       const [, name = '', id = ''] = url.pathname.split('/');
       const query = Object.hasOwn(queries, name) ? queries[name] : undefined;

@@ -98,6 +98,12 @@ export class Fleet {
     return hosts;
   }
 
+  /** For a guess that cannot wait for the store. */
+  lastKnown(): { hosts: readonly Host[]; readAt: number } {
+    const { hosts = [], at = 0 } = this.#known ?? {};
+    return { hosts, readAt: Math.round(Date.now() - (performance.now() - at)) };
+  }
+
   /** At most `maxAgeMs` old while the store answers promptly, and otherwise the last that was read. */
   async recent(maxAgeMs = freshMs): Promise<Host[]> {
     const known = this.#known;

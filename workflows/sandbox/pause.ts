@@ -71,7 +71,9 @@ async function connectInTurn(sandbox: Sandbox, request: ConnectRequest): Promise
     await recovery.restore({ timeoutMs });
     await pauseInTurn(sandbox, { operationId: newId(), diskOnly: true });
   }
-  await recovery.restore({ timeoutMs });
+  // The API may have known an earlier pause, on another host.
+  const hinted = request.hinted?.hostId === ledger.status.checkpoint?.hostId ? request.hinted : undefined;
+  await recovery.restore({ timeoutMs, hinted });
   if (isVisit) await getExternalWorkflowHandle(keeperId).signal(sandboxResumedSignal).catch(ignore);
   return { resumed: true };
 }

@@ -2,7 +2,7 @@ import { ActivityFailure, ApplicationFailure, patched, sleep } from '@temporalio
 import { backoffMs } from '../../domain/async.js';
 import { CoppiceError, hasType, problemOf } from '../../domain/errors.js';
 import type { SnapshotRef } from '../../domain/fleet/machine.js';
-import type { HostLease, Placement } from '../../domain/sandbox/sandbox.js';
+import type { HintedHost, HostLease, Placement } from '../../domain/sandbox/sandbox.js';
 import { localRead } from '../shared/activity-options.js';
 import type { Hosts } from '../shared/host-calls.js';
 import type { SandboxLedger } from './ledger.js';
@@ -16,7 +16,11 @@ export interface PlacementRequest {
   readonly avoid?: string;
   /** How long to wait for room, if not as long as usual. */
   readonly queueMs?: number;
+  readonly hinted?: HintedHost;
 }
+
+/** A drain waits a little longer than this for every process to know of it (fleet/drain.ts). */
+const hintedHostLastsMs = 1300;
 
 /** After these, another host is tried. */
 const refusalTypes = [
@@ -41,11 +45,15 @@ export class Placer {
 
   async place(request: PlacementRequest): Promise<Placement> {
     const { spec, input } = this.ledger;
-    const query = { machine: spec.machine, snapshot: request.snapshot, stayHome: request.isCheckpoint };
+    const { snapshot, isCheckpoint, hinted } = request;
+    const query = { machine: spec.machine, snapshot, stayHome: isCheckpoint, hintedHostId: hinted?.hostId };
     const deadline = Date.now() + (request.queueMs ?? input.pacing.queueMs);
+    // The API's choice is as good as this worker's while it is as fresh, and saves a local activity.
+    const isFresh = hinted && Math.abs(Date.now() - hinted.readAt) < hintedHostLastsMs && patched('hinted-host');
     for (let round = 0; ; round++) {
       const refusals: string[] = [];
-      const leases = request.only ? [request.only] : await localRead.chooseHosts(query, round > 0);
+      const given = isFresh && round === 0 ? hinted : request.only;
+      const leases = given ? [given] : await localRead.chooseHosts(query, round > 0);
       for (const lease of leases.filter(({ hostId }) => hostId !== request.avoid)) {
         try {
           return await this.#startPastFence(lease, request);
@@ -54,6 +62,7 @@ export class Placer {
           refusals.push(`${lease.hostId}: ${problemOf(error).message}`);
         }
       }
+      if (isFresh && round === 0) continue;
       // The first round's list may be stale, and one lost host can use up all the time.
       if (Date.now() >= deadline && (round > 0 || !patched('second-round'))) {
         const causes = refusals.join('; ') || 'every host is lost or draining';

@@ -17,6 +17,8 @@ export class Sandbox {
   readonly recovery: Recovery;
   /** A fork's children that may have a VM and have no workflow yet. They are removed if the sandbox ends just then. */
   unbornIds: readonly string[] = [];
+  /** A fork has been answered, and still has its turn. Temporal starts no child of a run that has closed. */
+  isStartingChildren = false;
   /** Set only once its chores have stopped. A refused update wakes no condition, so refusing sooner could wedge it. */
   isWindingDown = false;
   #startFailure: CoppiceError | undefined;
@@ -118,7 +120,8 @@ export class Sandbox {
     const { spec, input } = this.ledger;
     const queueMs = input.firstQueueMs !== undefined && patched('first-queue') ? input.firstQueueMs : undefined;
     const isFork = spec.parentId !== undefined;
-    const placement = await this.placer.place({ snapshot: spec.origin, isCheckpoint: isFork, queueMs });
+    const { hinted } = input;
+    const placement = await this.placer.place({ snapshot: spec.origin, isCheckpoint: isFork, queueMs, hinted });
     this.ledger.apply('start', { placement, startedAt: Date.now(), endAt: Date.now() + input.timeoutMs });
   }
 

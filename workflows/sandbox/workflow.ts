@@ -40,7 +40,7 @@ export async function sandbox(input: SandboxInput): Promise<SandboxRecord> {
     while (!self.hasEnded) {
       await self.entity.doChores(chores, shouldStop);
       self.isWindingDown = true;
-      await condition(allHandlersFinished);
+      await condition(() => allHandlersFinished() && !self.isStartingChildren);
       if (self.hasUnfinishedBusiness) continue;
       const { memo, typedSearchAttributes } = presentationOf(self.ledger.record, Date.now());
       await makeContinueAsNewFunc<typeof sandbox>({ memo, typedSearchAttributes })(self.ledger.nextRun());

@@ -1,0 +1,25 @@
+/**
+ * What the API tells a host directly while Temporal records a call, so that the host can prepare for the activity.
+ * A hint gives no right to run anything. It may be lost, repeated, late or wrong, and that costs only time.
+ */
+import type { Machine } from '../fleet/machine.js';
+import type { Egress } from './network.js';
+
+/** A create or a resume will probably come to this host. */
+export interface StartHint {
+  readonly kind: 'start';
+  readonly sandboxId: string;
+  readonly snapshotId: string;
+  readonly machine: Machine;
+  readonly egress?: Egress;
+}
+
+export interface ForkHint {
+  readonly kind: 'fork';
+  readonly sandboxId: string;
+  readonly count: number;
+}
+
+export type Hint = StartHint | ForkHint;
+
+export const hintPath = '/hint';
