@@ -20,12 +20,13 @@ const stateOf = (folder: string): string => Buffer.from(folder).toString('base64
 const real: VmmDriver = Object.create(null, Object.getOwnPropertyDescriptors(QemuDriver.prototype)) as VmmDriver;
 
 const standIn: Partial<VmmDriver> & ThisType<VmmDriver> = {
-  async restore({ folder }, confinement, { deviceState }) {
-    const restoring = sleep(restoreMs);
+  async prepare({ folder }, confinement) {
     startVmm(folder, jailCommand(folder, confinement, [...systemFiles(), ['enter'], ['run', '/usr/bin/sleep', '1d']]));
-    agents.set(folder, agents.get(Buffer.from(deviceState, 'base64').toString())?.clone() ?? new StandInAgent());
-    await restoring;
     while (pidOfVm(folder) === undefined) await sleep(1);
+  },
+  restore({ folder }, { deviceState }) {
+    agents.set(folder, agents.get(Buffer.from(deviceState, 'base64').toString())?.clone() ?? new StandInAgent());
+    return sleep(restoreMs);
   },
   resume: () => Promise.resolve(),
   connectToAgent(vm, signal) {

@@ -10,7 +10,7 @@ import type { StorageClient } from '../../storage/daemon/client.js';
 import { sandboxPin } from '../../storage/daemon/protocol.js';
 import type { Fetcher } from '../../storage/remote/fetcher.js';
 import type { Learned } from '../network/slot.js';
-import type { Loader } from '../vmm/loader.js';
+import type { LoadedVm, Loader } from '../vmm/loader.js';
 import type { HostedSandbox, VmRecord, Vms } from '../vmm/vms.js';
 import type { Admission } from './admission.js';
 import type { Fences } from './fences.js';
@@ -24,6 +24,8 @@ interface Start {
   readonly learned?: Learned;
   readonly isTemplate?: boolean;
 }
+
+type StoppedVm = { readonly spare: Spare } | { readonly loaded: LoadedVm; readonly wasHinted?: true };
 
 export interface StarterParts {
   readonly vms: Vms;
@@ -40,8 +42,10 @@ export interface StarterParts {
 
 /** Starts a sandbox from a snapshot: at a create, a resume or a recovery, and for each child of a fork. */
 export class Starter {
+  /** A load mostly waits, for the VMM and the daemon. */
+  readonly #loads = new Semaphore(16 * availableParallelism());
   /** More at once would only make each of them late. */
-  readonly #starts = new Semaphore(2 * availableParallelism());
+  readonly #wakes = new Semaphore(2 * availableParallelism());
 
   constructor(
     private readonly sandboxes: Sandboxes,
@@ -107,12 +111,18 @@ export class Starter {
   }
 
   async #launchInTurn(hosted: HostedSandbox, snapshotId: string, start?: Start): Promise<LiveSandbox> {
-    const [, release] = await this.#starts.acquire();
+    const { sandboxes } = this;
+    const found = sandboxes.find(hosted.sandboxId);
+    if (found) return found;
+    const stopped = await this.#loads.runExclusive(() => {
+      sandboxes.checkPlacement(hosted);
+      return this.#findOrLoad(hosted, snapshotId, start);
+    });
+    const [, release] = await this.#wakes.acquire();
     try {
-      this.sandboxes.checkPlacement(hosted);
-      const sandbox = this.sandboxes.find(hosted.sandboxId) ?? (await this.launch(hosted, snapshotId, start));
+      const sandbox = await this.#wake(stopped, hosted, snapshotId);
       const waking = timed('wake', sandbox.guest.ready).catch((error: unknown) =>
-        this.sandboxes.lose(sandbox, `${guestFaults.broken}: ${messageOf(error)}`),
+        sandboxes.lose(sandbox, `${guestFaults.broken}: ${messageOf(error)}`),
       );
       // A guest that hangs, or waits for the store, must not keep others from starting.
       void within(this.parts.guestWaitMs / 30, 'Waking', waking).then(release, release);
@@ -124,17 +134,36 @@ export class Starter {
   }
 
   /** Restores a VM in a network of its own, and connects to it. */
-  async launch(hosted: HostedSandbox, snapshotId: string, { learned, isTemplate }: Start = {}): Promise<LiveSandbox> {
+  async launch(hosted: HostedSandbox, snapshotId: string): Promise<LiveSandbox> {
+    return this.#wake(await this.#findOrLoad(hosted, snapshotId), hosted, snapshotId);
+  }
+
+  async #findOrLoad(hosted: HostedSandbox, snapshotId: string, start: Start = {}): Promise<StoppedVm> {
     const { loader, keys, spares, hints } = this.parts;
+    const { machine, egress, defaults } = hosted;
     // Fails here, before there is a VM, if the secret is wrong.
-    keys.unseal(hosted.defaults.environment);
+    keys.unseal(defaults.environment);
     spares.postpone();
-    const spare = isTemplate ? spares.take(snapshotId, hosted) : undefined;
-    if (spare) return this.#takeOver(spare, hosted, snapshotId);
-    const { machine, egress } = hosted;
-    const loaded =
-      (await hints.claim(hosted, snapshotId)) ?? (await loader.load({ snapshotId, machine, egress, learned }));
+    const spare = start.isTemplate ? spares.take(snapshotId, hosted) : undefined;
+    if (spare) return { spare };
+    const hinted = await hints.claim(hosted, snapshotId);
+    if (hinted) return { loaded: hinted, wasHinted: true };
+    return { loaded: await loader.load({ snapshotId, machine, egress, learned: start.learned }) };
+  }
+
+  /** A failure leaves nothing. */
+  async #wake(stopped: StoppedVm, hosted: HostedSandbox, snapshotId: string): Promise<LiveSandbox> {
+    if ('spare' in stopped) return this.#takeOver(stopped.spare, hosted, snapshotId);
+    const { loader } = this.parts;
+    const { loaded, wasHinted } = stopped;
+    try {
+      this.sandboxes.checkPlacement(hosted);
+    } catch (error) {
+      await loader.discard(loaded);
+      throw error;
+    }
     const sandbox = this.sandboxes.enter(await loader.run(loaded, hosted), loaded.slot);
+    if (wasHinted) sandbox.note('Started in a VM that was loaded on a hint');
     this.sandboxes.connect(sandbox);
     return sandbox;
   }

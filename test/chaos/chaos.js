@@ -8,6 +8,7 @@ import { Fleet } from '../support/fleet.js';
 import { seededRandom } from '../support/property.js';
 import { sleep, until } from '../support/wait.js';
 import { faultsOf } from './faults.js';
+import { countHints, withFaultyHints } from './hints.js';
 import { Workload } from './workload.js';
 
 const leaseSeconds = 4;
@@ -76,6 +77,7 @@ export async function runChaos({ seed, operations, faults, firstFaults = [], onP
     // Room for seven sandboxes on each, so that forks sometimes spill.
     COPPICE_HOST_MEMORY_MB: '1792',
     COPPICE_OVERCOMMIT: '1',
+    ...withFaultyHints(seed),
   });
   try {
     await Promise.all([fleet.addMachine(), fleet.addMachine()]);
@@ -128,7 +130,7 @@ export async function runChaos({ seed, operations, faults, firstFaults = [], onP
     }
     assert.deepEqual([...workload.violations, ...stopWatching()], []);
     await assertNothingLeaked(fleet);
-    return { ...workload.counts, faults: faultCount, injected };
+    return { ...workload.counts, faults: faultCount, injected, hints: countHints(fleet) };
   } catch (error) {
     process.env.KEEP_TEST_DATA = '1';
     console.error(`Chaos failed with seed ${seed}. Logs and Temporal's histories are in ${fleet.folder}.`);

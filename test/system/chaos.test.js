@@ -22,4 +22,5 @@ test('a short run of chaos', { skip: !findSeaweed() && withoutSeaweed }, async (
   const counts = await runChaos({ seed, operations: 48, faults: 7, firstFaults });
   t.diagnostic(JSON.stringify(counts));
   assert.ok(counts.acknowledged >= 20 && counts.reads >= 20);
+  assert.ok(Object.keys(counts.hints).length > 1, 'hints met different fates');
 });

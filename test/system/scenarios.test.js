@@ -9,6 +9,7 @@ import { Template } from 'e2b';
 import { branchFromEveryStep } from '../support/checkpoint-scenario.js';
 import { addToCounter, sh, startCounter } from '../support/client.js';
 import { outsideAddress } from '../support/emulated-host.js';
+import { resumeHintOf, sendHint, wasHinted } from '../support/hints.js';
 import { killHostWorker } from '../support/host-worker.js';
 import { requireIsolation } from '../support/isolate.js';
 import { coppiceCommand, repository, runToEnd, scratchFolder } from '../support/processes.js';
@@ -161,6 +162,22 @@ test('a spare of a hot template becomes a sandbox with its own identity, randomn
     seen.add(random);
     await sandbox.kill();
   }
+});
+
+test("a resume adopts the VM that a hint has loaded, and a fork's child can be called at once", async () => {
+  const sandbox = await cluster.create();
+  const counter = await startCounter(sandbox);
+  assert.equal(await addToCounter(sandbox, counter, 5), 5);
+  await sandbox.pause();
+  // Ahead of the API's own, which on a busy machine may lose the race with the activity.
+  const { hostId, hint } = await resumeHintOf(cluster, sandbox);
+  await sendHint(cluster, hostId, hint);
+  await sleep(500);
+  const resumed = await cluster.connect(sandbox.sandboxId);
+  assert.ok(await wasHinted(cluster, resumed));
+  const [child] = await cluster.fork(resumed);
+  await child.setTimeout(600_000);
+  assert.deepEqual([await addToCounter(resumed, counter, 1), await addToCounter(child, counter, 2)], [6, 7]);
 });
 
 test('a rollout sets a task up once, and grades each fork of it in a fork', async () => {

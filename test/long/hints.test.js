@@ -1,0 +1,126 @@
+/** Hints that no call follows, or that are wrong. Each must cost only time. */
+import assert from 'node:assert/strict';
+import { execFileSync } from 'node:child_process';
+import { once } from 'node:events';
+import { createServer } from 'node:net';
+import { availableParallelism } from 'node:os';
+import { after, afterEach, before, test } from 'node:test';
+import { sh } from '../support/client.js';
+import { outsideAddress } from '../support/emulated-host.js';
+import { resumeHintOf, sendHint, wasHinted } from '../support/hints.js';
+import { requireIsolation } from '../support/isolate.js';
+import { Local } from '../support/local.js';
+import { signalIfAlive } from '../support/processes.js';
+import { sleep, until } from '../support/wait.js';
+import { reachable } from '../support/world.js';
+
+const port = 8080;
+const listener = `${outsideAddress}:${port}`;
+let local;
+let connections = 0;
+before(async () => {
+  requireIsolation();
+  execFileSync('ip', ['address', 'add', outsideAddress, 'dev', 'lo']);
+  const server = createServer((socket) => {
+    connections++;
+    socket
+      .on('error', () => {})
+      .unref()
+      .pipe(socket);
+  });
+  await once(server.listen(port, '0.0.0.0').unref(), 'listening');
+  local = await Local.start({ COPPICE_NETWORK_ALLOW: listener });
+});
+afterEach(async () => {
+  await local.killAll();
+  await noVmIsLeft();
+});
+after(() => local?.destroy());
+
+const noVmIsLeft = () => until('no VM is left', () => local.vms().length === 0);
+
+async function pause(sandbox) {
+  await sandbox.pause();
+  await noVmIsLeft();
+  return (await resumeHintOf(local, sandbox)).hint;
+}
+
+async function load(hint) {
+  await sendHint(local, 'local-1', hint);
+  return until('the hinted VM is there', () => local.vms().find(({ pid }) => pid));
+}
+
+test('a hinted VM runs nothing, is removed if nobody adopts it, and leaves the sandbox whole', async () => {
+  const sandbox = await local.create();
+  const calling = `for _ in $(seq 100000); do : </dev/tcp/${outsideAddress}/${port}; sleep 0.05; done`;
+  await (await sandbox.commands.run(calling, { background: true, timeoutMs: 0 })).disconnect();
+  await until('the guest calls out', () => connections > 2);
+  const hint = await pause(sandbox);
+  const before = connections;
+  await load(hint);
+  await noVmIsLeft();
+  assert.equal(connections, before);
+  assert.equal((await local.record(sandbox)).state, 'paused');
+  await local.connect(sandbox.sandboxId);
+  await until('the guest calls out again', () => connections > before + 2);
+});
+
+test('the VM of an earlier pause is not adopted', async () => {
+  const sandbox = await local.create();
+  await sh(sandbox, 'echo old > /tmp/note');
+  // A name keeps the old snapshot, so that the hint can be acted on.
+  const { snapshotId: name } = await sandbox.createSnapshot();
+  const { snapshotId } = (await local.record(sandbox, 'durable')).checkpoint;
+  await sh(sandbox, 'echo new > /tmp/note');
+  await load({ ...(await pause(sandbox)), snapshotId });
+  await resumeWithNoHint(sandbox);
+  assert.equal(await sh(sandbox, 'cat /tmp/note'), 'new');
+  await local.call('DELETE', `/templates/${name.split(':')[0]}`);
+});
+
+/** Straight through Temporal, since the API's own hint would replace the test's. */
+const resumeWithNoHint = ({ sandboxId }) =>
+  local.withTemporal(({ workflow }) =>
+    workflow.getHandle(`sandbox-${sandboxId}`).executeUpdate('connect', { args: [{ timeoutMs: 600_000 }] }),
+  );
+
+test("a hint's rules never take the place of the sandbox's", async () => {
+  const sandbox = await local.create({ allowInternetAccess: false });
+  await load(await pause(sandbox));
+  await resumeWithNoHint(sandbox);
+  assert.deepEqual([await wasHinted(local, sandbox), await reachable(sandbox, [listener])], [false, []]);
+});
+
+test('a hinted VM that has died, or whose worker has, is replaced', async () => {
+  const sandbox = await local.create();
+  await sh(sandbox, 'echo kept > /tmp/note');
+  for (const harm of [({ pid }) => signalIfAlive(pid), () => local.killAndAwaitRestart('host-local-1')]) {
+    const vm = await load(await pause(sandbox));
+    await sleep(500);
+    await harm(vm);
+    await resumeWithNoHint(sandbox);
+    assert.equal(await sh(sandbox, 'cat /tmp/note'), 'kept');
+    assert.equal((await local.record(sandbox)).recoveries.length, 0);
+    await until('only its own VM is left', () => local.vms().length === 1);
+  }
+});
+
+test('a flood of hints, some for snapshots that do not exist, loads a bounded number of VMs', async () => {
+  const sandbox = await local.create();
+  const hint = await pause(sandbox);
+  const limit = Math.max(8, 4 * availableParallelism());
+  let most = 0;
+  const watch = setInterval(() => (most = Math.max(most, local.vms().length)), 20);
+  await sendHint(local, 'local-1', { ...hint, sandboxId: 'ghost', snapshotId: 'missing' });
+  for (let count = 0; count < 3 * limit; count++) await sendHint(local, 'local-1', { ...hint, sandboxId: `n${count}` });
+  await until('some are loaded', () => most > 1);
+  await noVmIsLeft().finally(() => clearInterval(watch));
+  assert.ok(most <= limit, `${most} VMs`);
+  assert.equal(await sh(await local.connect(sandbox.sandboxId), 'echo fine'), 'fine');
+});
+
+test("an id that is shaped like a fork's child, and is none, is not found", async () => {
+  const [child] = await local.fork(await local.create());
+  const { status } = await local.request('GET', `/sandboxes/${child.sandboxId.slice(0, -2)}99`);
+  assert.equal(status, 404);
+});
