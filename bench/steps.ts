@@ -20,8 +20,10 @@ async function bytesStoredBy(store: FolderStore, sandboxId: string, before: Read
     const root = await readRoot(store, snapshotId);
     assert.ok(root, `The store lacks the checkpoint of step ${step}`);
     const tables = [...root.memory, ...root.disk].map(({ tableId }) => tableKey(tableId));
-    const keys = new Set([manifestKey(snapshotId), ...tables, ...root.packs.map(packKey)]).difference(counted);
-    added.push([...keys].reduce((sum, key) => sum + (sizes.get(key) ?? NaN), 0));
+    const keys = [...new Set([manifestKey(snapshotId), ...tables, ...root.packs.map(packKey)])].filter(
+      (key) => !counted.has(key),
+    );
+    added.push(keys.reduce((sum, key) => sum + (sizes.get(key) ?? NaN), 0));
     for (const key of keys) counted.add(key);
   }
   return added;
@@ -34,16 +36,18 @@ async function runEpisode(cluster: LocalCluster, checkpointEvery: 0 | 1, samples
   const episode = await coppice.reset(task, { checkpointEvery, checkpointSeconds: 0 });
   await settle(cluster);
   const before = new Set((await store.list('')).map(({ key }) => key));
+  await cluster.stages.begin();
   const ms = await timed(async () => {
     for (let step = 1; step <= steps; step++) {
       const startedAt = performance.now();
       const { output, durationMs } = await episode.step(`echo ${step} >> log; wc -l < log`);
-      samples.add(`${name} step`, performance.now() - startedAt);
-      samples.add(`${name} command`, durationMs);
+      samples.add(`${name}: step`, performance.now() - startedAt);
+      samples.add(`${name}: its command`, durationMs);
       assert.equal(output, `${step}\n`);
     }
   });
   samples.add(name, ms);
+  await cluster.stages.end(samples, name, ms / steps);
   const { checkpoints, sandboxId } = await episode.describe();
   assert.equal(checkpoints.length, 1 + checkpointEvery * steps);
   await settle(cluster);
@@ -66,8 +70,8 @@ export const benchSteps = (rounds: number): Promise<Row[]> =>
       samples.ratio(`an episode of ${steps} short steps with a checkpoint after each, against none`, 'each', 'none', {
         atMost: 1.5,
       }),
-      samples.breakdown('milliseconds of a step, and of its command, with a checkpoint', 'each '),
-      samples.breakdown('the same with none', 'none '),
+      samples.breakdown('milliseconds of a step, and of its parts, with a checkpoint', 'each: '),
+      samples.breakdown('the same with none', 'none: '),
       {
         measure: 'MiB that such a checkpoint adds to the store',
         figures: `${median(stored).toFixed(2)} (${quantile(stored, 0.95).toFixed(2)}), of ${stored.length}`,
