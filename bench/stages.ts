@@ -3,7 +3,7 @@ import type { Samples } from './rows.js';
 type Totals = Map<string, { sum: number; count: number }>;
 
 /** Of the VMM and FUSE, in the order in which a call goes through them. */
-const inVmm = ['freeze', 'capture', 'restore', 'wake', 'command'];
+const inVmm = ['freeze', 'copy', 'capture', 'restore', 'wake', 'command'];
 
 /** What the host says that its stages took, from its metrics. */
 export class Stages {

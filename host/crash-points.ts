@@ -4,6 +4,7 @@ import { join } from 'node:path';
 export const crashPointNames = [
   'capture-begun',
   'capture-frozen',
+  'capture-copied',
   'capture-taken',
   'capture-child-started',
   'capture-restored',

@@ -11,7 +11,12 @@ export interface NativeImage {
   readonly extents: Uint32Array;
 }
 
-/** Why `copyChanges` left a page out. */
+/** Pages in the addon's own memory. */
+export interface PageCopy {
+  readonly brand: 'PageCopy';
+}
+
+/** Why `writeChanges` left a page out. */
 export const verdicts = { zeros: 0xffffffff, unchanged: 0xfffffffe } as const;
 
 export interface DiskState {
@@ -42,9 +47,10 @@ export interface Addon {
   withdraw(name: string): void;
   /** Refuses all later writes. */
   sealDisk(name: string): void;
-  /** All of them, or those since `markDisk`. */
+  /** All of them, or those since the last `markDisk` that was confirmed. */
   writtenPages(name: string, sinceMark: boolean): PageRuns;
   markDisk(name: string): void;
+  confirmMark(name: string): void;
   diskState(name: string): DiskState;
   retryWrites(): Promise<void>;
   /** Answers the disk's waiting requests with EIO. */
@@ -66,19 +72,13 @@ export interface Addon {
   sparsify(path: string): Promise<PageRuns>;
   /** Frees the space of the file's other pages. */
   keepOnly(path: string, runs: PageRuns): Promise<void>;
+  /** Copies a stopped process's pages, given as triples of (address, page, page count), and written pages of a disk. */
+  copyPages(pid: number, dirty: Float64Array, diskName: string, diskRuns: PageRuns): Promise<PageCopy>;
   /**
-   * Makes a layer of the disk's written `diskRuns`, end to end, and then of a stopped process's `dirty` pages, given as
-   * triples of (address, page, page count). It leaves out those that are zeros, or what `before` has on this host.
-   * Returns sorted triples of (page, page count, page in the layer or one of `verdicts`).
+   * Uses up the copy. Makes a layer of the disk's pages, and then of the process's, but for those that are zeros or what
+   * `before` has on this host. Returns sorted triples of (page, page count, page in the layer or one of `verdicts`).
    */
-  copyChanges(
-    path: string,
-    pid: number,
-    dirty: Float64Array,
-    before: NativeImage,
-    diskName: string,
-    diskRuns: PageRuns,
-  ): Promise<Uint32Array>;
+  writeChanges(copy: PageCopy, path: string, before: NativeImage): Promise<Uint32Array>;
   /** Makes a layer of a stopped process's pages, given as pairs of (address, page count), and reserves its space. */
   holdLayer(path: string, pid: number, spans: Float64Array): Promise<void>;
   /** Writes and syncs a held layer, then kills its holder. Fails with ESRCH if the holder has died. */

@@ -23,7 +23,8 @@ export const unreadableRecords = counter('unreadable_records_total', 'Reads of a
 
 const stageSeconds = histogram('stage_seconds', "Stages of a host's work that succeeded", 'stage');
 
-type Stage = 'freeze' | 'capture' | 'standstill' | 'network' | 'restore' | 'wake' | 'command' | 'upload' | 'fetch';
+type Stage =
+  'freeze' | 'copy' | 'capture' | 'standstill' | 'network' | 'restore' | 'wake' | 'command' | 'upload' | 'fetch';
 
 /** Returns the way to say that the stage is over. */
 export const stageTimer = (stage: Stage): (() => void) => stageSeconds.startTimer({ stage });

@@ -4,17 +4,21 @@
  * For a sandbox, `Captures` surrounds it with these steps:
  *
  * 1. Wait until the host may have another holder, and write the call in the journal.
- * 2. `captureVm`. If it fails the VM is thawed, and nothing has happened.
- * 3. Unless this is a pause, let the source run on: in place if its changes were copied, and otherwise in a new VMM
- *    that is restored from the snapshot, as each child of a fork is meanwhile.
+ * 2. `captureVm`, within which a source that has little dirty runs on in place. If it fails the VM is thawed, and
+ *    nothing has happened.
+ * 3. Restore from the new snapshot whoever else should run, each in a new VMM: a fork's children, and a source that
+ *    had too much dirty.
  * 4. Write the outcome in the journal, and hand the snapshot's pins to the `Uploader`.
  */
+import { messageOf } from '../../domain/errors.js';
 import type { Machine } from '../../domain/fleet/machine.js';
 import type { timed } from '../../domain/process/metrics.js';
 import type { StorageClient } from '../../storage/daemon/client.js';
-import { type Captured, type CaptureRequest, namedPin, type Pin } from '../../storage/daemon/protocol.js';
+import { namedPin, type Pin } from '../../storage/daemon/protocol.js';
 import type { CrashPoint } from '../crash-points.js';
 import type { Guest } from '../guest/guest.js';
+import { megabytesIn } from '../sandboxes/admission.js';
+import type { Frozen } from '../vmm/driver.js';
 import type { Vms } from '../vmm/vms.js';
 
 export interface CaptureVmParts {
@@ -32,15 +36,20 @@ export interface NewSnapshot {
   readonly snapshotId: string;
   /** The time of an earlier snapshot, than which this one must seem newer. */
   readonly follows?: number;
-  readonly copying?: Pick<CaptureRequest, 'copiesUpToMb' | 'runsOn'>;
+  /** Up to this much is copied during the freeze, which leaves no holder. */
+  readonly copiesUpToMb?: number;
+  /** Lets the VM run on in place, as soon as it has been copied. Without this it never runs again. */
+  readonly resume?: () => Promise<void>;
   /** Leaves out the memory, so that a restore boots. */
   readonly diskOnly?: boolean;
   /** Who owns it from its first moment, by the name of each pin. */
   readonly pinsAt: (takenAt: number) => Record<string, Pin>;
 }
 
-export interface Taken extends Captured {
+export interface Taken {
   readonly takenAt: number;
+  /** Whether the VM runs on in the same VMM. */
+  readonly inPlace: boolean;
 }
 
 /** Only a sandbox's capture has these: a build's would skew the metrics, and use up a test's crash point. */
@@ -51,18 +60,41 @@ export interface Probes {
 
 const noProbes: Probes = { timed: (_stage, work) => work, crashPoint: () => undefined };
 
+/** Of a VMM's private memory, what may be its own: mostly the code that an emulator has translated. */
+const vmmOwnMb = 640;
+
+/** A daemon outlives workers, and one of an earlier release lacks the calls about held writes and about copies. */
+export function ifDaemonIsOlder(error: unknown): undefined {
+  if (!messageOf(error).endsWith('is not a function')) throw error;
+  return undefined;
+}
+
+async function tryToCopy(
+  storage: StorageClient,
+  vmId: string,
+  memory: Frozen['memory'],
+  { copiesUpToMb: upToMb = 0, diskOnly, resume }: NewSnapshot,
+): Promise<boolean> {
+  if (diskOnly || upToMb === 0 || !('pid' in memory)) return false;
+  // Spares a large VM one of two scans of its page table.
+  if (megabytesIn(`/proc/${memory.pid}/status`, 'RssAnon') > upToMb + vmmOwnMb) return false;
+  const request = { vmId, memory, upToMb, runsOn: resume !== undefined };
+  return (await storage.call('copyChanges', request).catch(ifDaemonIsOlder)) ?? false;
+}
+
 /**
  * Needs: room for a holder, unless only the disk is kept.
- * Effect: the snapshot can be restored on this host, and the VMM belongs to the storage daemon, or is frozen in place.
+ * Effect: the snapshot can be restored on this host, and the VM runs on in place, or its VMM is the storage daemon's.
  * On failure: there is no snapshot, and the VM may be frozen. The caller thaws or removes it.
  */
 export async function captureVm(
   { vms, storage }: CaptureVmParts,
   { vmId, machine, guest }: RunningVm,
-  { snapshotId, follows = 0, copying, diskOnly, pinsAt }: NewSnapshot,
+  snapshot: NewSnapshot,
   probes = noProbes,
 ): Promise<Taken> {
-  // The session with the agent resumes after a restore, so running commands lose no output.
+  const { snapshotId, follows = 0, diskOnly, pinsAt, resume } = snapshot;
+  // The session with the agent resumes afterwards, so running commands lose no output.
   guest.detach();
 
   // Stops the guest and saves its device state. Its memory stays in the stopped VMM, where the driver can do that.
@@ -73,23 +105,20 @@ export async function captureVm(
   const takenAt = Math.max(Date.now(), follows + 1);
   probes.crashPoint('capture-frozen');
 
+  // If little is dirty, the daemon copies that to its own memory, and needs the VM no longer.
+  const isCopied = await probes.timed('copy', tryToCopy(storage, vmId, frozen.memory, snapshot));
+  if (isCopied) await resume?.();
+  probes.crashPoint('capture-copied');
+
   // The pages that it had mapped are read ahead for the snapshot's first VM.
   if (!diskOnly) void vms.workingSets.note(snapshotId, frozen.memory);
 
-  // The commit. If little is dirty, the daemon copies what has changed. Otherwise it seals the disk, and keeps the
-  // stopped VMM as the holder of the dirty pages, which it offloads to a file in the background.
-  const request = {
-    ...kept,
-    ...copying,
-    vmId,
-    snapshotId,
-    takenAt,
-    machine: vms.takenHere(machine),
-    pins: pinsAt(takenAt),
-  };
-  const captured = await probes.timed('capture', storage.call('capture', request));
+  // The commit. Of a copy, the daemon stores the pages that differ from the VM's last snapshot. Without one, it seals
+  // the disk, and keeps the stopped VMM as the holder of the dirty pages, which it offloads in the background.
+  const request = { ...kept, vmId, snapshotId, takenAt, machine: vms.takenHere(machine), pins: pinsAt(takenAt) };
+  await probes.timed('capture', storage.call(isCopied ? 'captureCopy' : 'capture', request));
   probes.crashPoint('capture-taken');
-  return { takenAt, inPlace: captured?.inPlace ?? false };
+  return { takenAt, inPlace: isCopied && resume !== undefined };
 }
 
 /** For a template's VM, which has no journal and is not restored. The snapshot gets a named pin. */

@@ -11,7 +11,7 @@ import { namedPin, type Pin, sandboxPin } from '../../storage/daemon/protocol.js
 import type { CrashPoint } from '../crash-points.js';
 import type { Fences } from '../sandboxes/fences.js';
 import type { CaptureJournal, JournalEntry } from './capture-journal.js';
-import { captureVm, type NewSnapshot, type Taken } from './capture-vm.js';
+import { captureVm, ifDaemonIsOlder, type NewSnapshot, type Taken } from './capture-vm.js';
 import type { LiveSandbox } from '../sandboxes/live-sandbox.js';
 import type { Sandboxes } from '../sandboxes/sandboxes.js';
 import type { Starter } from '../sandboxes/starter.js';
@@ -21,11 +21,6 @@ import type { VmRecord, Vms } from '../vmm/vms.js';
 const healthLastsMs = 1000;
 /** The requests to a VMM that a freeze and a thaw can take together. It matters only if the worker dies between them. */
 const maxFreezeWaits = 4;
-
-/** A daemon outlives workers, and one of an earlier release lacks the calls about held writes. It holds none. */
-function ifDaemonIsOlder(error: unknown): void {
-  if (!messageOf(error).endsWith('is not a function')) throw error;
-}
 
 export interface CapturesParts {
   readonly hostId: string;
@@ -56,7 +51,7 @@ function pinsOf({ sandboxId, operationId, placement, childIds, named, stepPin }:
 
 /**
  * Pause, snapshot and fork are one operation, whose steps capture-vm.ts lists. This class makes it safe to repeat and
- * to interrupt: before the hand-over a failure thaws the VM, and after it the work only goes forward.
+ * to interrupt: before the commit a failure thaws the VM, and after it the work only goes forward.
  */
 export class Captures {
   /** The daemon counts a holder only once it is made, which would let in any number of captures that come together. */
@@ -80,7 +75,7 @@ export class Captures {
       const entry = journal.unfinished().find(({ call }) => call.sandboxId === vm.tenant.sandboxId);
       if (!sandbox) await vms.remove(vm.vmId);
       else if (journal.unreadable.has(vm.tenant.sandboxId)) await this.#thaw(sandbox);
-      else if (entry?.outcome || entry?.source.vmId !== vm.vmId) sandboxes.connect(sandbox);
+      else if (entry?.source.vmId !== vm.vmId) sandboxes.connect(sandbox);
     }
     for (const { call } of journal.unfinished()) {
       this.run(call).catch((err: unknown) => {
@@ -102,7 +97,7 @@ export class Captures {
 
   /**
    * Takes the snapshot, restores whoever should run, and notes the outcome. A repeat goes on from where the journal is.
-   * With no children to report on, it answers at the hand-over. A source that then fails to come back is a lost VM.
+   * With no children to report on, it answers at the commit. A source that then fails to come back is a lost VM.
    */
   run(call: CaptureCall): Promise<CaptureOutcome> {
     const { sandboxes, journal, crashPoint, hostId } = this.parts;
@@ -183,10 +178,14 @@ export class Captures {
 
   /** After a restart of the worker, the daemon may have the snapshot already. */
   async #retake(entry: JournalEntry): Promise<Taken> {
-    const { storage } = this.parts;
+    const { storage, sandboxes } = this.parts;
     const taken = await storage.call('describe', entry.call.operationId);
     if (!taken) return this.#take(entry);
-    return { takenAt: taken.takenAt, inPlace: (await storage.call('status')).vmIds.includes(entry.source.vmId) };
+    // A VM that is still attached was resumed before the commit.
+    const sandbox = sandboxes.find(entry.call.sandboxId);
+    const inPlace = (await storage.call('status')).vmIds.includes(entry.source.vmId);
+    if (inPlace && sandbox) sandboxes.connect(sandbox);
+    return { takenAt: taken.takenAt, inPlace };
   }
 
   async #take({ call, source }: JournalEntry): Promise<Taken> {
@@ -196,7 +195,7 @@ export class Captures {
       sandbox = this.#source(call);
       if (sandbox.vm.vmId !== source.vmId) throw new CoppiceError('VmLost', 'The snapshot was lost while it was held');
       const [checkpoint] = await Promise.all([
-        storage.call('findPin', sandboxPin(call.sandboxId)),
+        storage.call('findPin', call.stepPin ?? sandboxPin(call.sandboxId)),
         storage.call('expectFreeze', source.vmId, maxFreezeWaits * guestWaitMs).catch(ifDaemonIsOlder),
       ]);
       sandbox.onRunning = stageTimer('standstill');
@@ -204,7 +203,8 @@ export class Captures {
       const snapshot: NewSnapshot = {
         snapshotId: call.operationId,
         follows: checkpoint?.takenAt,
-        copying: { copiesUpToMb: inPlaceMb, runsOn: call.source === 'runs on' },
+        copiesUpToMb: inPlaceMb,
+        resume: call.source === 'runs on' ? this.#resume.bind(this, sandbox) : undefined,
         diskOnly: call.diskOnly,
         pinsAt: (takenAt) => pinsOf(call, takenAt),
       };
@@ -218,6 +218,13 @@ export class Captures {
       }
       throw error;
     }
+  }
+
+  async #resume(sandbox: LiveSandbox): Promise<void> {
+    const { sandboxes, vms } = this.parts;
+    await vms.driver.resume(vms.handle(sandbox.vm.vmId, sandbox.machine));
+    sandbox.onRunning();
+    sandboxes.connect(sandbox);
   }
 
   async #undoFreeze(sandbox: LiveSandbox, source: VmRecord, cause: unknown): Promise<void> {
@@ -234,7 +241,7 @@ export class Captures {
   async #restoreAll(entry: JournalEntry, { takenAt, inPlace }: Taken): Promise<CaptureOutcome> {
     this.parts.vms.dropDump(entry.source.vmId);
     const [sourceRuns, children] = await Promise.all([
-      inPlace ? this.#resumeSource(entry) : this.#restoreSource(entry),
+      inPlace || this.#restoreSource(entry),
       Promise.all(entry.call.childIds.map((childId) => this.#startChild(entry, childId))),
     ]);
     return {
@@ -242,24 +249,6 @@ export class Captures {
       sourceRuns,
       children,
     };
-  }
-
-  /** It may be running already, if a worker died just after this. */
-  async #resumeSource({ call, source }: JournalEntry): Promise<boolean> {
-    const { sandboxes, vms, fences, log } = this.parts;
-    try {
-      sandboxes.checkPlacement(call);
-      const sandbox = this.#source(call);
-      await vms.driver.resume(vms.handle(source.vmId, sandbox.machine));
-      sandbox.onRunning();
-      sandboxes.connect(sandbox);
-      return true;
-    } catch (err) {
-      log.warn({ err, sandboxId: call.sandboxId }, 'cannot resume the source of a capture');
-      fences.raise(call.sandboxId, call.placement.epoch);
-      await sandboxes.discardAnyVm(call.sandboxId);
-      return false;
-    }
   }
 
   /** The source gets a new VMM like any child. That costs the same whatever is dirty, and empties its dirty set. */

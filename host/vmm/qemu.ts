@@ -1,4 +1,5 @@
 import { realpathSync } from 'node:fs';
+import type { Socket } from 'node:net';
 import { dirname, join } from 'node:path';
 import type { Duplex } from 'node:stream';
 import { setTimeout as sleep } from 'node:timers/promises';
@@ -50,7 +51,7 @@ export async function emulationKernelArguments(): Promise<string[]> {
 }
 
 export class QemuDriver implements VmmDriver {
-  /** By folder, from `prepare` until the guest runs or its VMM exits. */
+  /** By folder, from `prepare` or `freeze` until the guest runs or its VMM exits. */
   readonly #conversations = new Map<string, Conversation>();
 
   constructor(
@@ -124,9 +125,7 @@ export class QemuDriver implements VmmDriver {
     const command = this.#jailed(vm, confinement, [['show', join(nativeBuildDirectory, shim), shim]], options);
     const child = await startVmm(vm.folder, command, { LD_PRELOAD: `/${shim}` });
     const socket = await awaitSocket(child, vm.folder, 'control', this.waitMs);
-    const conversation = await Conversation.open(socket, this.waitMs);
-    this.#conversations.set(vm.folder, conversation);
-    socket.once('close', () => this.#conversations.delete(vm.folder));
+    const conversation = await this.#keepOpen(vm, socket);
     await conversation.call('migrate-set-capabilities', { capabilities: [{ capability: 'events', state: true }] });
     await conversation.call('migrate-incoming', { uri: 'unix:incoming' });
   }
@@ -157,16 +156,23 @@ export class QemuDriver implements VmmDriver {
   }
 
   async freeze(vm: VmHandle): Promise<Frozen> {
-    await this.#control(vm, async (qmp) => {
-      await qmp('stop');
-      await qmp('xen-save-devices-state', { filename: 'state', live: false });
-    });
+    const conversation =
+      this.#conversations.get(vm.folder) ?? (await this.#keepOpen(vm, await connectInJail(vm.folder, 'control')));
+    await conversation.call('stop');
+    await conversation.call('xen-save-devices-state', { filename: 'state', live: false });
     const deviceState = readDeviceState(vm.folder).toString('base64');
     return { deviceState, memory: (await findMemory(vm.folder)) ?? { dumpFile: vm.dumpFile } };
   }
 
   async thaw(vm: VmHandle): Promise<void> {
     await this.#control(vm, (qmp) => qmp('cont'));
+  }
+
+  async #keepOpen({ folder }: VmHandle, socket: Socket): Promise<Conversation> {
+    const conversation = await Conversation.open(socket, this.waitMs);
+    this.#conversations.set(folder, conversation);
+    socket.once('close', () => this.#conversations.get(folder) === conversation && this.#conversations.delete(folder));
+    return conversation;
   }
 
   async #control<Value>(vm: VmHandle, work: (qmp: Qmp) => Promise<Value>): Promise<Value> {

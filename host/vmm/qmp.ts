@@ -1,4 +1,4 @@
-import { randomUUID } from 'node:crypto';
+import { randomInt } from 'node:crypto';
 import type { Socket } from 'node:net';
 import { createInterface } from 'node:readline';
 import { ignore, within } from '../../domain/async.js';
@@ -51,7 +51,8 @@ export class Conversation {
 
   readonly call: Qmp = async (command, parameters) => {
     // QEMU answers whoever is connected when a command ends, also one that a dead worker gave or that timed out.
-    const id = randomUUID();
+    // It reads a byte at a time, so a short id is a faster answer.
+    const id = randomInt(1e9);
     this.socket.write(`${JSON.stringify({ execute: command, arguments: parameters, id })}\n`);
     const answer = await this.awaitMessage(command, (message) => message.id === id);
     if (answer.error) throw new CoppiceError('VmFailed', `QEMU refused ${command}: ${answer.error.desc}`);

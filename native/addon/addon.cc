@@ -44,6 +44,12 @@ Napi::Value toScript(Napi::Env env, const std::vector<Element>& values) {
   return array;
 }
 
+// `writeChanges` empties it, since the garbage collector knows nothing of its size.
+using SharedCopy = std::shared_ptr<const PageCopy>;
+Napi::Value toScript(Napi::Env env, const SharedCopy& copy) {
+  return Napi::External<SharedCopy>::New(env, new SharedCopy(copy), [](Napi::Env, SharedCopy* kept) { delete kept; });
+}
+
 Napi::Error toError(Napi::Env env, std::exception_ptr failure) try {
   std::rethrow_exception(failure);
 } catch (const Napi::Error& error) {
@@ -150,6 +156,11 @@ Napi::Value markDisk(Info info) {
   return info.Env().Undefined();
 }
 
+Napi::Value confirmMark(Info info) {
+  mount::findDisk(text(info[0]))->confirmMark();
+  return info.Env().Undefined();
+}
+
 Napi::Value writtenPages(Info info) {
   return toScript(info.Env(), mount::findDisk(text(info[0]))->writtenPages(info[1].ToBoolean()));
 }
@@ -166,17 +177,22 @@ Napi::Value keepOnlyPages(Info info) {
   });
 }
 
-Napi::Value copyChangedPages(Info info) {
-  auto numbers = info[2].As<Napi::Float64Array>();
+Napi::Value copyPages(Info info) {
+  auto numbers = info[1].As<Napi::Float64Array>();
   std::vector<DirtyRun> dirty;
   for (size_t i = 0; i + 2 < numbers.ElementLength(); i += 3) {
     dirty.push_back({static_cast<uint64_t>(numbers[i]), static_cast<uint64_t>(numbers[i + 1]), static_cast<uint64_t>(numbers[i + 2])});
   }
   return offThread(info.Env(), Priority::Normal,
-                   [path = text(info[0]), pid = static_cast<pid_t>(number(info[1])), dirty = std::move(dirty),
-                    before = imageFrom(info[3]), disk = mount::findDisk(text(info[4])), diskRuns = runsFrom(info[5])] {
-                     return copyChanges(path, pid, dirty, *before, *disk, diskRuns);
-                   });
+                   [pid = static_cast<pid_t>(number(info[0])), dirty = std::move(dirty), disk = mount::findDisk(text(info[2])),
+                    diskRuns = runsFrom(info[3])] { return std::make_shared<const PageCopy>(pid, dirty, *disk, diskRuns); });
+}
+
+Napi::Value writeChanges(Info info) {
+  SharedCopy copy = std::move(*info[0].As<Napi::External<SharedCopy>>().Data());
+  if (!copy) throw std::logic_error("write a copy twice");
+  return offThread(info.Env(), Priority::Normal,
+                   [copy, path = text(info[1]), before = imageFrom(info[2])] { return copy->writeChanges(path, *before); });
 }
 
 Napi::Value diskState(Info info) {
@@ -381,7 +397,8 @@ Napi::Object initialise(Napi::Env env, Napi::Object exports) {
       {"createNetwork", newNetwork}, {"bindInNetwork", bindSockets}, {"diskState", diskState},
       {"countReads", countReads}, {"findMappedPages", findMapped}, {"prefetch", prefetchPages},
       {"findData", findDataPages}, {"retryWrites", retryWrites}, {"failDisk", failDisk},
-      {"markDisk", markDisk}, {"writtenPages", writtenPages}, {"keepOnly", keepOnlyPages}, {"copyChanges", copyChangedPages},
+      {"markDisk", markDisk}, {"writtenPages", writtenPages}, {"keepOnly", keepOnlyPages},
+      {"confirmMark", confirmMark}, {"copyPages", copyPages}, {"writeChanges", writeChanges},
       {"expectFreeze", expectFreeze}, {"flushDisk", flushDisk},
   };
   for (auto [name, function] : functions) {

@@ -1,40 +1,39 @@
 #include "changes.h"
 
 #include <fcntl.h>
+#include <sys/mman.h>
 
 #include <algorithm>
+#include <atomic>
 #include <bitset>
 #include <cstring>
 #include <stdexcept>
 
+#include "parallel.h"
+
 namespace coppice {
 namespace {
 
-// Two buffers of this size stay in a processor's own cache.
+constexpr uint64_t kKeptBufferBytes = 64 << 20;
+constexpr uint64_t kPagesPerTask = 512;
+// Stays in a processor's own cache.
 constexpr size_t kBatchPages = 32;
 
-class LayerWriter {
- public:
-  explicit LayerWriter(const std::string& path)
-      : file_(open(path.c_str(), O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0600), "create " + path) {}
+std::atomic<char*> keptBuffer{nullptr};
 
-  // Room for the next page, and its number in the layer.
-  std::pair<char*, uint32_t> next() {
-    if (buffered_ == kBatchPages) flush();
-    const size_t index = buffered_++;
-    return {buffer_[index].data(), static_cast<uint32_t>(written_ + index)};
+uint64_t pagesIn(const PageRuns& runs) {
+  uint64_t pages = 0;
+  for (size_t i = 1; i < runs.size(); i += 2) pages += runs[i];
+  return pages;
+}
+
+std::vector<uint32_t> listPages(const std::vector<DirtyRun>& dirty) {
+  std::vector<uint32_t> pages;
+  for (const DirtyRun& run : dirty) {
+    for (uint64_t page = run.page; page < run.page + run.pages; page++) pages.push_back(static_cast<uint32_t>(page));
   }
-
-  void flush() {
-    writeExactly(file_.get(), buffer_[0].data(), buffered_ * kPageBytes, written_ * kPageBytes);
-    written_ += std::exchange(buffered_, 0);
-  }
-
- private:
-  Descriptor file_;
-  std::vector<Page> buffer_{kBatchPages};
-  size_t buffered_ = 0, written_ = 0;
-};
+  return pages;
+}
 
 void appendVerdict(std::vector<uint32_t>& verdicts, uint32_t page, uint32_t where) {
   if (const size_t size = verdicts.size(); size > 0 && verdicts[size - 3] + verdicts[size - 2] == page) {
@@ -44,7 +43,7 @@ void appendVerdict(std::vector<uint32_t>& verdicts, uint32_t page, uint32_t wher
   verdicts.insert(verdicts.end(), {page, 1, where});
 }
 
-// Says which of the pages it could read. The rest are only in the store, for which a frozen guest must not wait.
+// Says which of the pages it could read. The rest are only in the store, for which a capture must not wait.
 std::bitset<kBatchPages> readBefore(const Image& before, const uint32_t* pages, size_t count, Page* into) {
   std::bitset<kBatchPages> known;
   for (size_t first = 0, end = 1; first < count; first = end++) {
@@ -57,43 +56,60 @@ std::bitset<kBatchPages> readBefore(const Image& before, const uint32_t* pages, 
 
 }  // namespace
 
-std::vector<uint32_t> copyChanges(const std::string& path, pid_t pid, const std::vector<DirtyRun>& dirty, const Image& before,
-                                  Disk& disk, const PageRuns& diskRuns) {
-  LayerWriter layer(path);
-  for (size_t i = 0; i + 1 < diskRuns.size(); i += 2) {
-    for (uint64_t page = diskRuns[i]; page < uint64_t{diskRuns[i]} + diskRuns[i + 1]; page++) {
-      if (disk.read(layer.next().first, kPageBytes, page * kPageBytes)) throw std::logic_error("copy a page that was never written");
+PageBuffer::PageBuffer(uint64_t pages)
+    : bytes_(std::max(pages * kPageBytes, kKeptBufferBytes)), data_(bytes_ == kKeptBufferBytes ? keptBuffer.exchange(nullptr) : nullptr) {
+  if (data_) return;
+  void* mapped = mmap(nullptr, bytes_, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+  if (mapped == MAP_FAILED) throwErrno("find memory for a copy of the dirty pages");
+  madvise(mapped, bytes_, MADV_HUGEPAGE);
+  data_ = static_cast<char*>(mapped);
+}
+
+PageBuffer::~PageBuffer() {
+  char* none = nullptr;
+  if (bytes_ != kKeptBufferBytes || !keptBuffer.compare_exchange_strong(none, data_)) munmap(data_, bytes_);
+}
+
+PageCopy::PageCopy(pid_t pid, const std::vector<DirtyRun>& dirty, Disk& disk, const PageRuns& diskRuns)
+    : diskPages_(pagesIn(diskRuns)), pages_(listPages(dirty)), buffer_(diskPages_ + pages_.size()) {
+  for (uint64_t i = 0, done = 0; i + 1 < diskRuns.size(); done += diskRuns[i + 1], i += 2) {
+    if (disk.read(buffer_.page(done), uint64_t{diskRuns[i + 1]} * kPageBytes, uint64_t{diskRuns[i]} * kPageBytes)) {
+      throw std::logic_error("copy a page of a disk that was never written");
     }
   }
-
   std::vector<Holder::Span> spans;
-  std::vector<uint32_t> pages;
-  for (const DirtyRun& run : dirty) {
-    spans.push_back({run.address, run.pages * kPageBytes});
-    for (uint64_t page = run.page; page < run.page + run.pages; page++) pages.push_back(static_cast<uint32_t>(page));
-  }
+  for (const DirtyRun& run : dirty) spans.push_back({run.address, run.pages * kPageBytes});
   const Holder vmm(pid, std::move(spans));
-  std::vector<Page> now(kBatchPages), then(kBatchPages);
-  std::vector<uint32_t> verdicts;
-  for (size_t first = 0; first < pages.size(); first += kBatchPages) {
-    const size_t count = std::min(kBatchPages, pages.size() - first);
-    if (!vmm.read(now[0].data(), count * kPageBytes, first * kPageBytes)) {
+  inParallel(pages_.size(), kPagesPerTask, [&](uint64_t first, uint64_t count) {
+    if (!vmm.read(buffer_.page(diskPages_ + first), count * kPageBytes, first * kPageBytes)) {
       throw std::system_error(ESRCH, std::generic_category(), "read the memory of the VMM");
     }
-    const auto known = readBefore(before, &pages[first], count, then.data());
+  });
+}
+
+std::vector<uint32_t> PageCopy::writeChanges(const std::string& path, const Image& before) const {
+  std::vector<Page> then(kBatchPages);
+  std::vector<uint32_t> verdicts;
+  // Changed pages move up over the others, so that the buffer's start is the layer.
+  uint64_t layerPages = diskPages_;
+  for (size_t first = 0; first < pages_.size(); first += kBatchPages) {
+    const size_t count = std::min(kBatchPages, pages_.size() - first);
+    const auto known = readBefore(before, &pages_[first], count, then.data());
     for (size_t index = 0; index < count; index++) {
+      const char* now = buffer_.page(diskPages_ + first + index);
       uint32_t where = kUnchanged;
-      if (isZeroPage(now[index].data())) {
+      if (isZeroPage(now)) {
         where = kZeros;
-      } else if (!known[index] || now[index] != then[index]) {
-        char* room;
-        std::tie(room, where) = layer.next();
-        memcpy(room, now[index].data(), kPageBytes);
+      } else if (!known[index] || memcmp(now, then[index].data(), kPageBytes) != 0) {
+        where = static_cast<uint32_t>(layerPages++);
+        memmove(buffer_.page(where), now, kPageBytes);
       }
-      appendVerdict(verdicts, pages[first + index], where);
+      appendVerdict(verdicts, pages_[first + index], where);
     }
   }
-  layer.flush();
+  Descriptor file(open(path.c_str(), O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0600), "create " + path);
+  reserve(file.get(), layerPages * kPageBytes);
+  writeExactly(file.get(), buffer_.page(0), layerPages * kPageBytes, 0);
   return verdicts;
 }
 

@@ -57,7 +57,8 @@ Disk::Disk(std::shared_ptr<const Image> base, const std::string& path)
       path_(path),
       file_(open(path.c_str(), O_RDWR | O_CREAT | O_EXCL | O_CLOEXEC, 0600), "create " + path),
       written_((base_->bytes() / kPageBytes + 63) / 64),
-      sinceMark_(written_.size()) {
+      sinceMark_(written_.size()),
+      sinceConfirmed_(written_.size()) {
   if (ftruncate(file_.get(), static_cast<off_t>(base_->bytes())) < 0) throwErrno("size " + path);
 }
 
@@ -181,9 +182,14 @@ void Disk::mark() {
   std::fill(sinceMark_.begin(), sinceMark_.end(), 0);
 }
 
+void Disk::confirmMark() {
+  std::unique_lock lock(mutex_);
+  sinceConfirmed_ = sinceMark_;
+}
+
 PageRuns Disk::writtenPages(bool sinceMark) {
   std::shared_lock lock(mutex_);
-  const auto& words = sinceMark ? sinceMark_ : written_;
+  const auto& words = sinceMark ? sinceConfirmed_ : written_;
   PageRuns runs;
   for (uint64_t word = 0; word < words.size(); word++) {
     if (words[word] == UINT64_MAX) {

@@ -48,9 +48,11 @@ class Disk {
   void flush();
   // Refuses all later writes, which turns the file into a layer.
   void seal();
-  // The pages that the file holds, or only those that were written since `mark`.
+  // The pages that the file holds, or only those that were written since the last mark that was confirmed.
   PageRuns writtenPages(bool sinceMark);
+  // A snapshot may be made of the disk as it is now. It is written to meanwhile, and the snapshot may fail.
   void mark();
+  void confirmMark();
   uint64_t writtenBytes() const { return writtenPages_ * kPageBytes; }
 
  private:
@@ -58,7 +60,7 @@ class Disk {
   void markWritten(uint64_t page) {
     writtenPages_ += !isWritten(page);
     written_[page / 64] |= uint64_t{1} << (page % 64);
-    sinceMark_[page / 64] |= uint64_t{1} << (page % 64);
+    for (auto* since : {&sinceMark_, &sinceConfirmed_}) (*since)[page / 64] |= uint64_t{1} << (page % 64);
   }
   std::optional<Miss> readLocked(char* into, size_t bytes, uint64_t offset);
   std::optional<Miss> writeToFile(const char* from, size_t bytes, uint64_t offset);
@@ -71,7 +73,7 @@ class Disk {
   std::string path_;
   Descriptor file_;
   std::shared_mutex mutex_;
-  std::vector<uint64_t> written_, sinceMark_;
+  std::vector<uint64_t> written_, sinceMark_, sinceConfirmed_;
   std::atomic<uint64_t> writtenPages_ = 0;
   uint64_t unflushedBytes_ = 0;
   bool sealed_ = false;

@@ -69,12 +69,7 @@ std::shared_ptr<Layer> Layer::open(const std::string& path) {
 
 std::shared_ptr<Layer> Layer::hold(const std::string& path, std::shared_ptr<Holder> holder) {
   Descriptor file(::open(path.c_str(), O_RDWR | O_CREAT | O_EXCL | O_CLOEXEC, 0600), "create " + path);
-  if (holder->bytes() > 0) {
-    if (int error = posix_fallocate(file.get(), 0, static_cast<off_t>(holder->bytes()))) {
-      unlink(path.c_str());
-      throw std::system_error(error, std::generic_category(), "reserve disk space for the snapshot's memory");
-    }
-  }
+  reserve(file.get(), holder->bytes());
   auto layer = open(path);
   std::unique_lock lock(layer->mutex_);
   layer->holder_ = std::move(holder);

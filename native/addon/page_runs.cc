@@ -7,6 +7,7 @@
 #include <cstring>
 #include <optional>
 
+#include "parallel.h"
 #include "system.h"
 
 namespace coppice {
@@ -24,6 +25,8 @@ constexpr unsigned long kScanIoctl = _IOWR('f', 16, ScanArguments);
 constexpr uint64_t kScanFile = 1 << 2, kScanPresent = 1 << 3, kScanSwapped = 1 << 4;
 
 constexpr uint64_t kEntryFile = 1ULL << 61, kEntrySwapped = 1ULL << 62, kEntryPresent = 1ULL << 63;
+
+constexpr uint64_t kScanPiecePages = (256 << 20) / kPageBytes;
 
 enum class Kinds { Anonymous, All };
 
@@ -70,10 +73,17 @@ PageRuns scanByReading(int pagemap, uint64_t address, uint64_t pages, Kinds kind
 PageRuns scan(pid_t pid, uint64_t address, uint64_t pages, Kinds kinds, bool allowScanIoctl) {
   std::string path = "/proc/" + std::to_string(pid) + "/pagemap";
   Descriptor pagemap(open(path.c_str(), O_RDONLY | O_CLOEXEC), "open " + path);
-  if (allowScanIoctl) {
-    if (auto runs = scanByIoctl(pagemap.get(), address, pages, kinds)) return *runs;
+  std::vector<PageRuns> pieces((pages + kScanPiecePages - 1) / kScanPiecePages);
+  inParallel(pages, kScanPiecePages, [&](uint64_t first, uint64_t count) {
+    const uint64_t start = address + first * kPageBytes;
+    auto found = allowScanIoctl ? scanByIoctl(pagemap.get(), start, count, kinds) : std::nullopt;
+    pieces[first / kScanPiecePages] = found ? *std::move(found) : scanByReading(pagemap.get(), start, count, kinds);
+  });
+  PageRuns runs;
+  for (size_t index = 0; index < pieces.size(); index++) {
+    for (size_t i = 0; i < pieces[index].size(); i += 2) appendRun(runs, index * kScanPiecePages + pieces[index][i], pieces[index][i + 1]);
   }
-  return scanByReading(pagemap.get(), address, pages, kinds);
+  return runs;
 }
 
 void punch(int fd, uint64_t firstPage, uint64_t endPage) {

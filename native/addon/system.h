@@ -1,6 +1,7 @@
 // Small helpers around system calls, shared by the addon's parts.
 #pragma once
 
+#include <fcntl.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -56,6 +57,12 @@ class Descriptor {
  private:
   int fd_ = -1;
 };
+
+inline void reserve(int fd, uint64_t bytes) {
+  if (int error = bytes > 0 ? posix_fallocate(fd, 0, static_cast<off_t>(bytes)) : 0) {
+    throw std::system_error(error, std::generic_category(), "reserve disk space for the snapshot's memory");
+  }
+}
 
 inline void readExactly(int fd, char* into, size_t bytes, uint64_t offset) {
   while (bytes > 0) {

@@ -11,13 +11,18 @@ import { syncPath } from '../files.js';
 import type { HostPaths } from '../host-paths.js';
 import { emptyMap, inPlace, overlay, pageBytes, type PageMap, pagesPerMb } from '../page-map.js';
 import { signalVm } from '../vm-process.js';
-import { copyChanges, type Maps } from './changes.js';
+import { Changes, type Maps } from './changes.js';
 import { type DiskGuard, diskName } from './disk-guard.js';
 import type { Layers } from './layers.js';
-import { type DirtyRun, findDirty, holdMemory, takeRawFile } from './memory-capture.js';
+import { findDirty, holdMemory, takeRawFile } from './memory-capture.js';
 import type { Pins } from './pins.js';
-import type { Attachment, Captured, CaptureRequest } from './protocol.js';
+import type { Attachment, CaptureRequest, CopyRequest } from './protocol.js';
 import type { Entry, Snapshots } from './snapshots.js';
+
+/** What a guest makes dirty without changing it from one snapshot to the next, however recently it was restored. */
+const usualUnchangedPages = 32 * pagesPerMb;
+/** The limit on a copy is about where it costs a quarter of a move. After that much waste, a move has paid. */
+const wasteInLimits = 4;
 
 interface Vm {
   /** Absent for a VM that booted from an image. */
@@ -26,6 +31,10 @@ interface Vm {
   readonly ownLayerIds: readonly string[];
   /** The last snapshot from which it ran on in place. */
   last?: Entry;
+  /** Between `copyChanges` and `captureCopy`. */
+  copied?: { readonly changes: Changes; readonly since?: Entry; readonly runsOn: boolean };
+  /** The sum over its copies of the pages that had not changed, beyond what a new VMM would soon have of them too. */
+  wastedPages?: number;
 }
 
 const memoryName = (snapshotId: string): string => `memory-${snapshotId}`;
@@ -58,7 +67,8 @@ export class Attachments {
   readonly #exposedMemory = new Set<string>();
   /** VM ids by the layer that each holds. */
   readonly #holders = new Map<string, string>();
-  readonly #captures = new SharedWork<Captured | undefined>();
+  readonly #captures = new SharedWork<void>();
+  readonly #copies = new SharedWork<boolean>();
   readonly #events = new EventEmitter().setMaxListeners(0);
 
   constructor(
@@ -154,27 +164,28 @@ export class Attachments {
     while (this.#holders.size >= limits.holdersPerHost) await once(this.#events, 'offloaded');
   }
 
-  capture(request: CaptureRequest): Promise<Captured | undefined> {
-    return this.#captures.run(request.vmId, () => this.#capture(request));
+  capture(request: CaptureRequest): Promise<void> {
+    return this.#captures.run(request.vmId, () => this.#hold(request));
+  }
+
+  copyChanges(request: CopyRequest): Promise<boolean> {
+    return this.#copies.run(request.vmId, () => this.#copy(request));
+  }
+
+  captureCopy(request: CaptureRequest): Promise<void> {
+    return this.#captures.run(request.vmId, () => this.#commitCopy(request));
   }
 
   /** A worker that died during a capture must learn how it ended before it touches the VM. */
   async awaitCapture(vmId: string): Promise<void> {
-    await this.#captures.run(vmId, () => Promise.resolve(undefined)).catch(ignore);
+    await this.#copies.run(vmId, () => Promise.resolve(false)).catch(ignore);
+    await this.#captures.run(vmId, () => Promise.resolve()).catch(ignore);
   }
 
-  async #capture(request: CaptureRequest): Promise<Captured> {
-    const { vmId, memory, runsOn = false } = request;
+  #attached(vmId: string): Vm {
     const vm = this.#vms.get(vmId);
     if (!vm) throw new CoppiceError('VmLost', `VM ${vmId} is not attached to storage`);
-    const isInProcess = memory && 'pid' in memory;
-    const [dirty] = await Promise.all([isInProcess ? findDirty(memory.pid, memory.spans) : [], this.disks.flush(vmId)]);
-    // For a VM that stops, a copy pays only if an earlier snapshot has most of its dirty pages.
-    if (isInProcess && (runsOn || vm.last) && (await this.#copy(vm, request, memory.pid, dirty))) {
-      return { inPlace: runsOn };
-    }
-    await this.#hold(vm, request, dirty);
-    return { inPlace: false };
+    return vm;
   }
 
   #checkAttached(vmId: string, vm: Vm): void {
@@ -186,62 +197,71 @@ export class Attachments {
     return last && this.snapshots.find(last.snapshotId) === last ? last : undefined;
   }
 
-  /** False, with nothing done, if too much has changed. */
-  async #copy(vm: Vm, request: CaptureRequest, pid: number, dirty: readonly DirtyRun[]): Promise<boolean> {
-    const { vmId, copiesUpToMb = 0, runsOn } = request;
+  async #copy({ vmId, memory, upToMb, runsOn }: CopyRequest): Promise<boolean> {
+    const vm = this.#attached(vmId);
+    const maxPages = upToMb * pagesPerMb;
+    vm.copied = undefined;
+    // For a VM that stops, a copy pays only if an earlier snapshot has most of its dirty pages.
+    const pays = runsOn ? (vm.wastedPages ?? 0) < wasteInLimits * maxPages : vm.last !== undefined;
+    if (!vm.parent || !pays) return false;
+    const [dirty] = await Promise.all([findDirty(memory), this.disks.flush(vmId)]);
     this.#checkAttached(vmId, vm);
-    if (!vm.parent || copiesUpToMb === 0) return false;
-    const last = this.#lastOf(vm);
+    const since = this.#lastOf(vm);
     const changed = {
-      pid,
+      pid: memory.pid,
       dirty,
       diskName: diskName(vmId),
       base: this.snapshots.read(vm.parent),
-      last: this.snapshots.read(last ?? vm.parent),
-      written: addon().writtenPages(diskName(vmId), last !== undefined),
+      last: this.snapshots.read(since ?? vm.parent),
+      written: addon().writtenPages(diskName(vmId), since !== undefined),
     };
-    const layerId = `changes-${randomId()}`;
-    const path = this.layers.path(layerId);
-    let maps: Maps | undefined;
-    try {
-      maps = await copyChanges(changed, copiesUpToMb * pagesPerMb, { layerId, path }, this.layers);
-      this.#checkAttached(vmId, vm);
-      if (!maps) return false;
-    } catch (error) {
-      rmSync(path, { force: true });
-      throw error;
-    }
-
-    this.snapshots.useLayer(layerId);
-    try {
-      if (last !== this.#lastOf(vm)) return false;
-      const sync = layerSync(path);
-      const newLayers = new Map([[layerId, () => sync().then(() => syncPath(this.paths.layers))]]);
-      const previous = vm.last;
-      vm.last = this.#commit(request, maps, last ?? vm.parent, newLayers);
-      if (previous) this.snapshots.release(previous);
-    } finally {
-      this.snapshots.releaseLayer(layerId);
-    }
     addon().markDisk(diskName(vmId));
-    this.disks.expectFreeze(vmId, 0);
-    if (!runsOn) {
-      this.detach(vmId);
-      this.#endVmm(vmId);
-    }
+    const changes = await Changes.copy(changed, maxPages, `changes-${randomId()}`);
+    if (!changes) return false;
+    vm.copied = { changes, since, runsOn };
+    if (runsOn) this.disks.expectFreeze(vmId, 0);
     return true;
   }
 
-  async #hold(vm: Vm, request: CaptureRequest, dirty: readonly DirtyRun[]): Promise<void> {
+  async #commitCopy(request: CaptureRequest): Promise<void> {
+    const { vmId } = request;
+    const vm = this.#attached(vmId);
+    if (!vm.copied) throw new Error(`There is no copy of VM ${vmId}`);
+    const { changes, since, runsOn } = vm.copied;
+    const previous = vm.last;
+    vm.copied = undefined;
+    this.snapshots.useLayer(changes.layerId);
+    try {
+      const maps = await changes.write(this.layers);
+      this.#checkAttached(vmId, vm);
+      if (since !== this.#lastOf(vm))
+        throw new CoppiceError('Unavailable', 'The snapshot before it was lost meanwhile');
+      const sync = layerSync(this.layers.path(changes.layerId));
+      const save = (): Promise<void> => sync().then(() => syncPath(this.paths.layers));
+      vm.last = this.#commit(request, maps, since ?? vm.parent, new Map([[changes.layerId, save]]));
+    } finally {
+      this.snapshots.releaseLayer(changes.layerId);
+    }
+    if (previous) this.snapshots.release(previous);
+    addon().confirmMark(diskName(vmId));
+    vm.wastedPages = (vm.wastedPages ?? 0) + Math.max(0, changes.unchangedPages - usualUnchangedPages);
+    if (runsOn) return;
+    this.detach(vmId);
+    this.#endVmm(vmId);
+  }
+
+  async #hold(request: CaptureRequest): Promise<void> {
     const { vmId, machine, memory } = request;
+    const vm = this.#attached(vmId);
     const layer = { layerId: `memory-${vmId}`, path: this.layers.path(`memory-${vmId}`) };
     let memoryMap: PageMap;
+    await this.disks.flush(vmId);
     try {
       if (!memory) memoryMap = emptyMap(machine.memoryMb * pagesPerMb);
       else if ('dumpFile' in memory) {
         memoryMap = await takeRawFile(memory.dumpFile, machine.memoryMb * pagesPerMb, layer);
       } else if (!vm.parent) throw new Error('A VM that booted has no memory file to compare with');
-      else memoryMap = await holdMemory(this.snapshots.read(vm.parent).memory, memory.pid, dirty, layer);
+      else memoryMap = await holdMemory(this.snapshots.read(vm.parent).memory, memory, layer);
     } catch (error) {
       rmSync(layer.path, { force: true });
       throw error;

@@ -1,18 +1,12 @@
-/** The capture that copies: what a stopped VM has changed since its last snapshot becomes one small layer. */
-import { addon, type PageRuns, verdicts } from '../../native/addon.js';
-import {
-  type Change,
-  emptyMap,
-  type Extent,
-  extentsIn,
-  inPlace,
-  overlay,
-  type PageMap,
-  PageMapBuilder,
-} from '../page-map.js';
+/**
+ * The capture that copies. While the VM is frozen, its dirty pages and its disk's new writes are copied to memory.
+ * Afterwards, those that differ from its last snapshot become one small layer.
+ */
+import { addon, type PageCopy, type PageRuns, verdicts } from '../../native/addon.js';
+import { type Change, emptyMap, type Extent, extentsIn, inPlace, overlay, type PageMap } from '../page-map.js';
 import type { Snapshot } from '../snapshot-file.js';
 import type { Layers } from './layers.js';
-import { type DirtyRun, type NewLayer, pagesIn } from './memory-capture.js';
+import type { DirtyRun } from './memory-capture.js';
 
 export type Maps = Pick<Snapshot, 'memory' | 'disk'>;
 
@@ -31,84 +25,86 @@ export interface ChangedVm {
   readonly written: PageRuns;
 }
 
-/** At the limit, the half that hold the fewest pages. The VM still has all of those, so they are copied anew. */
+const pagesIn = (runs: readonly { readonly pages: number }[]): number =>
+  runs.reduce((sum, { pages }) => sum + pages, 0);
+
+/** At the limit, the half that hold the fewest pages. The VM still has all of those, so they are stored anew. */
 function layersToFold({ base, last }: ChangedVm): Set<string> {
   const inherited = new Set([...base.memory.sources, ...base.disk.sources]);
-  const own = new Map(
-    [...last.memory.sources, ...last.disk.sources].filter((id) => !inherited.has(id)).map((id) => [id, 0]),
-  );
-  if (own.size < maxOwnLayers) return new Set();
+  const ownIds = [...last.memory.sources, ...last.disk.sources].filter((layerId) => !inherited.has(layerId));
+  const sizes = new Map(ownIds.map((layerId) => [layerId, 0]));
+  if (sizes.size < maxOwnLayers) return new Set();
   for (const { source, pages } of [...extentsIn(last.memory), ...extentsIn(last.disk)]) {
-    const sum = own.get(source);
-    if (sum !== undefined) own.set(source, sum + pages);
+    const size = sizes.get(source);
+    if (size !== undefined) sizes.set(source, size + pages);
   }
-  const smallestFirst = [...own].sort(([, a], [, b]) => a - b);
-  return new Set(smallestFirst.slice(0, own.size - maxOwnLayers / 2).map(([layerId]) => layerId));
+  const smallestFirst = [...sizes].sort(([, a], [, b]) => a - b);
+  return new Set(smallestFirst.slice(0, sizes.size - maxOwnLayers / 2).map(([layerId]) => layerId));
 }
 
-function without(map: PageMap, layerIds: ReadonlySet<string>): PageMap {
-  if (layerIds.size === 0) return map;
-  return overlay(
+const only = (map: PageMap, isKept: (layerId: string) => boolean): PageMap =>
+  overlay(
     emptyMap(map.pages),
-    [...extentsIn(map)].filter(({ source }) => !layerIds.has(source)),
+    [...extentsIn(map)].filter(({ source }) => isKept(source)),
   );
-}
 
 /** Where the disk's pages go in the new layer: those that were written, and those of the folded layers. */
 function diskChanges({ last, written }: ChangedVm, folded: ReadonlySet<string>, layerId: string): Extent[] {
-  const refolded = new PageMapBuilder(last.disk.pages);
-  for (const { page, pages, source } of folded.size > 0 ? extentsIn(last.disk) : []) {
-    if (folded.has(source)) refolded.add(page, pages, layerId, page);
-  }
+  const refolded = folded.size > 0 ? only(last.disk, (source) => folded.has(source)) : emptyMap(last.disk.pages);
   let nextPage = 0;
-  return [...extentsIn(overlay(refolded.finish(), inPlace(written, layerId)))].map((extent) => {
-    nextPage += extent.pages;
-    return { ...extent, sourcePage: nextPage - extent.pages };
+  return [...extentsIn(overlay(refolded, inPlace(written, layerId)))].map(({ page, pages }) => {
+    nextPage += pages;
+    return { page, pages, source: layerId, sourcePage: nextPage - pages };
   });
 }
 
-function* memoryChanges(
-  dirty: readonly DirtyRun[],
-  found: Uint32Array,
-  before: PageMap,
-  layerId: string,
-): Generator<Change> {
-  let next = 0;
-  for (const run of dirty) {
-    if (run.address === undefined) yield run;
-    for (; next < found.length && (found[next] ?? 0) < run.page + run.pages; next += 3) {
-      const [page = 0, pages = 0, sourcePage = 0] = found.subarray(next, next + 3);
-      if (sourcePage === verdicts.zeros) yield { page, pages };
-      else if (sourcePage === verdicts.unchanged) yield* extentsIn(before, page, pages);
-      else yield { page, pages, source: layerId, sourcePage };
+export class Changes {
+  /** Known once it is written: the dirty pages that were copied for nothing. */
+  unchangedPages = 0;
+
+  private constructor(
+    readonly layerId: string,
+    private readonly vm: ChangedVm,
+    private readonly folded: ReadonlySet<string>,
+    private readonly onDisk: readonly Extent[],
+    private readonly copy: PageCopy,
+  ) {}
+
+  /** Gives nothing if that would be more than `maxPages`. */
+  static async copy(vm: ChangedVm, maxPages: number, layerId: string): Promise<Changes | undefined> {
+    const inMemory = vm.dirty.filter(({ address }) => address !== undefined);
+    const folded = layersToFold(vm);
+    const onDisk = diskChanges(vm, folded, layerId);
+    if (pagesIn(inMemory) + pagesIn(onDisk) > maxPages) return undefined;
+    const dirty = new Float64Array(3 * inMemory.length);
+    inMemory.forEach(({ address = 0, page, pages }, index) => dirty.set([address, page, pages], 3 * index));
+    const diskRuns = Uint32Array.from(onDisk.flatMap(({ page, pages }) => [page, pages]));
+    return new Changes(layerId, vm, folded, onDisk, await addon().copyPages(vm.pid, dirty, vm.diskName, diskRuns));
+  }
+
+  /** Once. Makes the layer's file, and returns the maps of the new snapshot. */
+  async write(layers: Layers): Promise<Maps> {
+    const { base, last } = this.vm;
+    const before = this.folded.size > 0 ? only(last.memory, (source) => !this.folded.has(source)) : last.memory;
+    const found = await addon().writeChanges(this.copy, layers.path(this.layerId), layers.image(before));
+    return {
+      // Over the base, since a page that the balloon took is again what the VMM mapped.
+      memory: overlay(base.memory, this.#inMemory(found, before)),
+      disk: overlay(last.disk, this.onDisk),
+    };
+  }
+
+  *#inMemory(found: Uint32Array, before: PageMap): Generator<Change> {
+    let next = 0;
+    for (const run of this.vm.dirty) {
+      if (run.address === undefined) yield run;
+      for (; next < found.length && (found[next] ?? 0) < run.page + run.pages; next += 3) {
+        const [page, pages, sourcePage] = [found[next] ?? 0, found[next + 1] ?? 0, found[next + 2] ?? 0];
+        if (sourcePage === verdicts.zeros) yield { page, pages };
+        else if (sourcePage === verdicts.unchanged) yield* extentsIn(before, page, pages);
+        else yield { page, pages, source: this.layerId, sourcePage };
+        if (sourcePage >= verdicts.unchanged) this.unchangedPages += pages;
+      }
     }
   }
-}
-
-/** Gives nothing, and makes no layer, if it would have to read more than `maxPages`. */
-export async function copyChanges(
-  vm: ChangedVm,
-  maxPages: number,
-  layer: NewLayer,
-  layers: Layers,
-): Promise<Maps | undefined> {
-  const inMemory = vm.dirty.filter((run) => run.address !== undefined);
-  if (pagesIn(inMemory) > maxPages) return undefined;
-  const folded = layersToFold(vm);
-  const onDisk = diskChanges(vm, folded, layer.layerId);
-  if (pagesIn(inMemory) + pagesIn(onDisk) > maxPages) return undefined;
-  const before = without(vm.last.memory, folded);
-  const found = await addon().copyChanges(
-    layer.path,
-    vm.pid,
-    Float64Array.from(inMemory.flatMap(({ address = 0, page, pages }) => [address, page, pages])),
-    layers.image(before),
-    vm.diskName,
-    Uint32Array.from(onDisk.flatMap(({ page, pages }) => [page, pages])),
-  );
-  return {
-    // Over the base, since a page that the balloon took is again what the VMM mapped.
-    memory: overlay(vm.base.memory, memoryChanges(vm.dirty, found, before, layer.layerId)),
-    disk: overlay(vm.last.disk, onDisk),
-  };
 }

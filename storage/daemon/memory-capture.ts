@@ -1,7 +1,7 @@
 import { rename, truncate } from 'node:fs/promises';
 import { addon } from '../../native/addon.js';
 import { type Change, emptyMap, inPlace, overlay, pageBytes, type PageMap, runsOf } from '../page-map.js';
-import type { MemorySpan } from './protocol.js';
+import type { ProcessMemory } from './protocol.js';
 
 export interface NewLayer {
   readonly layerId: string;
@@ -15,11 +15,8 @@ export interface DirtyRun {
   readonly address?: number;
 }
 
-export const pagesIn = (runs: readonly { readonly pages: number }[]): number =>
-  runs.reduce((sum, { pages }) => sum + pages, 0);
-
 /** In order, from the stopped VMM's page table. */
-export async function findDirty(pid: number, spans: readonly MemorySpan[]): Promise<DirtyRun[]> {
+export async function findDirty({ pid, spans }: ProcessMemory): Promise<DirtyRun[]> {
   const dirty: DirtyRun[] = [];
   for (const span of spans.toSorted((a, b) => a.page - b.page)) {
     let done = 0;
@@ -37,22 +34,17 @@ export async function findDirty(pid: number, spans: readonly MemorySpan[]): Prom
 }
 
 /** Makes a layer of a stopped VMM's dirty pages without reading one of them. */
-export async function holdMemory(
-  parent: PageMap,
-  pid: number,
-  dirty: readonly DirtyRun[],
-  layer: NewLayer,
-): Promise<PageMap> {
+export async function holdMemory(parent: PageMap, memory: ProcessMemory, layer: NewLayer): Promise<PageMap> {
   const held: number[] = [];
   let nextPage = 0;
-  const changes = dirty.map(({ page, pages, address }): Change => {
+  const changes = (await findDirty(memory)).map(({ page, pages, address }): Change => {
     if (address === undefined) return { page, pages };
     held.push(address, pages);
     nextPage += pages;
     return { page, pages, source: layer.layerId, sourcePage: nextPage - pages };
   });
   const map = overlay(parent, changes);
-  await addon().holdLayer(layer.path, pid, Float64Array.from(held));
+  await addon().holdLayer(layer.path, memory.pid, Float64Array.from(held));
   return map;
 }
 

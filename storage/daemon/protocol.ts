@@ -29,6 +29,11 @@ export interface MemorySpan {
   readonly anonymous: boolean;
 }
 
+export interface ProcessMemory {
+  readonly pid: number;
+  readonly spans: readonly MemorySpan[];
+}
+
 export interface Attachment {
   readonly diskFile: string;
   readonly memoryFile: string;
@@ -44,18 +49,18 @@ export interface CaptureRequest {
   readonly machine: Machine;
   readonly deviceState: string;
   /** The stopped process, which the daemon then owns; or a full dump, which it takes; or none, for the disk alone. */
-  readonly memory?: { readonly pid: number; readonly spans: readonly MemorySpan[] } | { readonly dumpFile: string };
+  readonly memory?: ProcessMemory | { readonly dumpFile: string };
   /** Set in the same step, so that the snapshot is never without an owner. */
   readonly pins: Readonly<Record<string, Pin>>;
-  /** Up to this much of dirty memory and newly written disk may be copied at once, which needs no holder. */
-  readonly copiesUpToMb?: number;
-  /** Whether the VM stays attached after such a copy. */
-  readonly runsOn?: boolean;
 }
 
-export interface Captured {
-  /** The VM is still attached, and its VMM is still the caller's. */
-  readonly inPlace: boolean;
+export interface CopyRequest {
+  readonly vmId: string;
+  readonly memory: ProcessMemory;
+  /** Of dirty memory and newly written disk together. */
+  readonly upToMb: number;
+  /** Whether the VM stays attached after the capture. */
+  readonly runsOn: boolean;
 }
 
 export interface Miss {
@@ -144,12 +149,21 @@ export interface DaemonCalls {
   /** Effect: for this long no write of the VM is held, since a VMM cannot stop while one is. 0 ends that. */
   expectFreeze(vmId: string, withinMs: number): void;
   /**
-   * Needs: the VM attached (or VmLost) and frozen. Effect, all at once: the snapshot is held, its pins are set and,
-   * unless it is in place, the VM is detached and its VMM is the daemon's, which kills it once the memory is saved.
-   * A repeat meanwhile joins in. A daemon of an earlier release never leaves a VM in place, and answers nothing.
+   * Needs: the VM attached (or VmLost) and frozen. Effect, all at once: the snapshot is held, its pins are set, the VM
+   * is detached, and its VMM is a holder, which the daemon kills once the memory is saved. A repeat meanwhile joins in.
    * On failure: no snapshot and no pin, and the VM is as it was. A dump may be gone.
    */
-  capture(request: CaptureRequest): Promise<Captured | undefined>;
+  capture(request: CaptureRequest): Promise<void>;
+  /**
+   * Needs: the same. Effect: what it may have changed since its last snapshot is copied to memory, in place of any
+   * earlier copy, and it may be thawed. False, with no copy, if `capture` would cost less.
+   */
+  copyChanges(request: CopyRequest): Promise<boolean>;
+  /**
+   * Needs: a copy of the VM, which this uses up. Effect, all at once: the snapshot is held, its pins are set and, unless
+   * the VM runs on, it is detached and its VMM is killed. On failure: no snapshot and no pin, and the VM is as it was.
+   */
+  captureCopy(request: Omit<CaptureRequest, 'memory'>): Promise<void>;
   /** Resolves when no capture of the VM is in progress, however that ended. */
   awaitCapture(vmId: string): Promise<void>;
 

@@ -90,6 +90,8 @@ function callsFor(socket: Socket, parts: Parts, send: (message: Message) => void
     flushDisk: disks.flush.bind(disks),
     awaitHolderRoom: attachments.awaitHolderRoom.bind(attachments),
     capture: attachments.capture.bind(attachments),
+    copyChanges: attachments.copyChanges.bind(attachments),
+    captureCopy: attachments.captureCopy.bind(attachments),
     awaitCapture: attachments.awaitCapture.bind(attachments),
     describe(snapshotId) {
       const entry = snapshots.find(snapshotId);

@@ -75,27 +75,31 @@ export class BareHost {
     guest.attach(this.vms.linkTarget(vmId, machine, () => guest.close(new Error('The VMM exited'))));
   }
 
-  /** With `copying` a VM may be left in place, and is then resumed. */
-  async capture(vm, whileFrozen = () => {}, copying = {}) {
-    const { vmId, machine, guest, handle } = vm;
+  async capture(vm, whileFrozen = () => {}) {
+    const { frozen, request, snapshot } = await this.#freeze(vm, whileFrozen);
+    await this.storage.call('capture', { ...request, memory: frozen.memory });
+    return snapshot;
+  }
+
+  /** A capture after which the VM runs on in place. */
+  async checkpoint(vm, whileFrozen = () => {}) {
+    const { frozen, request, snapshot } = await this.#freeze(vm, whileFrozen);
+    const copy = { vmId: vm.vmId, memory: frozen.memory, upToMb: 1024, runsOn: true };
+    if (!(await this.storage.call('copyChanges', copy))) throw new Error('The VM was not copied');
+    await this.vms.driver.resume(vm.handle);
+    this.connect(vm);
+    await this.storage.call('captureCopy', request);
+    return snapshot;
+  }
+
+  async #freeze({ vmId, machine, guest, handle }, whileFrozen) {
     guest.detach();
     const frozen = await this.vms.driver.freeze(handle);
     await whileFrozen(frozen);
     const pin = { snapshotId: randomId(), takenAt: Date.now(), publish: false };
     const pins = { [`test-${pin.snapshotId}`]: pin };
-    const request = { ...frozen, ...copying, ...pin, vmId, machine: this.vms.takenHere(machine), pins };
-    const { inPlace } = await this.storage.call('capture', request);
-    if (inPlace) {
-      await this.vms.driver.resume(handle);
-      this.connect(vm);
-    }
-    return { snapshotId: pin.snapshotId, machine, inPlace };
-  }
-
-  async checkpoint(vm, whileFrozen) {
-    const snapshot = await this.capture(vm, whileFrozen, { copiesUpToMb: 4096, runsOn: true });
-    if (!snapshot.inPlace) throw new Error('The VM was not left in place');
-    return snapshot;
+    const request = { ...pin, deviceState: frozen.deviceState, vmId, machine: this.vms.takenHere(machine), pins };
+    return { frozen, request, snapshot: { snapshotId: pin.snapshotId, machine } };
   }
 
   async remove(...vms) {

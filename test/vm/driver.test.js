@@ -206,7 +206,7 @@ test('captures during heavy output lose none of it, and every child takes new co
     const heard = chunks.length;
     await until('output flows', () => chunks.length > heard + 1);
     const snapshot = await host[how](vm);
-    if (!snapshot.inPlace) vm = await host.restore(snapshot, vm.guest);
+    if (how === 'capture') vm = await host.restore(snapshot, vm.guest);
     const child = await host.restore(snapshot);
     assert.equal(await run(child, 'echo alive'), 'alive');
     await host.remove(child);
