@@ -1,6 +1,6 @@
 /** A pause or a snapshot of a sandbox that has done a lot, against the least that any durable call costs. */
 import { withEmptyUpdate } from './empty-update.js';
-import { dirty, run, settle, templateWithNoise, withLocal } from './harness.js';
+import { dirty, run, samplesPerRound, settle, templateWithNoise, withLocal } from './harness.js';
 import { type Row, Samples, timed } from './rows.js';
 
 export const benchCapture = (rounds: number): Promise<Row[]> =>
@@ -9,7 +9,7 @@ export const benchCapture = (rounds: number): Promise<Row[]> =>
     const samples = new Samples();
     await withEmptyUpdate(cluster, async (update) => {
       for (let warming = 0; warming < 10; warming++) await update();
-      for (let round = 0; round < rounds; round++) {
+      for (let round = 0; round < samplesPerRound * rounds; round++) {
         for (const name of ['pause', 'snapshot'] as const) {
           const sandbox = await cluster.create({}, template);
           await run(sandbox, 'noise print 1024 > written; sync');
@@ -31,7 +31,7 @@ export const benchCapture = (rounds: number): Promise<Row[]> =>
     });
     return ['pause', 'snapshot'].flatMap((name) => [
       samples.ratio(`${name} with 2 GiB dirty and 1 GiB written, against an empty update`, name, 'update', {
-        atMost: 3,
+        atMost: name === 'pause' ? 2 : 2.5,
       }),
       samples.breakdown(`${name}, by stage`, `${name}: `),
     ]);

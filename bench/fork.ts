@@ -3,7 +3,7 @@ import assert from 'node:assert/strict';
 import { execFileSync } from 'node:child_process';
 import { rmSync } from 'node:fs';
 import { Floor } from './floor.js';
-import { dirty, type LocalCluster, run, settle, templateWithNoise, withLocal } from './harness.js';
+import { dirty, type LocalCluster, run, samplesPerRound, settle, templateWithNoise, withLocal } from './harness.js';
 import { type Row, Samples, timed } from './rows.js';
 
 export const dirtySizesMb = [0, 512, 2048];
@@ -62,6 +62,9 @@ export const benchFork = (rounds: number): Promise<Row[]> =>
         await sample(cluster, template, samples, dirtyMb, round === rounds);
         samples.add(`copy-first ${dirtyMb}`, await copyFirst(cluster, floor, dirtyMb));
       }
+      for (let more = 1; more < samplesPerRound; more++) {
+        for (const dirtyMb of [0, 2048]) await sample(cluster, template, samples, dirtyMb, false);
+      }
     }
     const bySize = (name: string, measure: string): Row => ({
       measure,
@@ -72,7 +75,7 @@ export const benchFork = (rounds: number): Promise<Row[]> =>
       bySize('child', "fork to the child's first command"),
       bySize('source', "fork to the source's next command"),
       bySize('copy-first', "copy-first to the child's first command"),
-      samples.ratio('the child at 2 GiB dirty, against a child at 0', 'child 2048', 'child 0', { atMost: 1.2 }),
+      samples.ratio('the child at 2 GiB dirty, against a child at 0', 'child 2048', 'child 0', { atMost: 1.1 }),
       samples.ratio('the source at 2 GiB dirty, against a child at 0', 'source 2048', 'child 0', { atMost: 1.2 }),
       samples.ratio('the source at 2 GiB dirty, against the source at 0', 'source 2048', 'source 0', { atMost: 1.5 }),
       samples.ratio('a second fork straight after, at 2 GiB against 0', 'second 2048', 'second 0', { atMost: 1.5 }),

@@ -8,6 +8,7 @@ import { chooseDriver } from '../dist/host/vmm/choose.js';
 import { becomeRoot, runIsolated } from '../test/support/isolate.js';
 import { installTools } from '../test/support/tools.js';
 import { benchCapture } from './capture.js';
+import { benchCheckpoint, benchThreshold } from './checkpoint.js';
 import { benchControlPath } from './control-path.js';
 import { benchDensity } from './density.js';
 import { benchFork } from './fork.js';
@@ -29,6 +30,8 @@ const benchmarks = new Map(
     wide: benchWide,
     fork: benchFork,
     capture: benchCapture,
+    checkpoint: benchCheckpoint,
+    threshold: benchThreshold,
     throughput: benchThroughput,
     memory: benchMemory,
     density: benchDensity,
