@@ -27,8 +27,8 @@ describe('a control plane', { skip: !findSeaweed() && withoutSeaweed }, () => {
   afterEach(() => until('all are killed', () => fleet.killAll().then(() => host.sandboxes.size === 0)));
   after(() => fleet?.destroy());
 
-  const handleOf = (sandboxId) => fleet.temporal.workflow.getHandle(`sandbox-${sandboxId}`);
-  const eventsOf = async (sandboxId) => (await handleOf(sandboxId).fetchHistory()).events;
+  const handleOf = (sandboxId, runId) => fleet.temporal.workflow.getHandle(`sandbox-${sandboxId}`, runId);
+  const eventsOf = async (sandboxId, runId) => (await handleOf(sandboxId, runId).fetchHistory()).events;
   const ordersIn = (events) =>
     events.flatMap((event) => event.startChildWorkflowExecutionInitiatedEventAttributes ?? []);
   const roundsIn = (events) =>
@@ -64,10 +64,12 @@ describe('a control plane', { skip: !findSeaweed() && withoutSeaweed }, () => {
   test('starts children in several rounds where one task could not carry them', async () => {
     const envVars = { LARGE: 'x'.repeat(60_000) };
     const sourceId = (await fleet.call('POST', '/v2/sandboxes', { templateID: 'base', envVars })).sandboxID;
-    const childIds = await fork(sourceId, 60);
+    // So much history makes it continue as new.
+    const { runId } = await handleOf(sourceId).describe();
+    const childIds = await fork(sourceId, 44);
     assert.equal((await fleet.replica.request('GET', `/sandboxes/${childIds.at(-1)}`)).status, 200);
-    const events = await eventsOf(sourceId);
-    assert.deepEqual([ordersIn(events).length, roundsIn(events)], [60, 2]);
+    const events = await eventsOf(sourceId, runId);
+    assert.deepEqual([ordersIn(events).length, roundsIn(events)], [44, 2]);
   });
 
   test("takes the API's choice of a host while it is fresh, and looks for itself if it is old or refused", async () => {
