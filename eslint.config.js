@@ -67,6 +67,12 @@ const crowdingOfSource = [
   },
 ];
 
+/** All the workflows of a worker share one copy of each module (workers/bundle-workflows.ts). */
+const moduleState = ['Program', 'Program > ExportNamedDeclaration'].map((parent) => ({
+  selector: `${parent} > VariableDeclaration[kind=let], ${parent} > * > VariableDeclarator > NewExpression`,
+  message: 'A module of workflows may hold no state.',
+}));
+
 export default defineConfig(
   { ignores: ['dist', 'build', '**/gen'] },
   js.configs.recommended,
@@ -94,6 +100,10 @@ export default defineConfig(
       '@typescript-eslint/no-confusing-void-expression': 'off',
       '@typescript-eslint/no-meaningless-void-operator': 'off',
     },
+  },
+  {
+    files: ['workflows/**/*.ts'],
+    rules: { 'no-restricted-syntax': ['error', ...crowding, ...crowdingOfSource, ...moduleState] },
   },
   importRules,
 );

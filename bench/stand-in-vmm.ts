@@ -21,7 +21,10 @@ const real: VmmDriver = Object.create(null, Object.getOwnPropertyDescriptors(Qem
 
 const standIn: Partial<VmmDriver> & ThisType<VmmDriver> = {
   async prepare({ folder }, confinement) {
-    startVmm(folder, jailCommand(folder, confinement, [...systemFiles(), ['enter'], ['run', '/usr/bin/sleep', '1d']]));
+    await startVmm(
+      folder,
+      jailCommand(folder, confinement, [...systemFiles(), ['enter'], ['run', '/usr/bin/sleep', '1d']]),
+    );
     while (pidOfVm(folder) === undefined) await sleep(1);
   },
   restore({ folder }, { deviceState }) {

@@ -8,7 +8,8 @@ import { dataConverter } from './data-converter.js';
 const inWorkflows = (name: string): string => fileURLToPath(new URL(`../workflows/${name}`, import.meta.url));
 const { code } = await bundleWorkflowCode({
   workflowsPath: inWorkflows('index.js'),
-  preloadModules: [inWorkflows('shared/short-stacks.js')],
+  // Loaded once for all workflows, and not for each as it starts. So no module may hold state, which the linter checks.
+  preloadModules: [inWorkflows('shared/short-stacks.js'), inWorkflows('index.js')],
   workflowInterceptorModules: [inWorkflows('shared/well-formed-commands.js')],
   ...dataConverter,
   logger: new DefaultLogger('ERROR'),
