@@ -30,14 +30,14 @@ function copy(from: string, to: string): string {
   return to;
 }
 
-/** Its network and its cgroup are made with it, before any clock starts. */
+/** Its network and its cgroup are made before any clock starts. */
 export class BareVm {
   readonly #id = randomId();
   readonly guest = new Guest(this.#id);
   readonly #driver = createDriver(config);
   readonly #cgroups = new Cgroups();
   readonly #handle;
-  readonly #doors: string[];
+  #doors: string[] = [];
 
   constructor(
     private readonly files: Attachment,
@@ -46,7 +46,11 @@ export class BareVm {
     const folder = join('/run/coppice', `bench-${this.#id}`);
     mkdirSync(folder, { recursive: true });
     this.#handle = { folder, size: files.machine, dumpFile: join(folder, 'dump') };
-    this.#doors = this.#cgroups.create(this.#id, files.machine, this.#driver.platform);
+  }
+
+  async confine(): Promise<this> {
+    this.#doors = await this.#cgroups.create(this.#id, this.files.machine, this.#driver.platform);
+    return this;
   }
 
   get pid(): number {
@@ -143,7 +147,7 @@ export class Floor {
   }
 
   async prepare(): Promise<BareVm> {
-    return new BareVm(this.files, await this.#networks.take());
+    return new BareVm(this.files, await this.#networks.take()).confine();
   }
 
   copyOf(file: 'memoryFile' | 'diskFile'): string {

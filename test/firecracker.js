@@ -8,7 +8,12 @@ import { EmulatedHost, emulatedTimeScale } from './support/emulated-host.js';
 import { becomeRoot, runIsolated } from './support/isolate.js';
 import { installTools } from './support/tools.js';
 
-const suites = ['test/vm/driver.test.js', 'test/vm/in-place.test.js', 'test/system/scenarios.test.js'];
+const suites = [
+  'test/vm/driver.test.js',
+  'test/vm/in-place.test.js',
+  'test/vm/standbys.test.js',
+  'test/system/scenarios.test.js',
+];
 
 const obstacle = kvmObstacle();
 const config = readConfig(process.env);

@@ -23,6 +23,7 @@ import { Spares } from '../host/sandboxes/spares.js';
 import { Starter } from '../host/sandboxes/starter.js';
 import { createDriver } from '../host/vmm/choose.js';
 import { Loader } from '../host/vmm/loader.js';
+import { Standbys } from '../host/vmm/standbys.js';
 import { Vms } from '../host/vmm/vms.js';
 import { guestFiles } from '../infra/setup/guest-files.js';
 import { Catalog } from '../storage/catalog/catalog.js';
@@ -84,16 +85,20 @@ export async function assembleHost(config: Config, log: Logger) {
   const publisher = new Publisher(catalog.store, storage, origins, paths);
   const uploader = new Uploader(hostId, storage, publisher, catalog, log);
   const vms = new Vms(driver, storage, paths, crashPoint, guestFiles(config));
-  const admission = new Admission(config.hostMemoryMb, config.overcommit, () => vms.pids());
+  const admission = new Admission(config.hostMemoryMb, config.overcommit, () => vms.stayingPids());
   const fences = new Fences(paths.fences);
   const hostGeneration = (): number => lease.generation;
   const networks = new Networks(config, new MachineFirewall(paths.home), log);
   const site = new Site(config);
-  const loader = new Loader({ vms, networks });
+  const standbys = new Standbys({ vms, networks, admission, log, maxStandbys: config.standbyVmms });
+  const loader = new Loader({ vms, networks, standbys });
 
   const shared = { hostId, vms, loader, networks, storage, fences, admission, fetcher, keys, site, log, guestWaitMs };
   const spares = new Spares({ ...shared, perTemplate: config.spareVms });
-  admission.makeRoom = spares.clear.bind(spares);
+  admission.makeRoom = () => {
+    spares.clear();
+    standbys.clear();
+  };
   const sandboxes = new Sandboxes({ ...shared, hostGeneration });
   sandboxes.on('pinned', uploader.pinned.bind(uploader));
   const stepUploader = new StepUploader(storage, publisher, catalog.rl, log);

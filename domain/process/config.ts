@@ -85,6 +85,7 @@ const configSchema = z.object({
   overcommit: decimal(1, 1000).default(4),
   spareVms: whole(0, 64).default(2),
   inPlaceMb: whole(0, 1024).default(128),
+  standbyVmms: whole(0, 256).default(32),
   cacheMb: whole(16, 1 << 30).default(20480),
   baseMemoryMb: whole(128, 1 << 20).default(512),
   baseCpus: whole(1, 32).optional(),

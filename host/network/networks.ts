@@ -1,20 +1,18 @@
 import { Resolver } from 'node:dns';
 import { openSync } from 'node:fs';
 import { Semaphore } from 'async-mutex';
-import { SharedWork } from '../../domain/async.js';
 import type { Config } from '../../domain/process/config.js';
 import { messageOf } from '../../domain/errors.js';
 import type { Logger } from '../../domain/process/log.js';
 import { allowanceSchema, type Egress } from '../../domain/sandbox/network.js';
 import { addon } from '../../native/addon.js';
+import { LullWork } from '../lull.js';
 import { drawSlotAddress, gatewayAddress, machineAddress, machineMac, slotMac } from './addresses.js';
 import type { MachineFirewall } from './machine.js';
 import { runProgram } from './programs.js';
 import { type Endpoint, slotRules } from './rules.js';
 import { type Learned, Slot, type SlotPolicy } from './slot.js';
 
-/** So that making slots does not compete with the starts that have just used them. */
-const refillAfterMs = 1000;
 const addressAttempts = 4;
 
 type Settings = Pick<Config, 'networkAllow' | 'networkDns' | 'networkSlots' | 'networkOutbound'>;
@@ -23,11 +21,12 @@ type Settings = Pick<Config, 'networkAllow' | 'networkDns' | 'networkSlots' | 'n
 export class Networks {
   readonly #policy: SlotPolicy;
   readonly #ready: Slot[] = [];
-  readonly #refills = new SharedWork<void>();
+  readonly #refill = new LullWork(this.#addOne.bind(this), (error) =>
+    this.log.warn({ cause: messageOf(error) }, 'cannot make a network slot'),
+  );
   readonly #makers = new Semaphore(4);
   /** Slots are made with the rules that were last asked for, which the next fork most likely has too. */
   #lastEgress: Egress | undefined;
-  #refillTimer: NodeJS.Timeout | undefined;
   #machineDns = new Resolver().getServers();
 
   constructor(
@@ -45,16 +44,16 @@ export class Networks {
   async refresh(services: readonly Endpoint[]): Promise<void> {
     this.#machineDns = new Resolver().getServers();
     if (this.settings.networkOutbound) await this.firewall.raise(this.#policy, services);
-    this.#refillSoon();
+    this.#refill.request();
   }
 
   /** A spare's rules say nothing of what the next sandbox will want. */
   async take(egress?: Egress, inherited?: Learned, isForSpare = false): Promise<Slot> {
-    this.#refillSoon();
+    this.#refill.postpone();
     const fitting = this.#ready.findIndex((slot) => slot.has(egress));
     const slot = this.#ready.splice(Math.max(0, fitting), 1)[0] ?? (await this.#make(egress));
     try {
-      if (!slot.has(egress) || inherited?.size) await slot.setRules(egress, inherited);
+      await slot.fit(egress, inherited);
       if (!isForSpare) this.#lastEgress = egress;
       return slot;
     } catch (error) {
@@ -70,20 +69,10 @@ export class Networks {
     return slot;
   }
 
-  close(): void {
-    clearTimeout(this.#refillTimer);
-    for (const slot of this.#ready.splice(0)) slot.close();
-  }
-
-  #refillSoon(): void {
-    this.#refillTimer ??= setTimeout(() => {
-      this.#refillTimer = undefined;
-      this.#refills
-        .run('', async () => {
-          while (this.#ready.length < this.settings.networkSlots) this.#ready.push(await this.#make(this.#lastEgress));
-        })
-        .catch((error: unknown) => this.log.warn({ cause: messageOf(error) }, 'cannot make a network slot'));
-    }, refillAfterMs).unref();
+  async #addOne(): Promise<boolean> {
+    if (this.#ready.length >= this.settings.networkSlots) return false;
+    this.#ready.push(await this.#make(this.#lastEgress));
+    return true;
   }
 
   #make(egress: Egress | undefined): Promise<Slot> {

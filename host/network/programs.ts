@@ -25,9 +25,10 @@ export async function runProgram([name = '', ...args]: readonly string[], input 
     const program = findOnPath(name);
     if (program === undefined) throw new Error(`${name} is not installed`);
     const streams = [newFile(), newFile(), newFile()] as const;
+    const variables = { PATH: `${process.env.PATH ?? ''}:/usr/sbin:/sbin`, LC_ALL: 'C' };
     writeSync(streams[0], input, 0);
     const { pid, exit } = await spawn([program, ...args], {
-      variables: { LC_ALL: 'C' },
+      variables,
       folder: '/',
       streams,
       network,

@@ -65,6 +65,11 @@ export class Slot {
     return this.#changes.runExclusive(() => this.#replace(egress, stillAllowed(inherited ?? this.#learned, egress)));
   }
 
+  /** As `setRules`, for a slot that no guest has used. It costs nothing if the slot was made with those rules. */
+  async fit(egress: Egress | undefined, inherited?: Learned): Promise<void> {
+    if (!this.has(egress) || inherited?.size) await this.setRules(egress, inherited);
+  }
+
   async #replace(egress: Egress | undefined, learned: Map<string, string>): Promise<void> {
     await this.#nft(slotRules(this.policy, egress, [...learned.keys()]));
     this.egress = egress;

@@ -77,6 +77,11 @@ export class Admission {
   }
 
   release(owner: string): void {
-    if (this.#promised.delete(owner)) this.#measured.at = -Infinity;
+    if (this.#promised.delete(owner)) this.remeasure();
+  }
+
+  /** Call when memory has been freed. */
+  remeasure(): void {
+    this.#measured.at = -Infinity;
   }
 }

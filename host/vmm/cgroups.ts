@@ -1,5 +1,6 @@
 /** Limits on each VMM's processor time, memory and threads: in cgroup v2, or in v1 where that has the controllers. */
 import { existsSync, mkdirSync, readdirSync, readFileSync, rmdirSync, statSync, writeFileSync } from 'node:fs';
+import { mkdir, writeFile } from 'node:fs/promises';
 import { join, relative } from 'node:path';
 import { CoppiceError, errnoOf, messageOf } from '../../domain/errors.js';
 import type { Platform, Size } from '../../domain/fleet/machine.js';
@@ -94,26 +95,25 @@ export class Cgroups {
     }
   });
 
-  /** Returns the files through which a process joins. */
-  create(vmId: string, size: Size, platform: Platform): string[] {
-    const doors = this.#parents.map(({ controller, version, path }) => {
-      mkdirSync(join(path, vmId), { recursive: true });
+  /** Returns the files through which a process joins. Off the event loop, since all of this waits for one global lock. */
+  async create(vmId: string, size: Size, platform: Platform): Promise<string[]> {
+    const doors = new Set<string>();
+    for (const { controller, version, path } of this.#parents) {
+      await mkdir(join(path, vmId), { recursive: true });
       for (const [name, value] of Object.entries(settingsOf(controller, version, limitsOf(size, platform)))) {
-        this.#set(join(path, vmId, name), String(value));
+        await this.#set(join(path, vmId, name), String(value));
       }
       // Moving one thread takes no global lock, and so does not wait for every processor.
-      return join(path, vmId, version === 1 ? 'tasks' : 'cgroup.procs');
-    });
-    return [...new Set(doors)];
+      doors.add(join(path, vmId, version === 1 ? 'tasks' : 'cgroup.procs'));
+    }
+    return [...doors];
   }
 
-  #set(file: string, value: string): void {
-    try {
-      writeFileSync(file, value);
-    } catch (error) {
+  async #set(file: string, value: string): Promise<void> {
+    await writeFile(file, value).catch((error: unknown) => {
       // In v1 a quota above an ancestor's is refused, and the ancestor's then holds.
       if (errnoOf(error) !== 'EINVAL' || !file.endsWith('cfs_quota_us')) throw error;
-    }
+    });
   }
 
   /** Gives false, and leaves the group, while it has a thread. */

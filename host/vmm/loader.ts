@@ -1,8 +1,10 @@
+import { ignore } from '../../domain/async.js';
 import type { Machine } from '../../domain/fleet/machine.js';
 import { timed } from '../../domain/process/metrics.js';
 import type { Egress } from '../../domain/sandbox/network.js';
 import type { Networks } from '../network/networks.js';
 import type { Learned } from '../network/slot.js';
+import type { Standbys } from './standbys.js';
 import type { HostedSandbox, LoadedVm, VmRecord, Vms } from './vms.js';
 
 export type { LoadedVm };
@@ -22,6 +24,7 @@ export interface Expectation extends Pick<LoadRequest, 'machine' | 'egress'> {
 export interface LoaderParts {
   readonly vms: Vms;
   readonly networks: Networks;
+  readonly standbys: Standbys;
 }
 
 /** Starts a VM in a network of its own, in two steps, so that the first can come before anyone knows who gets it. */
@@ -29,13 +32,23 @@ export class Loader {
   constructor(private readonly parts: LoaderParts) {}
 
   /** No guest instruction runs, and there is no record, so a worker that restarts removes it. A failure leaves nothing. */
-  async load({ snapshotId, egress, learned }: LoadRequest): Promise<LoadedVm> {
-    const { vms, networks } = this.parts;
-    const slot = await timed('network', networks.take(egress, learned));
-    return vms.load(snapshotId, slot).catch((error: unknown) => {
+  async load({ snapshotId, machine, egress, learned }: LoadRequest): Promise<LoadedVm> {
+    const { vms, networks, standbys } = this.parts;
+    const standby = await standbys.take(machine, egress);
+    const slot = standby?.slot ?? (await timed('network', networks.take(egress, learned)));
+    // Beside the load, since no packet can come of that.
+    const fitting = standby && timed('network', slot.fit(egress, learned));
+    fitting?.catch(ignore);
+    const loading = standby ? vms.loadInto(standby, snapshotId) : vms.load(snapshotId, slot);
+    const loaded = await loading.catch((error: unknown) => {
       slot.close();
       throw error;
     });
+    await fitting?.catch(async (error: unknown) => {
+      await this.discard(loaded);
+      throw error;
+    });
+    return loaded;
   }
 
   /** Runs the processors and writes the record. A failure leaves nothing. */
@@ -51,8 +64,8 @@ export class Loader {
     return this.parts.vms.remove(vmId);
   }
 
-  /** A fork of that many is coming. */
-  expect(expectation: Expectation): void {
-    void expectation;
+  /** A fork of that many is coming. What is started for it and not used goes within seconds. */
+  expect({ machine, egress, count }: Expectation): void {
+    this.parts.standbys.expect(machine, egress, count);
   }
 }

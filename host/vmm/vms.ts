@@ -1,4 +1,4 @@
-import { mkdirSync, readdirSync, readFileSync, rmSync } from 'node:fs';
+import { mkdirSync, readdirSync, readFileSync, rmSync, writeFileSync } from 'node:fs';
 import { join } from 'node:path';
 import { setTimeout as sleep } from 'node:timers/promises';
 import { CoppiceError, hasType, messageOf } from '../../domain/errors.js';
@@ -20,6 +20,8 @@ import { lastWordsOf } from './process.js';
 import { WorkingSets } from '../snapshots/working-sets.js';
 
 export const recordName = 'vm.json';
+/** Marks a standby's folder for whoever looks from outside. */
+export const standbyMark = 'standby';
 const lastThreadsMs = 5000;
 
 /** What a host knows of a sandbox that runs on it. */
@@ -38,6 +40,13 @@ export interface VmRecord {
   readonly wasBooted?: true;
 }
 
+/** A VMM that waits for a snapshot. */
+export interface Standby {
+  readonly vmId: string;
+  readonly size: Size;
+  readonly slot: Slot;
+}
+
 /** A VM whose guest has not run yet. */
 export interface LoadedVm {
   readonly vmId: string;
@@ -48,10 +57,16 @@ export interface LoadedVm {
 
 const hasMemory = ({ deviceState }: Attachment): boolean => deviceState !== '';
 
+const suits = ({ size }: Standby, attachment: Attachment): boolean =>
+  hasMemory(attachment) &&
+  size.cpuCount === attachment.machine.cpuCount &&
+  size.memoryMb === attachment.machine.memoryMb;
+
 /** The VMM processes of one host, each in a folder of its own. */
 export class Vms {
   readonly cgroups = new Cgroups();
   readonly workingSets = new WorkingSets();
+  readonly #leaving = new Set<string>();
 
   constructor(
     readonly driver: VmmDriver,
@@ -90,6 +105,11 @@ export class Vms {
     return readdirSync(this.paths.vms).flatMap((vmId) => pidOfVm(this.#folder(vmId)) ?? []);
   }
 
+  /** Without those that have been killed, whose memory is as good as free. */
+  stayingPids(): number[] {
+    return readdirSync(this.paths.vms).flatMap((vmId) => (this.#leaving.has(vmId) ? [] : (this.pidOf(vmId) ?? [])));
+  }
+
   linkTarget(vmId: string, size: Size, onExit: () => void): LinkTarget {
     return {
       connect: (signal) => this.driver.connectToAgent(this.handle(vmId, size), signal),
@@ -118,12 +138,24 @@ export class Vms {
     }
   }
 
-  #confine(vmId: string, size: Size, slot: Slot): Confinement {
-    return { cgroups: this.cgroups.create(vmId, size, this.driver.platform), network: slot.path };
+  async #confine(vmId: string, size: Size, slot: Slot): Promise<Confinement> {
+    return { cgroups: await this.cgroups.create(vmId, size, this.driver.platform), network: slot.path };
   }
 
-  boot(vmId: string, size: Size, slot: Slot, diskFile: string): Promise<void> {
-    return this.driver.boot(this.handle(vmId, size), this.#confine(vmId, size, slot), this.bootFiles, diskFile);
+  async boot(vmId: string, size: Size, slot: Slot, diskFile: string): Promise<void> {
+    await this.driver.boot(this.handle(vmId, size), await this.#confine(vmId, size, slot), this.bootFiles, diskFile);
+  }
+
+  async #prepare(vmId: string, size: Size, slot: Slot): Promise<void> {
+    await this.driver.prepare(this.handle(vmId, size), await this.#confine(vmId, size, slot));
+  }
+
+  startStandby(size: Size, slot: Slot): Promise<Standby> {
+    return this.create(async (vmId) => {
+      writeFileSync(join(this.#folder(vmId), standbyMark), '');
+      await this.#prepare(vmId, size, slot);
+      return { vmId, size, slot };
+    });
   }
 
   /** What to record of a snapshot that is taken here. Its template may have come from an older kernel. */
@@ -132,7 +164,7 @@ export class Vms {
     return hostKernel === undefined ? machine : { ...machine, platform: { ...machine.platform, stepping, hostKernel } };
   }
 
-  async #loadMemory(vmId: string, slot: Slot, attachment: Attachment): Promise<void> {
+  async #loadMemory(vmId: string, slot: Slot, attachment: Attachment, isPrepared = false): Promise<void> {
     const { machine } = attachment;
     if (!hasMemory(attachment)) return;
     // Placement knows only the platform of a sandbox's template. On this type of error it tries another host.
@@ -140,7 +172,7 @@ export class Vms {
       const [here, there] = [this.driver.platform, machine.platform].map(describePlatform);
       throw new CoppiceError('HostFull', `A host with ${here} cannot restore a snapshot taken on ${there}`);
     }
-    await this.driver.prepare(this.handle(vmId, machine), this.#confine(vmId, machine, slot));
+    if (!isPrepared) await this.#prepare(vmId, machine, slot);
     await this.driver.restore(this.handle(vmId, machine), attachment);
   }
 
@@ -157,10 +189,15 @@ export class Vms {
     await this.resume({ vmId, slot, attachment });
   }
 
-  async attachAndLoad(vmId: string, snapshotId: string, slot: Slot): Promise<LoadedVm> {
+  async #attach(vmId: string, snapshotId: string): Promise<Attachment> {
     const attachment = await this.storage.call('attach', vmId, snapshotId);
     this.crashPoint('vm-attached');
     void this.workingSets.prefetch(snapshotId, attachment.memoryFile);
+    return attachment;
+  }
+
+  async attachAndLoad(vmId: string, snapshotId: string, slot: Slot): Promise<LoadedVm> {
+    const attachment = await this.#attach(vmId, snapshotId);
     await timed('restore', this.#loadMemory(vmId, slot, attachment));
     return { vmId, snapshotId, slot, attachment };
   }
@@ -175,6 +212,21 @@ export class Vms {
 
   load(snapshotId: string, slot: Slot): Promise<LoadedVm> {
     return this.create((vmId) => this.attachAndLoad(vmId, snapshotId, slot));
+  }
+
+  /** Uses up the standby, whatever comes of it. A snapshot that must boot gets another VMM in the same slot. */
+  async loadInto(standby: Standby, snapshotId: string): Promise<LoadedVm> {
+    const { vmId, slot } = standby;
+    const loaded = await this.#orRemove(vmId, async () => {
+      rmSync(join(this.#folder(vmId), standbyMark));
+      const attachment = await this.#attach(vmId, snapshotId);
+      if (!suits(standby, attachment)) return undefined;
+      await timed('restore', this.#loadMemory(vmId, slot, attachment, true));
+      return { vmId, snapshotId, slot, attachment };
+    });
+    if (loaded) return loaded;
+    await this.remove(vmId);
+    return this.load(snapshotId, slot);
   }
 
   /** The record is written last, so a folder without one is a start that never finished. */
@@ -203,9 +255,14 @@ export class Vms {
 
   async remove(vmId: string): Promise<void> {
     signalVm(this.#folder(vmId), 'SIGKILL');
-    // Before the wait: detaching fails the reads that could keep the process from exiting.
-    await this.storage.call('detach', vmId);
-    await awaitVmExit(this.#folder(vmId));
+    this.#leaving.add(vmId);
+    try {
+      // Before the wait: detaching fails the reads that could keep the process from exiting.
+      await this.storage.call('detach', vmId);
+      await awaitVmExit(this.#folder(vmId));
+    } finally {
+      this.#leaving.delete(vmId);
+    }
     rmSync(this.#folder(vmId), { recursive: true, force: true, maxRetries: 3 });
     this.dropDump(vmId);
     // Its last threads may still be leaving. What outlasts this is swept later.

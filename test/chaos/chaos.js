@@ -5,6 +5,7 @@ import { manifestKey, readRoot, tableKey } from '../../dist/storage/remote/manif
 import { packKey } from '../../dist/storage/remote/pack.js';
 import { watchForLiveCopies } from '../support/copies.js';
 import { Fleet } from '../support/fleet.js';
+import { standbysIn } from '../support/processes.js';
 import { seededRandom } from '../support/property.js';
 import { sleep, until } from '../support/wait.js';
 import { faultsOf } from './faults.js';
@@ -27,10 +28,11 @@ async function assertNothingLeaked(fleet) {
   };
   await fleet.withTemporal((temporal) => until('no workflow is stuck', () => noneOpen(temporal), 90_000));
   for (const { paths } of fleet.machines) {
+    const isOfStandby = (name) => standbysIn(paths).some((vmId) => name.startsWith(vmId));
     const left = () =>
       [paths.vms, paths.pins, paths.journal, paths.scratch]
         .flatMap((folder) => readdirSync(folder, { recursive: true }))
-        .filter((name) => name !== 'builds');
+        .filter((name) => name !== 'builds' && !isOfStandby(name));
     await until('the host holds nothing', () => assert.deepEqual(left(), []) ?? true);
     const unowned = () =>
       readdirSync(paths.layers).filter(

@@ -56,7 +56,7 @@ describe('QEMU 10', { skip: !hasNewerQemu() && withoutNewerQemu }, () => {
   });
 
   test('passes the driver suite', async (t) => {
-    const suites = ['test/vm/driver.test.js', 'test/vm/vmm-process.test.js'];
+    const suites = ['test/vm/driver.test.js', 'test/vm/standbys.test.js', 'test/vm/vmm-process.test.js'];
     const command = [process.execPath, '--test', '--test-reporter=spec', '--test-concurrency=1', ...suites];
     const { status, stdout, stderr } = await runToEnd(command, onQemu, { cwd: repository });
     assert.equal(status, 0, stdout + stderr);

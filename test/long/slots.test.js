@@ -4,6 +4,7 @@ import { readdirSync, readlinkSync } from 'node:fs';
 import { test } from 'node:test';
 import { sh } from '../support/client.js';
 import { Local } from '../support/local.js';
+import { standbysIn } from '../support/processes.js';
 import { until } from '../support/wait.js';
 import { dnsAddress, probeScript, startWorld } from '../support/world.js';
 
@@ -37,5 +38,7 @@ test('200 sandboxes in turn through a pool of one slot: no stall, never the wron
   const descriptors = `/proc/${local.pidOf('host-local-1')}/fd`;
   const held = () => readdirSync(descriptors).filter((fd) => readlinkSync(`${descriptors}/${fd}`).startsWith('net:'));
   const wired = () => execFileSync('ip', ['route'], { encoding: 'utf8' }).match(/^248\./gm);
-  await until('only the spare slot is left', () => held().length === 1 && wired()?.length === 1);
+  await until('only the spare slot and those of the standbys are left', () =>
+    [held(), wired()].every((slots) => slots?.length === 1 + standbysIn(local.paths).length),
+  );
 });

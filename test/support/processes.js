@@ -4,6 +4,7 @@ import { existsSync, mkdtempSync, readdirSync, readFileSync, rmSync } from 'node
 import { tmpdir } from 'node:os';
 import { join } from 'node:path';
 import { fileURLToPath } from 'node:url';
+import { standbyMark } from '../../dist/host/vmm/vms.js';
 import { clearRemains } from '../../dist/storage/daemon/server.js';
 import { hostPaths } from '../../dist/storage/host-paths.js';
 import { pidOfVm } from '../../dist/storage/vm-process.js';
@@ -84,18 +85,25 @@ export function signalIfAlive(pid, signal = 'SIGKILL') {
 
 const namesIn = (folder) => (existsSync(folder) ? readdirSync(folder) : []);
 
-/** Every VMM folder of a host, seen from outside the product. */
+/** The ids of the VMMs that wait for a snapshot. They belong to no sandbox, and an idle host keeps some. */
+export const standbysIn = ({ vms }) => namesIn(vms).filter((vmId) => existsSync(join(vms, vmId, standbyMark)));
+
+/** Every VMM folder of a host but those of standbys, seen from outside the product. */
 export function vmsOf(dataDir, hostId) {
   const { vms } = hostPaths(dataDir, hostId);
-  return namesIn(vms).map((vmId) => {
-    const vm = { vmId, hostId, pid: pidOfVm(join(vms, vmId)) };
-    try {
-      const { tenant, snapshotId } = JSON.parse(readFileSync(join(vms, vmId, 'vm.json'), 'utf8'));
-      return { ...vm, snapshotId, sandboxId: tenant.sandboxId, epoch: tenant.placement.epoch };
-    } catch {
-      return vm;
-    }
-  });
+  // In this order, since a standby that is being removed loses its mark with its folder.
+  const isOfVm = (vmId) => !existsSync(join(vms, vmId, standbyMark)) && existsSync(join(vms, vmId));
+  return namesIn(vms)
+    .filter(isOfVm)
+    .map((vmId) => {
+      const vm = { vmId, hostId, pid: pidOfVm(join(vms, vmId)) };
+      try {
+        const { tenant, snapshotId } = JSON.parse(readFileSync(join(vms, vmId, 'vm.json'), 'utf8'));
+        return { ...vm, snapshotId, sandboxId: tenant.sandboxId, epoch: tenant.placement.epoch };
+      } catch {
+        return vm;
+      }
+    });
 }
 
 /** As if the machine had lost power: every process of the data folder dies. Call after killing its supervisor. */

@@ -6,12 +6,18 @@ import { Sandbox } from 'e2b';
 import { Sandbox as OldSandbox } from 'e2b-2.45';
 import { addToCounter, sh, startCounter } from '../support/client.js';
 import { Local } from '../support/local.js';
+import { standbysIn } from '../support/processes.js';
 import { fc } from '../support/property.js';
 import { sleep, until } from '../support/wait.js';
 
 let local;
 // Room for six sandboxes.
-const settings = { COPPICE_HOST_MEMORY_MB: '1536', COPPICE_OVERCOMMIT: '2', COPPICE_QUEUE_SECONDS: '12' };
+const settings = {
+  COPPICE_HOST_MEMORY_MB: '1536',
+  COPPICE_OVERCOMMIT: '2',
+  COPPICE_QUEUE_SECONDS: '12',
+  COPPICE_STANDBY_VMMS: '2',
+};
 before(async () => (local = await Local.start(settings)));
 afterEach(async () => {
   await local.killAll();
@@ -290,7 +296,10 @@ test('after churn, descriptors, mounts, processes and files are back where they 
     snapshots: count(local.paths.snapshots),
     storageDescriptors: descriptors('storage-local-1'),
   });
-  await until('the host is idle', () => count(local.paths.vms) + count(local.paths.pins) === 0);
+  // A host keeps standbys once it has started a sandbox.
+  await (await local.create()).kill();
+  await until('the host is idle', () => local.vms().length + count(local.paths.pins) === 0);
+  await until('it has its standbys', () => standbysIn(local.paths).length === 2);
   // An upload keeps its snapshot after the sandbox has gone.
   const idleAt = Date.now();
   await until('nothing is being uploaded', async () => {
