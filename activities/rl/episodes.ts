@@ -23,7 +23,6 @@ import { defaultSystemPrompt } from './chat.js';
 
 /** A rollout's episodes wait for room, where a caller who is waiting would rather be told. */
 const rolloutQueueMs = 600_000;
-const defaultEvery = 0;
 
 export interface Opened {
   readonly options: EpisodeOptions;
@@ -81,7 +80,7 @@ export function episodeActivities({ rl, templates, store }: Catalog, keys: Keys,
       // Whoever has turned periodic checkpoints off wants none.
       const options = {
         ...given,
-        checkpointEvery: given.checkpointEvery ?? (given.checkpointSeconds > 0 ? defaultEvery : 0),
+        checkpointEvery: given.checkpointEvery ?? (given.checkpointSeconds > 0 ? 1 : 0),
       };
       const taskId =
         typeof task === 'string'

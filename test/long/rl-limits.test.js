@@ -47,6 +47,11 @@ test("an episode of 1,000 steps stays inside Temporal's limits, and stores each 
     assert.equal((await episode.step(action)).output.trim(), String(step));
     tokens.push(step);
   }
+  const { checkpoints } = await episode.describe();
+  assert.deepEqual(checkpoints, [0, ...Array.from({ length: 199 }, (_, at) => 802 + at)]);
+  const [branch] = await episode.branch(1, 802);
+  assert.equal((await branch.step('echo $n $(cat count)')).output, '802 802\n');
+  await branch.close();
   assert.equal((await episode.grade()).reward, 1);
   await episode.close();
   await requireSmallRuns(t, `episode-${episode.episodeId}`);

@@ -37,7 +37,8 @@ test(
         policy: chat.policy,
         groupSize: size,
         concurrency: 4,
-        episode: { checkpointSeconds: 1 },
+        // Both kinds of checkpoint, and steps that have none.
+        episode: { checkpointSeconds: 1, checkpointEvery: 2 },
       });
     const calm = await allResults(await start(1));
     assert.deepEqual(

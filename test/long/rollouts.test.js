@@ -295,7 +295,7 @@ test('an episode that goes back to a checkpoint taken after its last turn gets n
   });
   t.after(chat.stop);
   const tasks = await coppice.addTasks([{ id: 'brief', instruction: 'Stop.', verify: 'true' }]);
-  const episode = { idleSeconds: 0, checkpointSeconds: 1 };
+  const episode = { idleSeconds: 0, checkpointSeconds: 1, checkpointEvery: 0 };
   const rollout = await coppice.startRollout({ tasks, policy: chat.policy, episode });
   await asked.promise;
   const [{ sandboxID, metadata }] = await local.call('GET', '/v2/sandboxes');

@@ -51,6 +51,7 @@ describe('checkpoints after steps', { skip: !findSeaweed() && withoutSeaweed }, 
 
   test('the options say which steps take one', async () => {
     for (const [options, expected] of [
+      [{ checkpointEvery: undefined }, [0, 1, 2, 3]],
       [{ checkpointEvery: 2 }, [0, 2]],
       [{ checkpointEvery: 0 }, [0]],
       [{ checkpointEvery: undefined, checkpointSeconds: 0 }, [0]],

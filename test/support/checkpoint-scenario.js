@@ -27,7 +27,7 @@ export async function assertBranchAt(episode, step) {
 
 /** For both drivers. */
 export async function branchFromEveryStep(coppice) {
-  const episode = await coppice.reset(countingTask, { checkpointEvery: 1, idleSeconds: 0 });
+  const episode = await coppice.reset(countingTask, { idleSeconds: 0 });
   for (const number of upTo(4)) await count(episode, number);
   assert.deepEqual((await episode.describe()).checkpoints, upTo(4, 0));
   for (const step of [3, 1, 2]) await assertBranchAt(episode, step);

@@ -72,7 +72,10 @@ test("steps keep the shell's state, run once, are cut and timed out, and can be 
 });
 
 test('an episode is graded midway in a fork, pauses when idle, and branches now and at an earlier step', async () => {
-  const episode = await coppice.reset({ ...task, verify: `touch graded; ${task.verify}` }, { idleSeconds: 2 });
+  const episode = await coppice.reset(
+    { ...task, verify: `touch graded; ${task.verify}` },
+    { idleSeconds: 2, checkpointEvery: 0 },
+  );
   await episode.step('echo 1 >> log; mark=first; sleep 1000 & echo 1 > /logs/verifier/reward.txt');
   assert.equal((await episode.grade()).reward, 0);
   assert.equal(await outputOf(episode, 'echo 2 >> log; mark=second; ls'), 'log');
@@ -108,7 +111,7 @@ test("what is done through its sandbox's id puts off the idle pause, wakes it, a
 });
 
 test('when its VM is lost, sandbox and trajectory go back to the checkpoint, and the old generation is refused', async () => {
-  const episode = await coppice.reset(task, { idleSeconds: 0 });
+  const episode = await coppice.reset(task, { idleSeconds: 0, checkpointEvery: 0 });
   await episode.step('echo kept >> log');
   await episode.checkpoint('local');
   await episode.step('echo lost >> log');
