@@ -1,6 +1,7 @@
 import assert from 'node:assert/strict';
 import { execFileSync } from 'node:child_process';
 import { readFileSync, rmSync } from 'node:fs';
+import type { IncomingMessage } from 'node:http';
 import { tmpdir } from 'node:os';
 import { join } from 'node:path';
 import { setTimeout as sleep } from 'node:timers/promises';
@@ -44,10 +45,21 @@ export interface LocalCluster extends Cluster {
   vms(): { pid?: number; sandboxId?: string }[];
 }
 
+export interface FleetMachine {
+  readonly hostId: string;
+  readonly address: string;
+  start(): Promise<unknown>;
+  powerOff(options: { wipe: boolean }): Promise<void>;
+}
+
 export interface FleetCluster extends Cluster {
-  readonly s3: { readonly bytes: { uploaded: number; downloaded: number } };
+  readonly s3: {
+    readonly bytes: { uploaded: number; downloaded: number };
+    delayMs: number;
+    onRequest?: (request: IncomingMessage) => void;
+  };
   readonly catalog: Catalog;
-  addMachine(settings?: Settings): Promise<{ hostId: string }>;
+  addMachine(settings?: Settings): Promise<FleetMachine>;
 }
 
 export const startFleet = () => Fleet.start({}) as Promise<unknown> as Promise<FleetCluster>;

@@ -10,7 +10,9 @@ import { installTools } from '../test/support/tools.js';
 import { benchCapture } from './capture.js';
 import { benchCheckpoint, benchThreshold } from './checkpoint.js';
 import { benchControlPath } from './control-path.js';
+import { benchCold } from './cold.js';
 import { benchDensity } from './density.js';
+import { benchFaults } from './faults.js';
 import { benchFork } from './fork.js';
 import { benchHot, benchLatency, benchWide } from './latency.js';
 import { benchMemory } from './memory.js';
@@ -37,6 +39,8 @@ const benchmarks = new Map(
     density: benchDensity,
     overload: benchOverload,
     storage: benchStorage,
+    cold: benchCold,
+    faults: benchFaults,
     rollout: benchRollout,
     steps: benchSteps,
   }),

@@ -59,6 +59,12 @@ export interface Addon {
   expectFreeze(name: string, withinMs: number): void;
   /** Writes out what was kept in memory, or fails with ENOSPC. */
   flushDisk(name: string): Promise<void>;
+  /** The pages of the disk's first 1,024 reads, as pairs of (first page, page count) in the order of the reads. */
+  firstReads(name: string): Uint32Array;
+  /** From now on, what the kernel reads of this memory file on a guess waits for no miss, unless it is among these pages. */
+  expectReads(name: string, runs: PageRuns): void;
+  /** While that disk lasts, the kernel's guesses are refused altogether, so that only pages which are touched get cached. */
+  observe(name: string, diskName: string): void;
   countReads(): { hit: number; miss: number };
   /** The process's private copies in a range, counted from `address`. */
   findAnonymousPages(pid: number, address: number, pages: number, allowScanIoctl: boolean): Promise<PageRuns>;
@@ -86,6 +92,10 @@ export interface Addon {
   /** Drops what is known of a layer that is being deleted, and kills its holder if it has one. */
   forgetLayer(path: string): void;
   fillLayer(path: string, firstPage: number, data: Buffer): Promise<void>;
+  /** The same for compressed chunks, each of which begins a block. Returns the pages that they held. */
+  fillChunks(path: string, firstBlock: number, chunks: readonly Buffer[]): Promise<PageRuns>;
+  /** Whether a read waits for this page. */
+  isAwaited(path: string, page: number): boolean;
   failReads(path: string, firstPage: number, pages: number): void;
   evictPages(path: string, firstPage: number, pages: number): void;
   /** For each block of 64 pages, a number that is larger the more recently it was read. */

@@ -22,7 +22,7 @@ export function unwrap<Header>(
   kind: string,
   schema: z.ZodType<Header>,
   data: Buffer,
-): { header: Header; part: (index: number) => Buffer } {
+): { header: Header; part: (index: number) => Buffer; optionalPart: (index: number) => Buffer | undefined } {
   const corrupt = (fault: string) => new CoppiceError('Corrupt', `A stored ${kind} ${fault}`);
   const line = /^coppice ([a-z]+) (\d+)\n/.exec(data.toString('latin1', 0, 64));
   if (line?.[1] !== kind) throw corrupt('has the wrong signature');
@@ -43,7 +43,7 @@ export function unwrap<Header>(
     return found;
   };
   try {
-    return { header: schema.parse(JSON.parse(part(-1).toString())), part };
+    return { header: schema.parse(JSON.parse(part(-1).toString())), part, optionalPart: (index) => parts[index + 1] };
   } catch {
     throw corrupt('has a malformed header');
   }

@@ -3,6 +3,7 @@ import { z } from 'zod';
 import { idSchema, type Machine, machineSchema } from '../domain/fleet/machine.js';
 import { unwrap, wrap } from './envelope.js';
 import { extentBytes, mapFromBytes, type PageMap, pagesPerMb } from './page-map.js';
+import { decodeWorkingSet, encodeWorkingSet, type WorkingSet } from './working-set.js';
 
 export interface Snapshot {
   readonly snapshotId: string;
@@ -11,6 +12,7 @@ export interface Snapshot {
   readonly deviceState: Buffer;
   readonly memory: PageMap;
   readonly disk: PageMap;
+  readonly workingSet?: WorkingSet;
 }
 
 export const hashSchema = z.string().regex(/^[0-9a-f]{64}$/);
@@ -24,23 +26,31 @@ const headerSchema = z.object({
   diskLayers: layerIds,
 });
 
-export function encodeSnapshot({ deviceState, memory, disk, ...header }: Snapshot): Buffer {
+export function encodeSnapshot({ deviceState, memory, disk, workingSet, ...header }: Snapshot): Buffer {
   return wrap('snapshot', { ...header, memoryLayers: memory.sources, diskLayers: disk.sources }, [
     deviceState,
     extentBytes(memory),
     extentBytes(disk),
+    ...(workingSet ? [encodeWorkingSet(workingSet)] : []),
   ]);
 }
 
 export function decodeSnapshot(data: Buffer): Snapshot {
-  const { header, part } = unwrap('snapshot', headerSchema, data);
+  const { header, part, optionalPart } = unwrap('snapshot', headerSchema, data);
   const { memoryLayers, diskLayers, ...rest } = header;
-  return {
+  const snapshot = {
     ...rest,
     deviceState: Buffer.from(part(0)),
     memory: mapFromBytes(header.machine.memoryMb * pagesPerMb, memoryLayers, part(1)),
     disk: mapFromBytes(header.machine.diskMb * pagesPerMb, diskLayers, part(2)),
   };
+  return withWorkingSet(snapshot, optionalPart(3));
+}
+
+/** One that cannot be used is left out. */
+export function withWorkingSet(snapshot: Snapshot, encoded: Buffer | undefined): Snapshot {
+  const workingSet = decodeWorkingSet(encoded, snapshot);
+  return workingSet ? { ...snapshot, workingSet } : snapshot;
 }
 
 export const layersOf = ({ memory, disk }: Pick<Snapshot, 'memory' | 'disk'>): string[] => [

@@ -81,7 +81,7 @@ export class Uploader {
     if (wanted?.publish && JSON.stringify(wanted) !== JSON.stringify(pin)) this.pinned(name);
     if (!pin?.publish) return;
     const { snapshotId, takenAt, owner } = pin;
-    await timed('upload', this.publisher.publish(snapshotId));
+    await timed('upload', this.publisher.publish(snapshotId, owner ? 'checkpoint' : 'template'));
     const sandboxId = sandboxOfPin(name);
     if (sandboxId === undefined || !owner) return this.storage.call('unpin', name);
     await this.#commits.runExclusive(async () => {
@@ -133,7 +133,7 @@ export class Uploader {
     }
     if (level !== 'held') await this.storage.call('awaitLocal', snapshotId);
     if (level !== 'durable') return;
-    await this.publisher.publish(snapshotId);
+    await this.publisher.publish(snapshotId, sandboxId === undefined ? 'template' : 'checkpoint');
     if (sandboxId !== undefined) await this.#secure(sandboxPin(sandboxId));
   }
 }

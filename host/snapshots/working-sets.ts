@@ -1,8 +1,10 @@
 import { LRUCache } from 'lru-cache';
 import { ignore } from '../../domain/async.js';
 import { addon, type PageRuns } from '../../native/addon.js';
+import type { StorageClient } from '../../storage/daemon/client.js';
 import type { CaptureRequest, MemorySpan } from '../../storage/daemon/protocol.js';
 import { pagesPerMb, runsOf } from '../../storage/page-map.js';
+import type { Run } from '../../storage/page-runs.js';
 
 const maxSnapshots = 2048;
 const maxPages = 64 * pagesPerMb;
@@ -11,7 +13,7 @@ const maxRuns = 2048;
 const maxRunPages = pagesPerMb;
 
 /** The part of what a VM had mapped, as (first page, page count), that is worth reading ahead. */
-function worthPrefetching(mapped: Iterable<readonly [number, number]>): PageRuns {
+function worthPrefetching(mapped: Iterable<Run>): PageRuns {
   const chosen: number[] = [];
   let room = maxPages;
   for (const [first, pages] of mapped) {
@@ -23,26 +25,29 @@ function worthPrefetching(mapped: Iterable<readonly [number, number]>): PageRuns
   return Uint32Array.from(chosen);
 }
 
-async function scan(pid: number, spans: readonly MemorySpan[]): Promise<PageRuns> {
-  const mapped: [number, number][] = [];
+/** The pages of the memory file that a VMM has mapped or copied. */
+export async function mappedPages(pid: number, spans: readonly MemorySpan[]): Promise<Run[]> {
+  const mapped: Run[] = [];
   for (const { address, page, pages } of spans.filter(({ anonymous }) => !anonymous)) {
     for (const [first, count] of runsOf(await addon().findMappedPages(pid, address, pages))) {
       mapped.push([page + first, count]);
     }
   }
-  return worthPrefetching(mapped);
+  return mapped;
 }
 
 /**
- * A new snapshot's memory file is not cached, and its first VM will touch much the same pages as its source did.
- * Those are read while that VMM starts. They are only hints, so nothing is stored and no failure matters.
+ * Reads a snapshot's working set into the cache of its memory file while its first VMM starts. One that has no set, as
+ * under a template of an earlier release, makes do with what its source had mapped. No failure here matters.
  */
 export class WorkingSets {
   readonly #noted = new LRUCache<string, Promise<PageRuns | undefined>>({ max: maxSnapshots });
 
+  constructor(private readonly storage: StorageClient) {}
+
   async note(snapshotId: string, memory: CaptureRequest['memory']): Promise<void> {
     if (!memory || !('spans' in memory)) return;
-    const scanning = scan(memory.pid, memory.spans).catch(ignore);
+    const scanning = mappedPages(memory.pid, memory.spans).then(worthPrefetching, ignore);
     this.#noted.set(snapshotId, scanning);
     await scanning;
   }
@@ -51,7 +56,10 @@ export class WorkingSets {
   async prefetch(snapshotId: string, memoryFile: string): Promise<void> {
     const scanning = this.#noted.get(snapshotId);
     this.#noted.delete(snapshotId);
-    const runs = await scanning;
-    if (runs) await addon().prefetch(memoryFile, runs).catch(ignore);
+    const stored = this.storage.knowsWorkingSets
+      ? await this.storage.call('takeReadAhead', snapshotId).catch(ignore)
+      : undefined;
+    const runs = stored ? Uint32Array.from(stored) : await scanning;
+    if (runs?.length) await addon().prefetch(memoryFile, runs).catch(ignore);
   }
 }

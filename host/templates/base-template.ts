@@ -4,6 +4,7 @@ import { join } from 'node:path';
 import { promisify } from 'node:util';
 import { within } from '../../domain/async.js';
 import { CoppiceError } from '../../domain/errors.js';
+import type { Logger } from '../../domain/process/log.js';
 import type { BootCall } from '../../domain/sandbox/host-calls.js';
 import type { Machine, SnapshotRef } from '../../domain/fleet/machine.js';
 import type { StorageClient } from '../../storage/daemon/client.js';
@@ -12,6 +13,7 @@ import { Guest } from '../guest/guest.js';
 import type { Networks } from '../network/networks.js';
 import { captureTemplateVm } from '../snapshots/capture-vm.js';
 import type { Vms } from '../vmm/vms.js';
+import { rehearse } from './rehearsal.js';
 
 export interface BootParts {
   readonly hostId: string;
@@ -19,8 +21,11 @@ export interface BootParts {
   readonly networks: Networks;
   readonly storage: StorageClient;
   readonly paths: HostPaths;
+  readonly log: Logger;
   readonly guestWaitMs: number;
 }
+
+const baseContext = { user: 'user', environment: { PATH: '/usr/bin:/bin' } };
 
 /** What a first command needs is then already in the guest's memory, and no clone reads it from disk. */
 async function warmUp(guest: Guest): Promise<void> {
@@ -29,8 +34,7 @@ async function warmUp(guest: Guest): Promise<void> {
       cmd: '/bin/bash',
       args: ['-l', '-c', 'python3 -c 1; ls; cat /dev/null; sync'],
       envs: {},
-      environment: { PATH: '/usr/bin:/bin' },
-      user: 'user',
+      ...baseContext,
       directory: '',
       stdin: false,
       timeoutMs: 0,
@@ -74,8 +78,12 @@ export async function bootImage(
 ): Promise<{ snapshot: SnapshotRef; machine: Machine }> {
   const { hostId, vms, storage } = parts;
   const machine = { ...size, diskMb: (await stat(image)).size / 2 ** 20, platform: vms.driver.platform };
-  const taken = await storage.call('describe', snapshotId);
-  const takenAt =
-    taken?.takenAt ?? (await vms.create((vmId) => bootAndCapture(parts, vmId, image, machine, snapshotId)));
+  let takenAt = (await storage.call('describe', snapshotId))?.takenAt;
+  if (takenAt === undefined) {
+    takenAt = await vms.create((vmId) => bootAndCapture(parts, vmId, image, machine, snapshotId));
+    await rehearse(parts, snapshotId, baseContext).catch((err: unknown) => {
+      parts.log.warn({ err, snapshotId }, 'cannot record a working set');
+    });
+  }
   return { snapshot: { snapshotId, hostId, takenAt }, machine };
 }

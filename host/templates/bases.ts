@@ -14,14 +14,15 @@ import type { ImageMap } from '../../domain/templates/image-name.js';
 import { randomId } from '../../domain/keys.js';
 import type { Size } from '../../domain/fleet/machine.js';
 import { namedPin } from '../../storage/daemon/protocol.js';
-import type { BuildVmParts, BuildVms } from './build-vms.js';
+import type { BuildVmParts, BuildVms, GuestWork } from './build-vms.js';
 import { prepareForSteps, sealRunSettings } from './container.js';
 import type { ImageConfig } from './image-config.js';
 import { makeDisk } from './image-disk.js';
 import { pulledImage } from './image-layout.js';
 import { findImage, type FoundImage } from './image-source.js';
 import { guardingDisk, type Workplace } from './programs.js';
-import type { Shell } from './shell.js';
+import type { FirstCommand } from './rehearsal.js';
+import { asRoot, type Shell } from './shell.js';
 import type { CacheParts, StageCache, StageJob } from './stage-cache.js';
 import { checkSettings, ensureFolder, ensureUser, findUser } from './steps.js';
 import { scriptsVersion } from './tools.js';
@@ -120,10 +121,11 @@ export class Bases {
     const { file, diskMb } = await this.unpacking(place, (guarded) => makeDisk(guarded, shape.minFreeDiskMb));
     const machine = { cpuCount: shape.cpuCount, memoryMb: shape.memoryMb, diskMb, platform: vms.driver.platform };
     job.log.say('Booting');
-    const snapshot = await this.vms.run({ bootImage: file }, machine, job, async (shell) => {
+    const work: GuestWork = async (shell) => {
       await (prepare ?? (shape.kind === 'container' ? prepareForSteps : prepareSandbox))(shell, config);
       return 'changed';
-    });
+    };
+    const snapshot = await this.vms.run({ bootImage: file }, machine, job, work, firstCommandIn(shape.kind));
     const container = shape.kind === 'container' ? sealRunSettings(keys, config) : undefined;
     return {
       snapshot,
@@ -177,7 +179,8 @@ export class Bases {
         needsSync &&
         (await this.vms.run({ restore: from.snapshot }, from.machine, job, () => Promise.resolve('changed')));
       try {
-        const snapshot = await this.vms.run({ bootDiskOf: synced || from.snapshot }, machine, job, preparing(kind));
+        const origin = { bootDiskOf: synced || from.snapshot };
+        const snapshot = await this.vms.run(origin, machine, job, preparing(kind), firstCommandIn(kind));
         return { ...from, snapshot, machine };
       } finally {
         if (synced) await storage.call('unpin', namedPin(synced.snapshotId));
@@ -185,6 +188,12 @@ export class Bases {
     });
   }
 }
+
+/**
+ * Most of a template's working set is in the memory of its boot, which is uploaded long before the build ends. A
+ * container boots once more at that end.
+ */
+const firstCommandIn = (kind: GuestKind): FirstCommand | undefined => (kind === 'sandbox' ? asRoot() : undefined);
 
 const preparing = (kind: GuestKind) => async (shell: Shell) => {
   await (kind === 'container' ? prepareForSteps(shell) : shell.prepare());

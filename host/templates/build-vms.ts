@@ -12,6 +12,7 @@ import type { Slot } from '../network/slot.js';
 import type { Site } from '../network/site.js';
 import { captureTemplateVm } from '../snapshots/capture-vm.js';
 import type { StepLog } from './log.js';
+import { type FirstCommand, rehearse } from './rehearsal.js';
 import { Shell } from './shell.js';
 
 export interface BuildVmParts extends BootParts {
@@ -39,15 +40,25 @@ export type GuestWork = (shell: Shell) => Promise<'changed' | 'unchanged'>;
 export class BuildVms {
   constructor(private readonly parts: BuildVmParts) {}
 
-  /** A new snapshot has a named pin, which the caller hands to the `Uploader` once something refers to it. */
-  async run(origin: Origin, machine: Machine, job: Job, work: GuestWork): Promise<SnapshotRef> {
+  /**
+   * A new snapshot has a named pin, which the caller hands to the `Uploader` once something refers to it. With `first` it
+   * is rehearsed, and otherwise it inherits its working set.
+   */
+  async run(origin: Origin, machine: Machine, job: Job, work: GuestWork, first?: FirstCommand): Promise<SnapshotRef> {
     const { admission, fetcher, vms } = this.parts;
     const owner = `build-${randomId()}`;
     await this.#awaitRoom(owner, machine, job);
     try {
       const start = () => vms.create((vmId) => this.#workAndCapture(vmId, origin, machine, job, work));
-      if ('bootImage' in origin) return await start();
-      return await fetcher.withSnapshot(('restore' in origin ? origin.restore : origin.bootDiskOf).snapshotId, start);
+      const snapshot = await ('bootImage' in origin
+        ? start()
+        : fetcher.withSnapshot(('restore' in origin ? origin.restore : origin.bootDiskOf).snapshotId, start));
+      if (first) {
+        await rehearse(this.parts, snapshot.snapshotId, first).catch((error: unknown) => {
+          job.log.say(`First starts on a host will be slower, since a trial start failed: ${messageOf(error)}`, 'warn');
+        });
+      }
+      return snapshot;
     } finally {
       admission.release(owner);
     }

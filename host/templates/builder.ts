@@ -5,7 +5,7 @@ import { CoppiceError, hasType, problemOf } from '../../domain/errors.js';
 import { sealCause } from '../../domain/templates/sealed-cause.js';
 import { quotedWords } from '../../domain/shell-words.js';
 import { Bases, type GuestSize, prepareSandbox, type Shape } from './bases.js';
-import { BuildVms } from './build-vms.js';
+import { BuildVms, type GuestWork } from './build-vms.js';
 import { BuildKit, type BuildKitParts } from './buildkit.js';
 import { prepareForTask, sealRunSettings, unsealRunSettings } from './container.js';
 import { applyDockerStep, applySetting, checkInherited, dockerTitleOf } from './docker-steps.js';
@@ -111,7 +111,7 @@ export class Builder {
       const stage = await this.#cache.get(job, '[finalize] Snapshot', inputs, async () => {
         // As a container gets only an image's files, a Dockerfile's guest boots afresh from the disk.
         const origin = docker ? { bootDiskOf: from.snapshot } : { restore: from.snapshot };
-        const snapshot = await this.#vms.run(origin, machine, job, async (shell) => {
+        const finish: GuestWork = async (shell) => {
           if (isTask) {
             await prepareForTask(shell);
             await ensureFolder(shell, workdir);
@@ -122,7 +122,8 @@ export class Builder {
           await checkFreeDisk(shell, minFreeDiskMb, job);
           if (!isTask || hasLaunch) await launch(shell, context, commands, job);
           return 'changed';
-        });
+        };
+        const snapshot = await this.#vms.run(origin, machine, job, finish, { ...context, skipsProfile: isTask });
         const sealed = hasLaunch ? keys.seal({ ...commands }) : undefined;
         return { snapshot, machine: this.parts.vms.takenHere(machine), defaults, launch: sealed };
       });

@@ -65,8 +65,8 @@ const suits = ({ size }: Standby, attachment: Attachment): boolean =>
 /** The VMM processes of one host, each in a folder of its own. */
 export class Vms {
   readonly cgroups = new Cgroups();
-  readonly workingSets = new WorkingSets();
   readonly #leaving = new Set<string>();
+  readonly workingSets: WorkingSets;
 
   constructor(
     readonly driver: VmmDriver,
@@ -74,7 +74,9 @@ export class Vms {
     private readonly paths: HostPaths,
     private readonly crashPoint: CrashPoint,
     private readonly bootFiles: BootFiles,
-  ) {}
+  ) {
+    this.workingSets = new WorkingSets(storage);
+  }
 
   #folder(vmId: string): string {
     return join(this.paths.vms, vmId);

@@ -385,6 +385,40 @@ Napi::Value decompress(Info info) {
   });
 }
 
+Napi::Value fillChunks(Info info) {
+  std::vector<Bytes> chunks;
+  auto buffers = info[2].As<Napi::Array>();
+  for (uint32_t i = 0; i < buffers.Length(); i++) chunks.push_back(copyOf(buffers.Get(i)));
+  auto layer = Layer::open(text(info[0]));
+  return offThread(info.Env(), Priority::Normal, [layer, firstBlock = number(info[1]), chunks = std::move(chunks)] {
+    Bytes block(kBlockPages * kPageBytes);
+    PageRuns filled;
+    for (size_t i = 0; i < chunks.size(); i++) {
+      const uint64_t page = (firstBlock + i) * kBlockPages;
+      const size_t bytes = checked(ZSTD_decompress(block.data(), block.size(), chunks[i].data(), chunks[i].size()));
+      layer->fill(page, block.data(), bytes);
+      mount::retry(*layer);
+      appendRun(filled, page, bytes / kPageBytes);
+    }
+    return filled;
+  });
+}
+
+Napi::Value expectReads(Info info) {
+  auto numbers = info[1].As<Napi::Uint32Array>();
+  mount::expectReads(text(info[0]), PageRuns(numbers.Data(), numbers.Data() + numbers.ElementLength()));
+  return info.Env().Undefined();
+}
+
+Napi::Value isAwaited(Info info) { return Napi::Boolean::New(info.Env(), mount::isAwaited(text(info[0]), number(info[1]))); }
+
+Napi::Value observe(Info info) {
+  mount::observe(text(info[0]), text(info[1]));
+  return info.Env().Undefined();
+}
+
+Napi::Value firstReads(Info info) { return toScript(info.Env(), mount::firstReads(text(info[0]))); }
+
 Napi::Object initialise(Napi::Env env, Napi::Object exports) {
   const std::pair<const char*, Napi::Value (*)(Info)> functions[] = {
       {"mount", startMount},      {"exposeMemory", exposeMemory}, {"exposeDisk", exposeDisk},
@@ -400,6 +434,8 @@ Napi::Object initialise(Napi::Env env, Napi::Object exports) {
       {"markDisk", markDisk}, {"writtenPages", writtenPages}, {"keepOnly", keepOnlyPages},
       {"confirmMark", confirmMark}, {"copyPages", copyPages}, {"writeChanges", writeChanges},
       {"expectFreeze", expectFreeze}, {"flushDisk", flushDisk},
+      {"fillChunks", fillChunks}, {"firstReads", firstReads}, {"expectReads", expectReads}, {"isAwaited", isAwaited},
+      {"observe", observe},
   };
   for (auto [name, function] : functions) {
     exports.Set(name, Napi::Function::New(env, [call = function](Info info) {

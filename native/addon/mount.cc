@@ -20,6 +20,7 @@ namespace {
 
 constexpr double kAttributeSeconds = 1e9;
 constexpr unsigned kMaxBackgroundRequests = 4096;
+constexpr size_t kMaxNotedReads = 1024;
 
 using Clock = std::chrono::steady_clock;
 
@@ -32,6 +33,13 @@ struct File {
   // Kept alive by the requests that are held, also while they are being tried again.
   std::weak_ptr<Clock::time_point> heldSince{};
   std::string fault{};
+  // Of a disk.
+  std::atomic<uint64_t> reads{0};
+  std::vector<uint32_t> firstReads{};
+  // Of a memory file with a working set: the pages of that, and those of each read that has been refused.
+  std::vector<bool> mustServe{};
+  // The disk of a VM that must get no page which it has not touched.
+  std::weak_ptr<File> observed{};
 };
 
 struct Request {
@@ -76,6 +84,14 @@ std::shared_ptr<File> diskNamed(const std::string& name) {
   auto found = state.named.find(name);
   if (found == state.named.end() || !found->second->disk) throw std::invalid_argument("no disk named " + name);
   return found->second;
+}
+
+// Needs the state's lock.
+File& memoryWithoutGuesses(const std::string& name) {
+  auto found = state.named.find(name);
+  if (found == state.named.end() || found->second->disk) throw std::invalid_argument("no memory file named " + name);
+  found->second->mustServe.resize(found->second->image->bytes() / kPageBytes);
+  return *found->second;
 }
 
 template <typename Entry, typename Test>
@@ -139,13 +155,28 @@ std::optional<Miss> attempt(Request& request) {
   return miss;
 }
 
+// Around each fault the kernel reads pages that nobody has asked for, which are not worth a request to the store. When such
+// a read fails, the kernel asks again for what it needs and no more. So no page is refused twice. Needs the state's lock.
+bool refuseAsGuess(File& file, const Request& request) {
+  if (file.mustServe.empty() || request.bytes <= kPageBytes) return false;
+  const auto first = file.mustServe.begin() + static_cast<ptrdiff_t>(request.offset / kPageBytes);
+  const auto end = first + static_cast<ptrdiff_t>(request.bytes / kPageBytes);
+  if (std::find(first, end, false) == end) return false;
+  std::fill(first, end, true);
+  return true;
+}
+
 void serve(Request request) try {
   while (auto miss = attempt(request)) {
     {
-      std::lock_guard lock(state.mutex);
+      std::unique_lock lock(state.mutex);
       if (request.file->withdrawn) throw std::system_error(EIO, std::generic_category(), "read a withdrawn file");
       // Checked under the lock that `retry` takes, so that a page which just arrived is not waited for.
       if (miss->layer->has(miss->page)) continue;
+      if (refuseAsGuess(*request.file, request)) {
+        lock.unlock();
+        return void(fuse_reply_err(request.handle, EIO));
+      }
       saveData(request);
       request.heldSince.reset();
       if (!request.data && !std::exchange(request.hasWaited, true)) state.readsThatWaited++;
@@ -219,11 +250,28 @@ void onRelease(fuse_req_t handle, fuse_ino_t, fuse_file_info* info) {
   fuse_reply_err(handle, 0);
 }
 
+void noteRead(File& file, uint64_t offset, uint64_t bytes) {
+  if (!file.disk || bytes == 0 || file.reads.fetch_add(1, std::memory_order_relaxed) >= kMaxNotedReads) return;
+  const uint64_t first = offset / kPageBytes, last = (offset + bytes - 1) / kPageBytes;
+  std::lock_guard lock(state.mutex);
+  file.firstReads.insert(file.firstReads.end(), {static_cast<uint32_t>(first), static_cast<uint32_t>(last - first + 1)});
+}
+
+bool refuseWhileObserved(File& file, const Request& request) {
+  if (file.disk) return false;
+  std::lock_guard lock(state.mutex);
+  return !file.observed.expired() && refuseAsGuess(file, request);
+}
+
 void onRead(fuse_req_t handle, fuse_ino_t, size_t bytes, off_t at, fuse_file_info* info) {
   auto file = openFile(info);
   const uint64_t size = file->image->bytes(), offset = std::min(static_cast<uint64_t>(at), size);
   state.reads.fetch_add(1, std::memory_order_relaxed);
-  serve({handle, file, offset, std::min<uint64_t>(bytes, size - offset), nullptr, {}});
+  bytes = std::min<uint64_t>(bytes, size - offset);
+  noteRead(*file, offset, bytes);
+  Request request{handle, file, offset, bytes, nullptr, {}};
+  if (refuseWhileObserved(*file, request)) fuse_reply_err(handle, EIO);
+  else serve(std::move(request));
 }
 
 void onWrite(fuse_req_t handle, fuse_ino_t, const char* data, size_t bytes, off_t at, fuse_file_info* info) {
@@ -285,7 +333,7 @@ uint64_t expose(const std::string& name, std::shared_ptr<const Image> image, std
   std::lock_guard lock(state.mutex);
   if (state.named.contains(name)) throw std::logic_error(name + " is already exposed");
   std::erase_if(state.byInode, [](const auto& entry) { return entry.second.expired(); });
-  auto file = std::make_shared<File>(File{name, state.nextInode++, std::move(image), std::move(disk)});
+  auto file = std::shared_ptr<File>(new File{name, state.nextInode++, std::move(image), std::move(disk)});
   state.named[name] = file;
   state.byInode[file->inode] = file;
   return file->inode;
@@ -313,6 +361,27 @@ DiskState diskState(const std::string& name) {
   return found;
 }
 
+std::vector<uint32_t> firstReads(const std::string& name) {
+  const auto file = diskNamed(name);
+  std::lock_guard lock(state.mutex);
+  return file->firstReads;
+}
+
+void observe(const std::string& name, const std::string& diskName) {
+  const auto disk = diskNamed(diskName);
+  std::lock_guard lock(state.mutex);
+  memoryWithoutGuesses(name).observed = disk;
+}
+
+void expectReads(const std::string& name, const PageRuns& runs) {
+  std::lock_guard lock(state.mutex);
+  File& file = memoryWithoutGuesses(name);
+  for (size_t i = 0; i + 1 < runs.size(); i += 2) {
+    if (uint64_t{runs[i]} + runs[i + 1] > file.mustServe.size()) throw std::out_of_range("expect reads outside " + name);
+    std::fill_n(file.mustServe.begin() + runs[i], runs[i + 1], true);
+  }
+}
+
 void retryWrites() {
   auto held = take(state.held, [](const Request& entry) { return entry.file->fault.empty(); });
   for (Request& request : held) serve(std::move(request));
@@ -323,6 +392,13 @@ void failDisk(const std::string& name) { failAll(diskNamed(name)); }
 std::pair<uint64_t, uint64_t> countReads() {
   const uint64_t waited = state.readsThatWaited;
   return {state.reads, waited};
+}
+
+bool isAwaited(const std::string& layerPath, uint64_t page) {
+  std::lock_guard lock(state.mutex);
+  return std::any_of(state.waiting.begin(), state.waiting.end(), [&](const Waiting& entry) {
+    return entry.miss.page == page && entry.miss.layer->path() == layerPath;
+  });
 }
 
 void retry(const Layer& layer) {

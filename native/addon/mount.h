@@ -34,6 +34,12 @@ uint64_t expose(const std::string& name, std::shared_ptr<const Image> image, std
 void withdraw(const std::string& name);
 std::shared_ptr<Disk> findDisk(const std::string& name);
 DiskState diskState(const std::string& name);
+// Pairs of (first page, page count), in the order in which the disk was read. Only its first reads are kept.
+std::vector<uint32_t> firstReads(const std::string& name);
+// From now on, what the kernel reads of this memory file on a guess waits for no miss, unless it is among these pages.
+void expectReads(const std::string& name, const PageRuns& runs);
+// While that disk lasts, the kernel's guesses are refused altogether, so that only pages which are touched get cached.
+void observe(const std::string& name, const std::string& diskName);
 // Tries each write that is held for lack of room once more.
 void retryWrites();
 // Fails every request of the disk that is held or waits.
@@ -42,6 +48,8 @@ void failDisk(const std::string& name);
 // How many reads have been asked for, and how many of them had to wait.
 std::pair<uint64_t, uint64_t> countReads();
 
+// Whether a request waits for this page.
+bool isAwaited(const std::string& layerPath, uint64_t page);
 // Serves the requests that waited for pages which this layer now has.
 void retry(const Layer& layer);
 // Fails the requests that wait for pages which this layer can never have.

@@ -37,7 +37,7 @@ interface Vm {
   wastedPages?: number;
 }
 
-const memoryName = (snapshotId: string): string => `memory-${snapshotId}`;
+export const memoryName = (snapshotId: string): string => `memory-${snapshotId}`;
 
 /** Linux reports a failed write to one sync and then forgets it, so a second would vouch for data that is gone. */
 function layerSync(path: string): () => Promise<void> {

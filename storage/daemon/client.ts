@@ -4,6 +4,7 @@ import { createInterface } from 'node:readline';
 import { setTimeout as sleep } from 'node:timers/promises';
 import { deferred, type Deferred, ignore } from '../../domain/async.js';
 import { CoppiceError } from '../../domain/errors.js';
+import { writeMessage } from './framing.js';
 import { type Call, type DaemonCalls, daemonProtocol, type Message, type Miss } from './protocol.js';
 
 type ResultOf<Method extends keyof DaemonCalls> = Awaited<ReturnType<DaemonCalls[Method]>>;
@@ -12,6 +13,7 @@ type ResultOf<Method extends keyof DaemonCalls> = Awaited<ReturnType<DaemonCalls
 export class StorageClient extends EventEmitter<{ miss: [Miss]; close: [] }> {
   readonly #pending = new Map<number, Deferred<unknown>>();
   #nextId = 1;
+  #takesBytes = false;
 
   private constructor(private readonly socket: Socket) {
     super();
@@ -32,9 +34,16 @@ export class StorageClient extends EventEmitter<{ miss: [Miss]; close: [] }> {
         throw new Error(`No storage daemon answers at ${path}`, { cause });
       }
       const client = new StorageClient(socket);
-      if ((await client.call('status')).protocol === daemonProtocol) return client;
+      const { protocol, takesBytes = false } = await client.call('status');
+      client.#takesBytes = takesBytes;
+      if (protocol === daemonProtocol) return client;
       throw new Error('The storage daemon is of another release: drain this host, then restart all of it');
     }
+  }
+
+  /** False for a daemon of an earlier release, which has outlived its worker. */
+  get knowsWorkingSets(): boolean {
+    return this.#takesBytes;
   }
 
   #receive(line: string): void {
@@ -56,8 +65,8 @@ export class StorageClient extends EventEmitter<{ miss: [Miss]; close: [] }> {
     if (this.socket.destroyed) return Promise.reject(daemonGone());
     const call: Call = { id: this.#nextId++, method, args };
     const pending = deferred<unknown>();
+    writeMessage(this.socket, call, this.#takesBytes);
     this.#pending.set(call.id, pending);
-    this.socket.write(`${JSON.stringify(call)}\n`);
     return pending.promise as Promise<ResultOf<Method>>;
   }
 

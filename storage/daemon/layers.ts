@@ -5,7 +5,7 @@ import { basename, join } from 'node:path';
 import { setImmediate as nextTurn } from 'node:timers/promises';
 import { SharedWork } from '../../domain/async.js';
 import type { Logger } from '../../domain/process/log.js';
-import { addon, type NativeImage } from '../../native/addon.js';
+import { addon, type NativeImage, type PageRuns } from '../../native/addon.js';
 import { writeDurably } from '../files.js';
 import { blockPages, pageBytes, type PageMap, runsOf } from '../page-map.js';
 import { decodeOrigin, isPack, maxPackPages, originSuffix } from '../snapshot-file.js';
@@ -165,22 +165,41 @@ export class Layers extends EventEmitter<{ miss: [Miss]; deleted: [layerId: stri
   }
 
   isWanted(miss: Miss): boolean {
-    return this.#misses.has(keyOf(miss));
+    // A fill answers misses that this thread has not even heard of yet. One that misses again is reported again.
+    if (this.#misses.has(keyOf(miss)) && addon().isAwaited(this.path(miss.layerId), miss.page)) return true;
+    this.#misses.delete(keyOf(miss));
+    return false;
   }
 
   async fill({ layerId }: Miss, pieces: readonly { page: number; data: Buffer }[]): Promise<void> {
     for (const { page, data } of pieces) {
-      const cached = this.#cached.get(layerId);
-      if (!cached) return;
-      const end = page + data.length / pageBytes;
-      const answered = this.waitingMisses().filter((m) => m.layerId === layerId && m.page >= page && m.page < end);
-      await addon().fillLayer(this.path(layerId), page, data);
-      // One that missed again meanwhile is a new entry, and stays.
-      for (const miss of answered) if (this.#misses.get(keyOf(miss)) === miss) this.#misses.delete(keyOf(miss));
-      markPresent(cached, page, end - page);
+      await this.#fill(layerId, async (path) => {
+        await addon().fillLayer(path, page, data);
+        return Uint32Array.of(page, data.length / pageBytes);
+      });
     }
     this.#measure(layerId);
     this.trim();
+  }
+
+  async fillChunks(packId: string, firstChunk: number, chunks: readonly Buffer[]): Promise<void> {
+    try {
+      await this.#fill(packId, (path) => addon().fillChunks(path, firstChunk, chunks));
+    } finally {
+      this.#measure(packId);
+      this.trim();
+    }
+  }
+
+  /** `write` gives the pages that it has filled. */
+  async #fill(layerId: string, write: (path: string) => Promise<PageRuns>): Promise<void> {
+    const cached = this.#cached.get(layerId);
+    if (!cached) return;
+    for (const [page, pages] of runsOf(await write(this.path(layerId)))) markPresent(cached, page, pages);
+  }
+
+  cachedBlocks(layerId: string): number[] {
+    return [...(this.#cached.get(layerId)?.present ?? [])];
   }
 
   fail(miss: Miss): void {

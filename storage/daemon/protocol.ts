@@ -1,7 +1,8 @@
-/** What the host worker asks of the storage daemon, as lines of JSON on a Unix socket. Bytes are base64. */
+/** What the host worker asks of the storage daemon, on a Unix socket. framing.ts says how. */
 import { z } from 'zod';
 import type { Problem } from '../../domain/errors.js';
 import { type Durability, idSchema, type Machine } from '../../domain/fleet/machine.js';
+import type { Run } from '../page-runs.js';
 
 /** A daemon outlives workers, so a worker checks that it speaks the same version. */
 export const daemonProtocol = 1;
@@ -63,6 +64,9 @@ export interface CopyRequest {
   readonly runsOn: boolean;
 }
 
+/** An older worker sends base64. */
+export type Bytes = Buffer | string;
+
 export interface Miss {
   readonly layerId: string;
   readonly page: number;
@@ -70,6 +74,8 @@ export interface Miss {
 
 export interface DaemonStatus {
   readonly protocol: number;
+  /** Absent from a daemon that takes bytes only as base64, and lacks the calls about working sets. */
+  readonly takesBytes?: true;
   /** New with each start. VMs do not outlive it. */
   readonly instance: string;
   readonly vmIds: readonly string[];
@@ -186,9 +192,9 @@ export interface DaemonCalls {
    * Needs: a snapshot that is in the store, whose layers are packs. Effect: it is here, durable and borrowed.
    * On failure: it is not here.
    */
-  adopt(snapshotFile: string, knownTables: KnownTables): Promise<void>;
+  adopt(snapshotFile: Bytes, knownTables: KnownTables): Promise<void>;
   /** Needs: the layer's pages in the store, where `origin` says. Effect: they may be evicted. On failure: they stay. */
-  setOrigin(layerId: string, origin: string): Promise<void>;
+  setOrigin(layerId: string, origin: Bytes): Promise<void>;
   /** Needs: the snapshot here and in the store. Effect: it is durable, also after a restart. On failure: as it was. */
   markDurable(snapshotId: string, knownTables: KnownTables): Promise<void>;
   /** What the collector must keep for this host. */
@@ -204,6 +210,25 @@ export interface DaemonCalls {
   /** What is on disk under that name, once the write in progress has ended. */
   nextStoredPin(name: string): Promise<Pin | undefined>;
 
+  // Working sets
+
+  /** Needs: the VM attached to the snapshot, as its first. Effect: its VMM will map only pages that it touches. */
+  observe(vmId: string, snapshotId: string): void;
+  /**
+   * Needs: the same. Effect: the snapshot has a working set, also after a restart, of these runs of memory and of what
+   * the VM has read from its disk. On failure: it is as it was.
+   */
+  recordWorkingSet(vmId: string, snapshotId: string, touched: readonly Run[]): Promise<void>;
+  /**
+   * Needs: a VM attached to the snapshot. The runs of memory in its working set, if it has one. Effect: for some seconds other callers
+   * get an empty list, since the snapshot's VMs share what the first reads ahead.
+   */
+  takeReadAhead(snapshotId: string): number[] | undefined;
+  /** For each of these packs, the numbers of the chunks that are cached. */
+  cachedChunks(packIds: readonly string[]): Record<string, number[]>;
+  /** Needs: chunks of a pack that follow one another, checked and still compressed. Effect: as of `fill`. */
+  fillChunks(packId: string, firstChunk: number, chunks: readonly Buffer[]): Promise<void>;
+
   // Misses: reads that wait for a page which is only in the store
 
   /** Effect: misses that are waiting, and from now on each new one, are sent to this connection. */
@@ -211,7 +236,7 @@ export interface DaemonCalls {
   /** Whether a read still waits for it. */
   isWanted(miss: Miss): boolean;
   /** Needs: whole pages. Effect: they are cached, and their reads go on. On failure: the rest still wait. */
-  fill(miss: Miss, pieces: readonly { page: number; data: string }[]): Promise<void>;
+  fill(miss: Miss, pieces: readonly { page: number; data: Bytes }[]): Promise<void>;
   /** Effect: the reads of that page fail, which ends their VMs. */
   fail(miss: Miss): void;
 }

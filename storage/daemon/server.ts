@@ -4,7 +4,6 @@ import { mkdirSync, readdirSync, rmSync } from 'node:fs';
 import { createServer, type Socket } from 'node:net';
 import { availableParallelism } from 'node:os';
 import { join } from 'node:path';
-import { createInterface } from 'node:readline';
 import { ignore } from '../../domain/async.js';
 import { CoppiceError, problemOf } from '../../domain/errors.js';
 import { randomId } from '../../domain/keys.js';
@@ -16,11 +15,13 @@ import { decodeSnapshot } from '../snapshot-file.js';
 import { signalVm } from '../vm-process.js';
 import { Attachments } from './attachments.js';
 import { DiskGuard } from './disk-guard.js';
+import { MessageReader } from './framing.js';
 import { Layers } from './layers.js';
 import { LeaseGuard } from './lease-guard.js';
 import { Pins } from './pins.js';
-import { type Call, type DaemonCalls, daemonProtocol, type Message, type Miss } from './protocol.js';
+import { type Bytes, type Call, type DaemonCalls, daemonProtocol, type Message, type Miss } from './protocol.js';
 import { type Entry, Snapshots } from './snapshots.js';
+import { StoredWorkingSets } from './working-sets.js';
 
 interface Parts {
   readonly instance: string;
@@ -30,7 +31,10 @@ interface Parts {
   readonly attachments: Attachments;
   readonly lease: LeaseGuard;
   readonly disks: DiskGuard;
+  readonly workingSets: StoredWorkingSets;
 }
+
+const bufferOf = (bytes: Bytes): Buffer => (typeof bytes === 'string' ? Buffer.from(bytes, 'base64') : bytes);
 
 /** Kills every VMM of the host and drops the mount: neither is of use without the daemon that served it. */
 export function clearRemains(paths: HostPaths): void {
@@ -42,7 +46,7 @@ export function clearRemains(paths: HostPaths): void {
 }
 
 function callsFor(socket: Socket, parts: Parts, send: (message: Message) => void): DaemonCalls {
-  const { instance, layers, snapshots, pins, attachments, lease, disks } = parts;
+  const { instance, layers, snapshots, pins, attachments, lease, disks, workingSets } = parts;
   const borrowed: Entry[] = [];
   const keep = (entry: Entry): void => {
     if (socket.destroyed) snapshots.release(entry);
@@ -58,6 +62,7 @@ function callsFor(socket: Socket, parts: Parts, send: (message: Message) => void
   return {
     status: () => ({
       protocol: daemonProtocol,
+      takesBytes: true,
       instance,
       vmIds: attachments.vmIds(),
       holderIds: attachments.holderIds(),
@@ -121,11 +126,16 @@ function callsFor(socket: Socket, parts: Parts, send: (message: Message) => void
       for (const entry of index < 0 ? [] : borrowed.splice(index, 1)) snapshots.release(entry);
     },
     async adopt(snapshotFile, knownTables) {
-      keep(await snapshots.adopt(decodeSnapshot(Buffer.from(snapshotFile, 'base64')), knownTables));
+      keep(await snapshots.adopt(decodeSnapshot(bufferOf(snapshotFile)), knownTables));
     },
-    setOrigin: (layerId, origin) => layers.setOrigin(layerId, Buffer.from(origin, 'base64')),
+    setOrigin: (layerId, origin) => layers.setOrigin(layerId, bufferOf(origin)),
     markDurable: (snapshotId, knownTables) => snapshots.markDurable(snapshots.get(snapshotId), knownTables),
     reliance: snapshots.inUse.bind(snapshots),
+    observe: workingSets.observe.bind(workingSets),
+    recordWorkingSet: workingSets.record.bind(workingSets),
+    takeReadAhead: workingSets.takeReadAhead.bind(workingSets),
+    cachedChunks: (packIds) => Object.fromEntries(packIds.map((packId) => [packId, layers.cachedBlocks(packId)])),
+    fillChunks: layers.fillChunks.bind(layers),
     watchMisses() {
       layers.on('miss', sendMiss).waitingMisses().forEach(sendMiss);
     },
@@ -133,7 +143,7 @@ function callsFor(socket: Socket, parts: Parts, send: (message: Message) => void
     fill: (miss, pieces) =>
       layers.fill(
         miss,
-        pieces.map(({ page, data }) => ({ page, data: Buffer.from(data, 'base64') })),
+        pieces.map(({ page, data }) => ({ page, data: bufferOf(data) })),
       ),
     fail: layers.fail.bind(layers),
   };
@@ -142,19 +152,21 @@ function callsFor(socket: Socket, parts: Parts, send: (message: Message) => void
 function serve(socket: Socket, parts: Parts): void {
   const send = (message: Message): void => void socket.write(`${JSON.stringify(message)}\n`);
   const calls = callsFor(socket, parts, send);
-  const answer = async (line: string): Promise<void> => {
-    const { id, method, args } = JSON.parse(line) as Call;
+  const answer = async ({ id, method, args }: Call): Promise<void> => {
     try {
       send({ id, result: await (calls[method] as (...values: readonly unknown[]) => unknown)(...args) });
     } catch (error) {
       send({ id, problem: problemOf(error) });
     }
   };
-  socket.on('error', ignore);
-  createInterface({ input: socket })
-    .on('error', ignore)
-    // A worker that is killed can leave half a line.
-    .on('line', (line) => void answer(line).catch(() => socket.destroy()));
+  const reader = new MessageReader();
+  socket.on('error', ignore).on('data', (data) => {
+    try {
+      for (const call of reader.read(data)) answer(call as Call).catch(() => socket.destroy());
+    } catch {
+      socket.destroy();
+    }
+  });
 }
 
 export async function runStorageDaemon(
@@ -182,7 +194,16 @@ export async function runStorageDaemon(
   const threads = Math.min(16, 2 * availableParallelism());
   addon().mount(paths.mount, threads, layers.noteMiss.bind(layers), disks.noteHold.bind(disks));
 
-  const parts = { instance: randomId(), layers, snapshots, pins, attachments, lease, disks };
+  const parts = {
+    instance: randomId(),
+    layers,
+    snapshots,
+    pins,
+    attachments,
+    lease,
+    disks,
+    workingSets: new StoredWorkingSets(snapshots),
+  };
   const server = createServer((socket) => {
     serve(socket, parts);
   });

@@ -10,6 +10,7 @@ import type { Durability } from '../../domain/fleet/machine.js';
 import { unwrap, wrap } from '../envelope.js';
 import { temporarySuffix, writeDurably } from '../files.js';
 import { decodeSnapshot, encodeSnapshot, isPack, layersOf, type Snapshot } from '../snapshot-file.js';
+import { inheritWorkingSet, type WorkingSet } from '../working-set.js';
 import type { Layers } from './layers.js';
 import type { KnownTables, SnapshotsInUse } from './protocol.js';
 
@@ -196,7 +197,8 @@ export class Snapshots {
   }
 
   /** Adds a held snapshot, with the caller as its first user, and saves it in the background. */
-  add(snapshot: Snapshot, parent: Entry | undefined, newLayers: ReadonlyMap<string, () => Promise<void>>): Entry {
+  add(taken: Snapshot, parent: Entry | undefined, newLayers: ReadonlyMap<string, () => Promise<void>>): Entry {
+    const snapshot = { ...taken, workingSet: inheritWorkingSet(parent && this.read(parent), taken.memory) };
     for (const [layerId, sync] of newLayers) this.#unsynced.set(layerId, sync);
     const entry = this.use(this.#register(snapshot, 'held', parent));
     entry.unsaved = snapshot;
@@ -255,6 +257,18 @@ export class Snapshots {
     entry.unsaved = undefined;
     entry.local.resolve();
     return entry;
+  }
+
+  async setWorkingSet(entry: Entry, workingSet: WorkingSet): Promise<void> {
+    this.use(entry);
+    try {
+      await entry.local.promise;
+      const snapshot = { ...this.read(entry), workingSet };
+      await writeDurably(this.#path(entry.snapshotId), encodeSnapshot(snapshot));
+      this.#loaded.set(entry.snapshotId, snapshot);
+    } finally {
+      this.release(entry);
+    }
   }
 
   async markDurable(entry: Entry, knownTables: KnownTables): Promise<void> {

@@ -1,21 +1,21 @@
 import { setTimeout as sleep } from 'node:timers/promises';
-import { Semaphore } from 'async-mutex';
 import { LRUCache } from 'lru-cache';
-import { backoffMs, SharedWork } from '../../domain/async.js';
+import { backoffMs, deferred, ignore, SharedWork } from '../../domain/async.js';
 import { CoppiceError, hasType } from '../../domain/errors.js';
 import type { Logger } from '../../domain/process/log.js';
-import { snapshotLookups, storeBytes, timed } from '../../domain/process/metrics.js';
+import { snapshotLookups } from '../../domain/process/metrics.js';
 import type { StorageClient } from '../daemon/client.js';
 import type { Miss } from '../daemon/protocol.js';
 import { blockPages, type Extent, extentsIn, pageBytes } from '../page-map.js';
 import { encodeSnapshot, isPack } from '../snapshot-file.js';
 import type { ObjectStore } from '../stores/object-store.js';
 import { countFailure } from './failures.js';
-import { readManifest } from './manifest.js';
+import { readRoot, readTables } from './manifest.js';
 import type { Origins } from './origins.js';
-import { type ChunkPlace, indexBytes, openChunk, packKey, readIndex } from './pack.js';
+import { checkChunk, unpackChunk } from './pack.js';
+import { PackReader } from './pack-reader.js';
+import { RangeFetcher } from './range-fetcher.js';
 
-const maxRequests = 32;
 /** Damage in transit goes away, and damage at rest does not. */
 const triesOfCorruptChunk = 3;
 
@@ -24,21 +24,24 @@ interface Piece {
   readonly data: Buffer;
 }
 
-/** Brings snapshots from the store: the manifest at once, and each chunk when a VM first reads it. */
+/** Brings snapshots from the store: the manifest and the working set at once, and any other chunk when a VM first reads it. */
 export class Fetcher {
-  readonly #indexes = new LRUCache<string, ChunkPlace[]>({ max: 4096 });
   readonly #chunks = new LRUCache<string, Buffer>({ max: 64 });
-  readonly #indexFetches = new SharedWork<ChunkPlace[]>();
+  readonly #adoptions = new SharedWork<void>();
   readonly #chunkFetches = new SharedWork<Buffer>();
   readonly #blocks = new SharedWork<void>();
-  readonly #requests = new Semaphore(maxRequests);
+  readonly #packs: PackReader;
+  readonly #ranges: RangeFetcher;
 
   constructor(
     private readonly store: ObjectStore,
     private readonly storage: StorageClient,
     private readonly origins: Origins,
     private readonly log: Logger,
-  ) {}
+  ) {
+    this.#packs = new PackReader(store);
+    this.#ranges = new RangeFetcher(this.#packs, storage, log);
+  }
 
   async start(): Promise<void> {
     this.storage.on('miss', (miss) => {
@@ -51,12 +54,11 @@ export class Fetcher {
 
   /** Runs `work` with the snapshot kept on this host. */
   async withSnapshot<Value>(snapshotId: string, work: () => Promise<Value>): Promise<Value> {
-    const isHere = await this.storage.call('borrow', snapshotId);
+    let isHere = await this.storage.call('borrow', snapshotId);
     snapshotLookups.inc({ result: isHere ? 'hit' : 'miss' });
-    if (!isHere) {
-      const manifest = await readManifest(this.store, snapshotId);
-      if (!manifest) throw new CoppiceError('SnapshotNotHere', `Snapshot ${snapshotId} is not in the store`);
-      await this.storage.call('adopt', encodeSnapshot(manifest.snapshot).toString('base64'), manifest.tables);
+    while (!isHere) {
+      await this.#adoptions.run(snapshotId, () => this.#adopt(snapshotId));
+      isHere = await this.storage.call('borrow', snapshotId);
     }
     try {
       await this.storage.call('awaitUsable', snapshotId);
@@ -66,19 +68,32 @@ export class Fetcher {
     }
   }
 
+  /** Does not wait for the working set, which arrives while the VMM starts. The snapshot is kept until it has. */
+  async #adopt(snapshotId: string): Promise<void> {
+    const root = await readRoot(this.store, snapshotId);
+    if (!root) throw new CoppiceError('SnapshotNotHere', `Snapshot ${snapshotId} is not in the store`);
+    const adopted = deferred();
+    const ranges = root.start?.ranges.filter(({ packId }) => root.packs.includes(packId)) ?? [];
+    const { arrived } = await this.#ranges.begin(ranges, adopted.promise);
+    readTables(this.store, root)
+      .then(({ snapshot, tables }) => this.storage.call('adopt', encodeSnapshot(snapshot), tables))
+      .then(adopted.resolve, adopted.reject);
+    await adopted.promise;
+    arrived.then(() => this.storage.call('release', snapshotId)).catch(ignore);
+  }
+
   /** An error on a memory file kills the VM, so a miss waits for as long as the store is down. */
   async #serve(miss: Miss): Promise<void> {
     const block = `${miss.layerId}/${Math.floor(miss.page / blockPages)}`;
     let failures = 0;
     let corrupt = 0;
+    await this.#ranges.hurry(miss);
     while (await this.storage.call('isWanted', miss)) {
       const attempt = { isOwn: false };
       try {
         await this.#blocks.run(block, async () => {
           attempt.isOwn = true;
-          const pieces = await this.#piecesAround(miss);
-          const encoded = pieces.map(({ page, data }) => ({ page, data: data.toString('base64') }));
-          await this.storage.call('fill', miss, encoded);
+          await this.storage.call('fill', miss, await this.#piecesAround(miss));
         });
       } catch (err) {
         if (!attempt.isOwn) continue;
@@ -118,27 +133,15 @@ export class Fetcher {
     return runs.map((run) => ({ page: run.page, data: Buffer.concat(run.pages) }));
   }
 
-  async #range(packId: string, offset: number, bytes: number): Promise<Buffer> {
-    const data = await this.#requests.runExclusive(() =>
-      timed('fetch', this.store.getRange(packKey(packId), offset, bytes)),
-    );
-    storeBytes.inc({ direction: 'down' }, data?.length ?? 0);
-    if (!data) throw new CoppiceError('Corrupt', `Pack ${packId} is not in the store`);
-    return data;
-  }
-
   #chunk(packId: string, number: number): Promise<Buffer> {
     const key = `${packId}/${number}`;
     return this.#chunkFetches.run(key, async () => {
       const cached = this.#chunks.get(key);
       if (cached) return cached;
-      const places =
-        this.#indexes.get(packId) ??
-        (await this.#indexFetches.run(packId, async () => readIndex(packId, await this.#range(packId, 0, indexBytes))));
-      this.#indexes.set(packId, places);
-      const place = places[number];
+      const place = (await this.#packs.index(packId))[number];
       if (!place) throw new CoppiceError('Corrupt', `Pack ${packId} lacks chunk ${number}`);
-      const chunk = await openChunk(packId, place, await this.#range(packId, place.offset, place.bytes));
+      const compressed = await this.#packs.range(packId, place.offset, place.bytes);
+      const chunk = await unpackChunk(checkChunk(packId, place, compressed));
       this.#chunks.set(key, chunk);
       return chunk;
     });

@@ -14,6 +14,7 @@ export const chunksPerPack = 64;
 export const chunkBytes = blockPages * pageBytes;
 export const indexBytes = signature.length + saltBytes + chunksPerPack * entryBytes;
 const maxCompressedBytes = 2 * chunkBytes;
+export const maxPackBytes = indexBytes + chunksPerPack * maxCompressedBytes;
 
 const hashOf = (data: Uint8Array): Buffer => createHash('sha256').update(data).digest();
 
@@ -57,9 +58,11 @@ export function readIndex(packId: string, index: Buffer): ChunkPlace[] {
   return places;
 }
 
-export async function openChunk(packId: string, place: ChunkPlace, compressed: Buffer): Promise<Buffer> {
+export function checkChunk(packId: string, place: ChunkPlace, compressed: Buffer): Buffer {
   if (!hashOf(compressed).equals(place.hash)) {
     throw new CoppiceError('Corrupt', `The chunk at ${place.offset} of pack ${packId} fails its hash`);
   }
-  return addon().decompress(compressed, chunkBytes);
+  return compressed;
 }
+
+export const unpackChunk = (compressed: Buffer): Promise<Buffer> => addon().decompress(compressed, chunkBytes);

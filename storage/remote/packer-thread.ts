@@ -5,13 +5,13 @@ import { isMainThread, parentPort, Worker, workerData } from 'node:worker_thread
 import { problemOf, type Problem, CoppiceError } from '../../domain/errors.js';
 import type { PageMap } from '../page-map.js';
 import type { Pack } from './pack.js';
-import { packLayers } from './packer.js';
+import { type LayerFile, packLayers } from './packer.js';
 
 const threadRole = 'packer';
 const niceness = 10;
 
-/** A list of paths starts a job, and null asks for its next step. */
-type Order = readonly string[] | null;
+/** A list of files starts a job, and null asks for its next step. */
+type Order = readonly LayerFile[] | null;
 type Step = IteratorResult<Pack, PageMap[]> | { readonly problem: Problem };
 
 if (!isMainThread && workerData === threadRole) {
@@ -47,8 +47,8 @@ export class PackerThread {
   }
 
   /** The next pack is made only once `take` has accepted the last. */
-  async pack(paths: readonly string[], take: (pack: Pack) => Promise<void>): Promise<PageMap[]> {
-    for (let order: Order = paths; ; order = null) {
+  async pack(files: readonly LayerFile[], take: (pack: Pack) => Promise<void>): Promise<PageMap[]> {
+    for (let order: Order = files; ; order = null) {
       this.#worker.postMessage(order);
       const [step] = (await once(this.#worker, 'message', { signal: this.#death.signal })) as [Step];
       if ('problem' in step) throw new CoppiceError(step.problem.type, step.problem.message);

@@ -1,8 +1,11 @@
 import { hash } from 'node:crypto';
-import { open } from 'node:fs/promises';
+import { closeSync, openSync, readSync, statSync } from 'node:fs';
+import { mapLimited } from '../../domain/async.js';
 import { addon } from '../../native/addon.js';
-import { blockPages, compose, pageBytes, type PageMap, PageMapBuilder, runsOf } from '../page-map.js';
+import { blockPages, pageBytes, type PageMap, PageMapBuilder, runsOf } from '../page-map.js';
+import { type Run, runsInside, runsOutside } from '../page-runs.js';
 import { maxPackPages } from '../snapshot-file.js';
+import type { Located } from '../working-set.js';
 import { buildPack, chunkBytes, chunksPerPack, type Pack } from './pack.js';
 
 /** Bounds the memory that finding repeated pages takes: 2 GiB of distinct pages. */
@@ -48,35 +51,74 @@ class PageSequence {
   }
 }
 
-/**
- * Packs layer files together, and returns the origin of each. Zero pages are left out and repeated ones stored once,
- * so a file that is both on the guest's disk and in its page cache costs one copy.
- */
-export async function* packLayers(paths: readonly string[]): AsyncGenerator<Pack, PageMap[]> {
-  const sequence = new PageSequence();
-  const inSequence: PageMap[] = [];
+export interface LayerFile {
+  readonly path: string;
+  readonly workingSet?: Located;
+}
+
+/** Pages of a layer, and where the sequence has them. */
+interface Placed {
+  readonly page: number;
+  pages: number;
+  readonly sourcePage: number;
+}
+
+async function* placeRuns(
+  sequence: PageSequence,
+  path: string,
+  runs: Iterable<Run>,
+  placed: Placed[],
+): AsyncGenerator<Pack> {
   const buffer = Buffer.allocUnsafe(readPages * pageBytes);
-  for (const path of paths) {
-    const file = await open(path);
-    try {
-      const builder = new PageMapBuilder((await file.stat()).size / pageBytes);
-      for (const [first, count] of runsOf(await addon().sparsify(path))) {
-        for (let from = first; from < first + count; from += readPages) {
-          const pages = Math.min(readPages, first + count - from);
-          const { bytesRead } = await file.read(buffer, 0, pages * pageBytes, from * pageBytes);
-          if (bytesRead !== pages * pageBytes) throw new Error(`${path} is cut short`);
-          for (let page = 0; page < pages; page++) {
-            builder.add(from + page, 1, '', sequence.place(buffer.subarray(page * pageBytes, (page + 1) * pageBytes)));
-            if (sequence.packIsFull) yield* sequence.cutPack();
-          }
+  // This thread has nothing else to do meanwhile, and most runs are too short to be worth a trip to another.
+  const file = openSync(path, 'r');
+  try {
+    for (const [first, count] of runs) {
+      for (let from = first; from < first + count; from += readPages) {
+        const pages = Math.min(readPages, first + count - from);
+        const bytesRead = readSync(file, buffer, 0, pages * pageBytes, from * pageBytes);
+        if (bytesRead !== pages * pageBytes) throw new Error(`${path} is cut short`);
+        for (let page = from; page < from + pages; page++) {
+          const sourcePage = sequence.place(buffer.subarray((page - from) * pageBytes, (page - from + 1) * pageBytes));
+          const last = placed.at(-1);
+          if (last && last.page + last.pages === page && last.sourcePage + last.pages === sourcePage) last.pages++;
+          else placed.push({ page, pages: 1, sourcePage });
+          if (sequence.packIsFull) yield* sequence.cutPack();
         }
       }
-      inSequence.push(builder.finish());
-    } finally {
-      await file.close();
     }
+  } finally {
+    closeSync(file);
+  }
+}
+
+/**
+ * Packs layer files together, and returns the origin of each. Zero pages are left out and repeated ones stored once,
+ * so a file that is both on the guest's disk and in its page cache costs one copy. The working set comes first, so that
+ * it lies in one piece.
+ */
+export async function* packLayers(files: readonly LayerFile[]): AsyncGenerator<Pack, PageMap[]> {
+  const sequence = new PageSequence();
+  const layers = await mapLimited(files, 1, async ({ path, workingSet }) => {
+    const data = await addon().sparsify(path);
+    const { needed, nearby } = workingSet ?? { needed: new Uint32Array(), nearby: new Uint32Array() };
+    const parts = {
+      needed: runsInside(data, needed),
+      nearby: runsOutside(runsInside(data, nearby), needed),
+      rest: runsOutside(runsOf(data), nearby),
+    };
+    return { path, parts, placed: [] as Placed[] };
+  });
+  for (const part of ['needed', 'nearby', 'rest'] as const) {
+    for (const { path, parts, placed } of layers) yield* placeRuns(sequence, path, parts[part], placed);
   }
   yield* sequence.cutPack();
   const inPacks = sequence.inPacks();
-  return inSequence.map((map) => compose(map, () => inPacks));
+  return layers.map(({ path, placed }) => {
+    const builder = new PageMapBuilder(statSync(path).size / pageBytes);
+    for (const { page, pages, sourcePage } of placed.sort((a, b) => a.page - b.page)) {
+      builder.copy(inPacks, sourcePage, pages, page);
+    }
+    return builder.finish();
+  });
 }

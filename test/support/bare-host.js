@@ -54,6 +54,7 @@ export class BareHost {
       networks: this.networks,
       storage: this.storage,
       paths: this.paths,
+      log: createLogger('test', 'warn'),
       guestWaitMs: 30_000 * timeScale,
     };
     const booted = await bootImage(parts, guestFiles(this.config), { snapshotId: randomId(), size });

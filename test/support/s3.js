@@ -21,6 +21,10 @@ export class S3 {
   tamper;
   /** Writes whose path holds this are denied, as by a bucket's policy. */
   denied;
+  /** Every request waits this long, as for a store that is further away. */
+  delayMs = 0;
+  /** Sees each request as it arrives. */
+  onRequest;
   bytes = { uploaded: 0, downloaded: 0 };
 
   static async start(address = '127.0.0.1') {
@@ -83,6 +87,8 @@ export class S3 {
   }
 
   async #forward(port, request, response) {
+    this.onRequest?.(request);
+    if (this.delayMs > 0) await sleep(this.delayMs);
     if (this.mode === 'down') return request.socket.destroy();
     if (this.mode === 'flaky' && Math.random() < 0.5) return response.writeHead(500, { connection: 'close' }).end();
     if (this.mode === 'slow') await sleep(700);
