@@ -8,10 +8,10 @@ import { rlLimits } from '../../domain/rl/limits.js';
 import type { StepCall } from '../../domain/rl/messages.js';
 import type { StorageClient } from '../../storage/daemon/client.js';
 import type { HostPaths } from '../../storage/host-paths.js';
+import { type StepPin, stepPinOf } from '../../storage/rl/step-pins.js';
 import type { LiveSandbox } from '../sandboxes/live-sandbox.js';
 import type { Sandboxes } from '../sandboxes/sandboxes.js';
 import type { Captures } from '../snapshots/captures.js';
-import { type StepPin, stepPinOf } from './step-pins.js';
 import type { StepUploader } from './step-uploader.js';
 
 const skipped = counter('step_checkpoints_skipped_total', 'Steps whose checkpoint was due and not taken', 'cause');

@@ -10,7 +10,7 @@ import { sandboxPin } from '../../storage/daemon/protocol.js';
 import { countFailure } from '../../storage/remote/failures.js';
 import type { Publisher } from '../../storage/remote/publisher.js';
 import type { RlCatalog } from '../../storage/rl/rl-catalog.js';
-import { parseStepPin, type StepPin } from './step-pins.js';
+import { parseStepPin, type StepPin } from '../../storage/rl/step-pins.js';
 
 /** Steps that come within this time share one write of their hold. */
 const batchMs = 1000;

@@ -11,7 +11,7 @@ import { sandboxOfPin, sandboxPin } from '../../storage/daemon/protocol.js';
 import { countFailure } from '../../storage/remote/failures.js';
 import { readRoot } from '../../storage/remote/manifest.js';
 import type { Publisher } from '../../storage/remote/publisher.js';
-import { parseStepPin } from '../rl/step-pins.js';
+import { parseStepPin } from '../../storage/rl/step-pins.js';
 
 /** Leaves the processor to new children's first commands, and skips snapshots that are gone by then. */
 const uploadDelayMs = 1000;

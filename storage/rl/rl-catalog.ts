@@ -15,6 +15,7 @@ import { Baselines } from './baselines.js';
 import { Bundles } from './bundles.js';
 import { Scratch, scratchKey } from './scratch.js';
 import { Tasks } from './tasks.js';
+import { stepOfSnapshot } from './step-pins.js';
 import { StepStore } from './step-store.js';
 
 const episodeRecordSchema = z.object({
@@ -76,18 +77,20 @@ export class RlCatalog {
     return sha256(text);
   }
 
-  /** Adds to the hold of the checkpoints that one sandbox's steps took. It keeps as many as an episode can list. */
-  async holdSteps(episodeId: string, sandboxId: string, newest: readonly string[]): Promise<void> {
-    await this.holds.update(
-      `${episodeId}-${sandboxId}`,
-      (current) => ({
-        workflowId: episodeWorkflowId(episodeId),
-        snapshotIds: [...(current?.snapshotIds ?? []).filter((id) => !newest.includes(id)), ...newest].slice(
-          -rlLimits.checkpoints,
-        ),
-      }),
-      { replaceDamaged: true },
-    );
+  /**
+   * Adds to the hold of the checkpoints that one sandbox's steps took, which keeps as many as an episode can list.
+   * A host that the sandbox has left may still be adding older ones.
+   */
+  async holdSteps(episodeId: string, sandboxId: string, added: readonly string[]): Promise<void> {
+    const withAdded = (held: readonly string[] = []) => ({
+      workflowId: episodeWorkflowId(episodeId),
+      snapshotIds: [...new Set([...held, ...added])]
+        .sort((a, b) => stepOfSnapshot(a) - stepOfSnapshot(b))
+        .slice(-rlLimits.checkpoints),
+    });
+    await this.holds.update(`${episodeId}-${sandboxId}`, (hold) => withAdded(hold?.snapshotIds), {
+      replaceDamaged: true,
+    });
   }
 
   /** Drops the holds of workflows that have closed. A damaged one, which stops collection, is known by its id. */

@@ -1,13 +1,13 @@
 /** The checkpoints that an episode's steps take, on hosts that share only Temporal and a real S3 server. */
 import assert from 'node:assert/strict';
-import { existsSync, mkdirSync, readdirSync, writeFileSync } from 'node:fs';
+import { existsSync, mkdirSync, readdirSync, readFileSync, rmSync, writeFileSync } from 'node:fs';
 import { join } from 'node:path';
 import { after, afterEach, before, describe, test } from 'node:test';
 import { rlLimits } from '../../dist/domain/rl/limits.js';
 import { assertBranchAt, assertCounted, count, countingTask, upTo } from '../support/checkpoint-scenario.js';
 import { sh } from '../support/client.js';
 import { Fleet } from '../support/fleet.js';
-import { signalIfAlive } from '../support/processes.js';
+import { coppiceCommand, runToEnd, signalIfAlive } from '../support/processes.js';
 import { allResults, rlClient } from '../support/rl.js';
 import { findSeaweed, withoutSeaweed } from '../support/tools.js';
 import { until } from '../support/wait.js';
@@ -60,7 +60,9 @@ describe('checkpoints after steps', { skip: !findSeaweed() && withoutSeaweed }, 
       const episode = await reset(options);
       for (const number of upTo(3)) await count(episode, number);
       assert.deepEqual(await listed(episode), expected, JSON.stringify(options));
-      await assert.rejects(episode.grade(1), { status: 409, message: /Step 1 has no checkpoint; these do: 0/ });
+      if (!expected.includes(1)) {
+        await assert.rejects(episode.grade(1), { status: 409, message: /Step 1 has no checkpoint; these do: 0/ });
+      }
       await assert.rejects(episode.grade(4), { status: 400, message: /step must be/ });
       await episode.close();
     }
@@ -88,6 +90,38 @@ describe('checkpoints after steps', { skip: !findSeaweed() && withoutSeaweed }, 
     await untilStored(sandboxId, 6);
     assert.deepEqual(await storedSteps(sandboxId), upTo(6));
     await episode.close();
+  });
+
+  test('so does one that dies with the step stored, and no trace yet of its checkpoint', async () => {
+    const [{ supervisor, paths }] = fleet.machines;
+    const episode = await reset();
+    const { sandboxId } = await episode.describe();
+    writeFileSync(join(crashPoints, 'capture-begun'), '');
+    // Keeps the next worker from starting until the capture's entry has been taken away.
+    supervisor.process.kill('SIGSTOP');
+    const counting = count(episode, 1);
+    try {
+      await until('the worker has died', () => fleet.machines[0].pidOf('host') === undefined);
+      rmSync(join(paths.journal, `${sandboxId}.step`));
+    } finally {
+      supervisor.process.kill('SIGCONT');
+    }
+    await counting;
+    await assertCounted(episode, [1]);
+    await assertBranchAt(episode, 1);
+    await episode.close();
+  });
+
+  test('`coppice rollout` passes its flag on to the episodes', async () => {
+    const [file, out] = ['tasks.jsonl', 'results.jsonl'].map((name) => join(fleet.folder, name));
+    writeFileSync(file, JSON.stringify({ ...countingTask, solution: 'true' }));
+    const flags = ['--policy', 'oracle', '--checkpoint-every', '7', '--out', out];
+    const { status, stderr } = await runToEnd([...coppiceCommand, 'rollout', file, ...flags], fleet.variables);
+    assert.equal(status, 0, stderr);
+    const workflowId = `episode-${JSON.parse(readFileSync(out, 'utf8')).episode}`;
+    const { events } = await fleet.withTemporal(({ workflow }) => workflow.getHandle(workflowId).fetchHistory());
+    const [input] = events[0].workflowExecutionStartedEventAttributes.input.payloads;
+    assert.equal(JSON.parse(Buffer.from(input.data).toString()).reset.checkpointEvery, 7);
   });
 
   test("they leave the sandbox's own captures alone, and a lost VM loses no step", async () => {

@@ -114,3 +114,17 @@ test('a damaged hold stops collection only while its episode or rollout is open,
   await store.put('rl/holds/new', Buffer.from(contents.newer));
   await assert.rejects(collect(), /rl\/holds\/new is from a newer release/);
 });
+
+test("the hold of a sandbox's steps keeps the newest whichever host writes last, and is known by its id if damaged", async (t) => {
+  const { catalog, spoil, rl } = await open(t, contents.damaged);
+  const collect = (...open) => collectGarbage(catalog, { graceMs: 0, isWorkflowOpen: async (id) => open.includes(id) });
+  const taken = (epoch, first, length) => Array.from({ length }, (_, at) => `boxe${epoch}t${first + at}`);
+  await rl.holdSteps('e', 'box', taken(2, 201, 5));
+  await rl.holdSteps('e', 'box', taken(1, 1, 200));
+  await collect('episode-e');
+  assert.deepEqual((await rl.holds.get('e-box')).snapshotIds, [...taken(1, 6, 195), ...taken(2, 201, 5)]);
+  await spoil('rl/holds/e-box');
+  await assert.rejects(collect('episode-e'), /rl\/holds\/e-box/);
+  await collect();
+  assert.deepEqual(await rl.holds.ids(), []);
+});

@@ -4,7 +4,7 @@
  * Those of `checkpointEvery` come back with their step (host/rl/step-checkpoints.ts), and their host holds and uploads
  * them. Any other is asked of the sandbox's workflow, and held from here.
  */
-import { isCancellation, patched, workflowInfo } from '@temporalio/workflow';
+import { patched, workflowInfo } from '@temporalio/workflow';
 import { CoppiceError, hasType } from '../../domain/errors.js';
 import type { Durability, SnapshotRef } from '../../domain/fleet/machine.js';
 import { rlLimits } from '../../domain/rl/limits.js';
@@ -102,34 +102,4 @@ export async function awaitSaved(episode: Episode, checkpoint: EpisodeCheckpoint
   const { snapshotId, hostId } = checkpoint.snapshot;
   const hosts = new Hosts(episode.owner.plan.pacing.timeScale);
   await hosts.call({ hostId }, `Wait until ${level}`, (host) => host.awaitSnapshot({ snapshotId, level }));
-}
-
-/**
- * After a loss: takes off the list what neither the store nor its host has. The first stays, and is found out when a
- * sandbox is started from it.
- */
-export async function forgetLostCheckpoints({ ledger, owner }: Episode): Promise<void> {
-  const { checkpoints, options } = ledger.state;
-  if (!options.checkpointEvery || !patched('forget-lost-checkpoints')) return;
-  const snapshots = checkpoints.slice(1).map(({ snapshot }) => snapshot);
-  const unsavedIds = await rlControl.findUnsaved(snapshots.map(({ snapshotId }) => snapshotId));
-  const unsaved = snapshots.filter(({ snapshotId }) => unsavedIds.includes(snapshotId));
-  const hosts = new Hosts(owner.plan.pacing.timeScale);
-  const lostHostIds = new Set<string>();
-  for (const hostId of new Set(unsaved.map((snapshot) => snapshot.hostId))) {
-    if (await hosts.isLost({ hostId })) lostHostIds.add(hostId);
-  }
-  const isLost = async ({ snapshotId, hostId }: SnapshotRef): Promise<boolean> => {
-    if (lostHostIds.has(hostId)) return true;
-    try {
-      await hosts.call({ hostId }, 'Find a checkpoint', (host) => host.awaitSnapshot({ snapshotId, level: 'held' }));
-      return false;
-    } catch (error) {
-      if (isCancellation(error)) throw error;
-      return hasType(error, 'SnapshotLost', 'HostLost');
-    }
-  };
-  const areLost = await Promise.all(unsaved.map(isLost));
-  const lost = unsaved.filter((_, at) => areLost[at]);
-  ledger.change({ checkpoints: checkpoints.filter(({ snapshot }) => !lost.includes(snapshot)) });
 }

@@ -9,10 +9,11 @@ import type { EpisodeCheckpoint } from '../../domain/rl/messages.js';
 import { agentErrorOf } from '../../domain/rl/outcomes.js';
 import { newId } from '../shared/ids.js';
 import { Blame } from './blame.js';
-import { forgetLostCheckpoints, retainSnapshots } from './checkpoints.js';
+import { retainSnapshots } from './checkpoints.js';
 import { EpisodeSandbox, isFall, maxFalls, originAt, SandboxLost } from './episode-sandbox.js';
 import type { Episode } from './episode.js';
 import { stateAt } from './ledger.js';
+import { forgetLostCheckpoints, forgetsLostCheckpoints } from './lost-checkpoints.js';
 import { setUpTask } from './phases.js';
 
 const maxSetUps = 3;
@@ -59,12 +60,8 @@ export async function goBackIfLost(episode: Episode, error: unknown): Promise<ne
   await episode.sandbox?.kill();
   episode.sandbox = undefined;
   if (isFall(error)) await countFall(episode, error.message);
-  try {
-    await forgetLostCheckpoints(episode);
-  } finally {
-    // Whatever happens, the trajectory must be back at the checkpoint before a sandbox is started from it.
-    goBack(episode, episode.ledger.state.checkpoints.at(-1), error.message, true);
-  }
+  if (forgetsLostCheckpoints(episode)) await forgetLostCheckpoints(episode);
+  goBack(episode, episode.ledger.state.checkpoints.at(-1), error.message, true);
   await startSandbox(episode);
   throw episode.ledger.wrongPosition(`The sandbox was lost. ${error.message}`);
 }

@@ -16,9 +16,11 @@ export function stepPinOf(episodeId: string, { sandboxId, placement }: Placed, s
   return { name: `step-${episodeId}-${snapshotId}`, episodeId, sandboxId, snapshotId, step };
 }
 
+export const stepOfSnapshot = (snapshotId: string): number => Number(/t(\d+)$/.exec(snapshotId)?.[1]);
+
 /** Nothing for any other kind of pin. */
 export function parseStepPin(name: string): StepPin | undefined {
-  const [, episodeId, snapshotId, sandboxId, step] = /^step-(\w+)-((\w+)e\d+t(\d+))$/.exec(name) ?? [];
+  const [, episodeId, snapshotId, sandboxId] = /^step-(\w+)-((\w+)e\d+t\d+)$/.exec(name) ?? [];
   if (!episodeId || !snapshotId || !sandboxId) return undefined;
-  return { name, episodeId, sandboxId, snapshotId, step: Number(step) };
+  return { name, episodeId, sandboxId, snapshotId, step: stepOfSnapshot(snapshotId) };
 }
