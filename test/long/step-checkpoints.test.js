@@ -176,6 +176,15 @@ describe('checkpoints after steps', { skip: !findSeaweed() && withoutSeaweed }, 
     assert.deepEqual([reward, steps, (await episode.describe()).generation], [1, 1, 1]);
   });
 
+  test('many checkpoints of one step push no other step off a full list', async () => {
+    const episode = await reset();
+    for (const number of upTo(2)) await count(episode, number);
+    for (let taken = 0; taken < rlLimits.checkpoints; taken++) await episode.checkpoint();
+    assert.deepEqual(await listed(episode), [0, 1, 2]);
+    await assertBranchAt(episode, 1);
+    await episode.close();
+  });
+
   test('a step on a full disk stands, and is not listed', async () => {
     const episode = await reset({ checkpointSeconds: 0 });
     await count(episode, 1);

@@ -27,7 +27,7 @@ test('recorded workflow histories replay', async (t) => {
   for (const path of [
     ...['started', 'connect', 'pause', 'snapshot', 'fork', 'rollback', 'move', 'kill', 'vmMissing', 'hostLost'],
     ...['setNetwork', 'buildStep', 'moveSandboxesOff', 'step', 'branch', 'grade', 'askModel', 'publishGroups'],
-    ...['claimBuild', 'giveUpBuild', 'claimBaseline', 'sandboxResumed'],
+    ...['claimBuild', 'giveUpBuild', 'claimBaseline', 'sandboxResumed', 'findUnsaved'],
   ]) {
     assert.ok(covered.has(path), `no history has ${path}`);
   }
