@@ -1,12 +1,30 @@
-/** A first command on a host with an empty disk, against the same once that host has the snapshot. */
+/**
+ * A first command on a host that has no page of the snapshot, against the same once it has. For each sample the host's disk
+ * is wiped. Its new processes then start one sandbox of an unrelated template, as on any host that is in service.
+ */
 import { setTimeout as sleep } from 'node:timers/promises';
 import { ignore } from '../dist/domain/async.js';
-import { type FleetCluster, type FleetMachine, run, startFleet } from './harness.js';
+import { randomId } from '../dist/domain/keys.js';
+import { controlQueue } from '../dist/domain/temporal/names.js';
+import { targetOfName } from '../dist/storage/catalog/templates.js';
+import { type FleetCluster, type FleetMachine, run, samplesPerRound, startFleet } from './harness.js';
 import { quantile, type Row, Samples, timed } from './rows.js';
 
-const samplesPerRound = 4;
 const storeDelayMs = 20;
-const restMs = 500;
+const restMs = 300;
+/** After a cold start the host unpacks the nearby pages, which must not slow the next sample. */
+const unpackingMs = 1000;
+
+/** Boots the image of `base` once more, which gives a template that shares no pack with it. */
+async function bootAnother(fleet: FleetCluster, { hostId }: FleetMachine, name: string): Promise<string> {
+  const { cpuCount, memoryMb, diskMb } = (await fleet.catalog.templates.resolve('base')).build.machine;
+  const size = { cpuCount, memoryMb, diskMb };
+  const args = [{ hostId, target: targetOfName(name), fingerprint: name, size, timeScale: 1 }];
+  await fleet.withTemporal(({ workflow }) =>
+    workflow.execute('buildBaseTemplate', { workflowId: randomId(), taskQueue: controlQueue, args }),
+  );
+  return name;
+}
 
 /** Of a sandbox that has done some work, so that its pages are in the packs of three uploads. */
 async function takeSnapshot(fleet: FleetCluster): Promise<string> {
@@ -23,8 +41,6 @@ async function takeSnapshot(fleet: FleetCluster): Promise<string> {
 /** Counts all that the host asks of the store until it is quiet again, but for the heartbeats of its lease. */
 async function start(fleet: FleetCluster, host: FleetMachine, template: string, name: string, samples: Samples) {
   const { s3 } = fleet;
-  // The API may be closing the connection that was idle during the host's restart.
-  await fleet.call('GET', '/coppice/v1/hosts').catch(ignore);
   await sleep(restMs);
   let requests = 0;
   s3.onRequest = ({ url = '', socket }) => {
@@ -37,6 +53,7 @@ async function start(fleet: FleetCluster, host: FleetMachine, template: string, 
   samples.add(`${name} requests`, requests);
   samples.add(`${name} MiB`, (s3.bytes.downloaded - bytesBefore) / 2 ** 20);
   await fleet.killAll();
+  if (requests > 0) await sleep(unpackingMs);
 }
 
 function rowsOf(kind: string, samples: Samples): Row[] {
@@ -58,17 +75,27 @@ export async function benchCold(rounds: number): Promise<Row[]> {
   const fleet = await startFleet();
   try {
     const host = await fleet.addMachine({ COPPICE_SPARE_VMS: '0' });
-    const templates = { template: 'base', snapshot: await takeSnapshot(fleet) };
+    const templates = { snapshot: await takeSnapshot(fleet), template: await bootAnother(fleet, host, 'second') };
+    const unrelated = await bootAnother(fleet, host, 'third');
     fleet.s3.delayMs = storeDelayMs;
     const samples = new Samples();
     for (let count = 0; count < samplesPerRound * rounds; count++) {
+      await host.powerOff({ wipe: true });
+      await host.start();
+      // The API may be closing the connection that was idle meanwhile.
+      await fleet.call('GET', '/coppice/v1/hosts').catch(ignore);
+      await start(fleet, host, unrelated, 'new host', samples);
       for (const [kind, template] of Object.entries(templates)) {
-        await host.powerOff({ wipe: true });
-        await host.start();
         for (const state of ['cold', 'warm']) await start(fleet, host, template, `${state} ${kind}`, samples);
       }
     }
-    return Object.keys(templates).flatMap((kind) => rowsOf(kind, samples));
+    return [
+      ...Object.keys(templates).flatMap((kind) => rowsOf(kind, samples)),
+      {
+        measure: "a template's cold start as the first that a host's processes make",
+        figures: samples.show('new host'),
+      },
+    ];
   } finally {
     await fleet.destroy();
   }

@@ -16,9 +16,9 @@ import { runsOf } from '../dist/storage/page-map.js';
 import { decodeSnapshot } from '../dist/storage/snapshot-file.js';
 import { memoryOf } from '../dist/storage/working-set.js';
 import { BareHost, run } from '../test/support/bare-host.js';
+import { samplesPerRound } from './harness.js';
 import { type Row, Samples } from './rows.js';
 
-const samplesPerRound = 4;
 const writtenBit = 2 ** 31;
 const restMs = 50;
 
@@ -56,12 +56,16 @@ async function takeSnapshot(host: Host, template: Taken): Promise<Taken & { writ
   return { snapshotId, written };
 }
 
-/** In no order, as a guest's kernel comes to them. */
-function writePageList(host: Host, { snapshotId, written }: Taken & { written: Set<number> }, file: string): number[] {
+function workingSetOf(host: Host, { snapshotId }: Taken): Uint32Array {
   const { workingSet } = decodeSnapshot(readFileSync(join(host.paths.snapshots, snapshotId)));
   assert.ok(workingSet);
+  return memoryOf(workingSet);
+}
+
+/** In no order, as a guest's kernel comes to them. */
+function writePageList(workingSet: Uint32Array, written: Set<number>, file: string): number[] {
   const scatter = (page: number): number => Math.imul(page, 0x9e3779b1);
-  const pages = [...pagesOf(memoryOf(workingSet))].sort((a, b) => scatter(a) - scatter(b));
+  const pages = [...pagesOf(workingSet)].sort((a, b) => scatter(a) - scatter(b));
   writeFileSync(file, Uint32Array.from(pages.map((page) => page + (written.has(page) ? writtenBit : 0))));
   return pages;
 }
@@ -85,7 +89,8 @@ const dropFromCache = (file: string) => execFileSync('dd', [`if=${file}`, 'iflag
 async function sample(host: Host, template: Taken, program: string, samples: Samples): Promise<void> {
   const snapshot = await takeSnapshot(host, template);
   const [list, plainFile, vmId] = [join(host.paths.scratch, 'pages'), join(host.paths.scratch, 'plain'), randomId()];
-  const pages = writePageList(host, snapshot, list);
+  const workingSet = workingSetOf(host, snapshot);
+  const pages = writePageList(workingSet, snapshot.written, list);
   samples.add('pages', pages.length);
   samples.add('written', pages.filter((page) => snapshot.written.has(page)).length);
   const { memoryFile } = await host.storage.call('attach', vmId, snapshot.snapshotId);
@@ -101,6 +106,9 @@ async function sample(host: Host, template: Taken, program: string, samples: Sam
   await measure('sibling', memoryFile, readAhead);
   dropFromCache(memoryFile);
   await measure('on demand', memoryFile);
+  dropFromCache(memoryFile);
+  await addon().prefetch(memoryFile, workingSet);
+  await measure('head start', memoryFile);
 
   execFileSync('cp', ['--sparse=always', memoryFile, plainFile]);
   execFileSync('sync', [plainFile]);
@@ -134,13 +142,14 @@ export async function benchFaults(rounds: number): Promise<Row[]> {
   return [
     samples.ratio(`${measure}: first VM`, 'first', 'plain', { atMost: 2 }),
     samples.ratio(`${measure}: a sibling`, 'sibling', 'plain', { atMost: 1.1 }),
+    { measure: `a first VM whose VMM takes ${restMs} ms to start`, figures: samples.show('head start') },
     {
-      measure: 'the same with nothing read ahead, and from a plain file that is not cached',
+      measure: 'a first VM with nothing read ahead, and from a plain file that is not cached',
       figures: `${samples.show('on demand')}, and ${samples.show('plain from disk')}`,
     },
     {
       measure: `µs for each of the set's ${Math.round(pages)} pages, of which ${Math.round(samples.median('written'))} are written`,
-      figures: ['first', 'sibling', 'plain', 'on demand', 'plain from disk'].map(perPage).join(', '),
+      figures: ['first', 'head start', 'sibling', 'plain', 'on demand', 'plain from disk'].map(perPage).join(', '),
     },
   ];
 }

@@ -59,6 +59,7 @@ export interface FleetCluster extends Cluster {
     onRequest?: (request: IncomingMessage) => void;
   };
   readonly catalog: Catalog;
+  withTemporal<Value>(work: (temporal: Client) => Promise<Value>): Promise<Value>;
   addMachine(settings?: Settings): Promise<FleetMachine>;
 }
 

@@ -4,14 +4,12 @@ import { createBuildHostActivities } from '../activities/build.js';
 import type { Config } from '../domain/process/config.js';
 import { ImageMap } from '../domain/templates/image-name.js';
 import { type Keys, sha256 } from '../domain/keys.js';
-import type { Logger } from '../domain/process/log.js';
 import type { Admission } from '../host/sandboxes/admission.js';
 import type { BootParts } from '../host/templates/base-template.js';
 import { Builder } from '../host/templates/builder.js';
 import type { Uploader } from '../host/snapshots/uploader.js';
 import type { Sandboxes } from '../host/sandboxes/sandboxes.js';
 import type { Captures } from '../host/snapshots/captures.js';
-import type { Site } from '../host/network/site.js';
 import { buildKitImage } from '../infra/setup/buildkit-image.js';
 import { guestFiles } from '../infra/setup/guest-files.js';
 import type { Catalog } from '../storage/catalog/catalog.js';
@@ -26,8 +24,6 @@ export interface BuildHostParts extends BootParts {
   readonly sandboxes: Sandboxes;
   readonly captures: Captures;
   readonly keys: Keys;
-  readonly site: Site;
-  readonly log: Logger;
 }
 
 export function buildHostActivities(parts: BuildHostParts, load: { builds: number }) {

@@ -121,7 +121,7 @@ export class StepUploader {
 
   async #upload({ snapshotId }: StepPin): Promise<void> {
     try {
-      await timed('upload', this.publisher.publish(snapshotId));
+      await timed('upload', this.publisher.publish(snapshotId, 'checkpoint'));
     } catch (err) {
       if (!hasType(err, 'SnapshotLost', 'SnapshotNotHere')) throw err;
       this.log.warn({ err, snapshotId }, "a step's checkpoint was lost before it was saved");

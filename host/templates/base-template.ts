@@ -7,22 +7,15 @@ import { CoppiceError } from '../../domain/errors.js';
 import type { Logger } from '../../domain/process/log.js';
 import type { BootCall } from '../../domain/sandbox/host-calls.js';
 import type { Machine, SnapshotRef } from '../../domain/fleet/machine.js';
-import type { StorageClient } from '../../storage/daemon/client.js';
 import type { HostPaths } from '../../storage/host-paths.js';
 import { Guest } from '../guest/guest.js';
-import type { Networks } from '../network/networks.js';
 import { captureTemplateVm } from '../snapshots/capture-vm.js';
-import type { Vms } from '../vmm/vms.js';
-import { rehearse } from './rehearsal.js';
+import { type RehearsalParts, rehearse } from './rehearsal.js';
 
-export interface BootParts {
+export interface BootParts extends RehearsalParts {
   readonly hostId: string;
-  readonly vms: Vms;
-  readonly networks: Networks;
-  readonly storage: StorageClient;
   readonly paths: HostPaths;
   readonly log: Logger;
-  readonly guestWaitMs: number;
 }
 
 const baseContext = { user: 'user', environment: { PATH: '/usr/bin:/bin' } };

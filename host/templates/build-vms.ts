@@ -9,7 +9,6 @@ import type { Admission } from '../sandboxes/admission.js';
 import type { BootParts } from './base-template.js';
 import { Guest } from '../guest/guest.js';
 import type { Slot } from '../network/slot.js';
-import type { Site } from '../network/site.js';
 import { captureTemplateVm } from '../snapshots/capture-vm.js';
 import type { StepLog } from './log.js';
 import { type FirstCommand, rehearse } from './rehearsal.js';
@@ -18,7 +17,6 @@ import { Shell } from './shell.js';
 export interface BuildVmParts extends BootParts {
   readonly fetcher: Fetcher;
   readonly admission: Admission;
-  readonly site: Site;
 }
 
 export type Origin =

@@ -8,7 +8,9 @@ import { everywhere } from '../../domain/sandbox/network.js';
 import type { StorageClient } from '../../storage/daemon/client.js';
 import { defaultPath } from '../guest/conventions.js';
 import { Guest } from '../guest/guest.js';
+import { loginVariables } from '../guest/login-shell.js';
 import type { Networks } from '../network/networks.js';
+import type { Site } from '../network/site.js';
 import type { Slot } from '../network/slot.js';
 import { mappedPages } from '../snapshots/working-sets.js';
 import { findMemory } from '../vmm/memory-layout.js';
@@ -18,6 +20,7 @@ export interface RehearsalParts {
   readonly vms: Vms;
   readonly networks: Networks;
   readonly storage: StorageClient;
+  readonly site: Site;
   readonly guestWaitMs: number;
 }
 
@@ -34,20 +37,20 @@ async function runFirstCommand(guest: Guest, { user, environment, skipsProfile }
   const args = [...(skipsProfile ? [] : ['-l']), '-c', 'true'];
   const launch = { cmd: '/bin/bash', args, envs: {}, directory: '', stdin: false, timeoutMs: 0, user };
   const { command } = await guest.commands.start(
-    { ...launch, environment: { PATH: defaultPath, ...environment } },
+    { ...launch, environment: { PATH: defaultPath, ...loginVariables(launch.cmd, args), ...environment } },
     ignore,
   );
   await command.exit;
 }
 
 async function observe(
-  { vms, storage, guestWaitMs }: RehearsalParts,
+  { vms, storage, site, guestWaitMs }: RehearsalParts,
   vmId: string,
   slot: Slot,
   snapshotId: string,
   first: FirstCommand,
 ): Promise<void> {
-  const guest = new Guest('rehearsal');
+  const guest = new Guest('rehearsal', (files) => site.equipSandbox(files));
   try {
     const attachment = await storage.call('attach', vmId, snapshotId);
     await storage.call('observe', vmId, snapshotId);

@@ -20,8 +20,8 @@ import type { PackReader } from './pack-reader.js';
 import type { StartRange } from './start-ranges.js';
 
 /** The daemon unpacks each batch on a thread of its own. */
-const chunksPerFill = 16;
-const nearbyWaitMs = 2000;
+const chunksPerFill = { needed: 16, nearby: 4 };
+const nearbyWaitMs = 1500;
 /** Of all ranges that are on their way or waiting here. One that would pass it is not asked for. */
 const maxHeldBytes = 256 << 20;
 
@@ -108,10 +108,12 @@ export class RangeFetcher {
       return delivery;
     };
     const needed = Math.min(range.needed, chunks);
-    const early = numbersFrom(0, Math.ceil(needed / chunksPerFill)).map((batch) =>
-      deliveryOf(chunk + batch * chunksPerFill, Math.min(chunksPerFill, needed - batch * chunksPerFill)),
-    );
-    const late = numbersFrom(chunk + needed, chunks - needed).map((number) => deliveryOf(number, 1));
+    const batches = (first: number, count: number, size: number) =>
+      numbersFrom(0, Math.ceil(count / size)).map((at) =>
+        deliveryOf(first + at * size, Math.min(size, count - at * size)),
+      );
+    const early = batches(chunk, needed, chunksPerFill.needed);
+    const late = batches(chunk + needed, chunks - needed, chunksPerFill.nearby);
     await Promise.all(early.map((delivery) => delivery()));
     if (late.length > 0 && (await ready)) await sleep(nearbyWaitMs, undefined, { ref: false });
     for (const delivery of late) await this.#lateFills.runExclusive(delivery);

@@ -7,6 +7,7 @@ import { bootImage } from '../../dist/host/templates/base-template.js';
 import { Guest } from '../../dist/host/guest/guest.js';
 import { MachineFirewall } from '../../dist/host/network/machine.js';
 import { Networks } from '../../dist/host/network/networks.js';
+import { Site } from '../../dist/host/network/site.js';
 import { createDriver } from '../../dist/host/vmm/choose.js';
 import { Vms } from '../../dist/host/vmm/vms.js';
 import { guestFiles } from '../../dist/infra/setup/guest-files.js';
@@ -54,6 +55,7 @@ export class BareHost {
       networks: this.networks,
       storage: this.storage,
       paths: this.paths,
+      site: new Site(this.config),
       log: createLogger('test', 'warn'),
       guestWaitMs: 30_000 * timeScale,
     };

@@ -11,8 +11,10 @@ import { Uploader } from '../../dist/host/snapshots/uploader.js';
 import { addon } from '../../dist/native/addon.js';
 import { Catalog } from '../../dist/storage/catalog/catalog.js';
 import { Layers } from '../../dist/storage/daemon/layers.js';
+import { emptyMap } from '../../dist/storage/page-map.js';
 import { collectGarbage } from '../../dist/storage/remote/collector.js';
 import { readRoot } from '../../dist/storage/remote/manifest.js';
+import { encodeOrigin } from '../../dist/storage/snapshot-file.js';
 import { FolderStore } from '../../dist/storage/stores/folder-store.js';
 import { BareDisks, writeAt } from '../support/bare-disks.js';
 import { scratchFolder } from '../support/processes.js';
@@ -122,6 +124,32 @@ test('a manifest appears only after all that it needs, whichever upload fails', 
   assert.ok((await storedBytes()) < 21 * mb, 'packs that had been uploaded were uploaded again');
 });
 
+test("a checkpoint's upload overtakes an image's, and one that needs the image waits for it and does not repeat it", async () => {
+  const host = await startHost();
+  const small = await publishImage(host, randomBytes(mb));
+  const image = await host.capture(await host.fromImage(randomBytes(66 * mb)));
+  const [checkpoint, child] = [await changeOf(small), await changeOf(image)];
+  async function changeOf(snapshotId) {
+    const disk = await host.open(snapshotId);
+    await writeAt(disk, 0, randomBytes(4096));
+    return host.capture(disk);
+  }
+  const [held, gate] = [deferred(), deferred()];
+  store.put = async (key, data) => {
+    if (data.length > 8 * mb) await (held.resolve(), gate.promise);
+    await FolderStore.prototype.put.call(store, key, data);
+  };
+  const uploads = [host.publisher.publish(image, 'template')];
+  await held.promise;
+  uploads.push(host.publisher.publish(child, 'checkpoint'));
+  await host.publisher.publish(checkpoint, 'checkpoint');
+  assert.equal(await readRoot(store, child), undefined);
+  gate.resolve();
+  await Promise.all(uploads);
+  assert.ok((await storedBytes()) < 68 * mb);
+  assert.ok((await contentOf(await startHost(), child)).equals(await contentOf(host, child)));
+});
+
 test('an image larger than the cache reads back right, on its own host and on another, within the bound', async () => {
   const image = randomBytes(64 * mb);
   image.copy(image, 40 * mb + 4096, 0, mb);
@@ -154,10 +182,11 @@ test('eviction from many large, nearly empty disks does work only for their data
     const path = join(folder, `disk-${count}`);
     writeFileSync(path, '');
     await writeAt({ file: path }, 8192 * mb - mb, randomBytes(mb));
-    writeFileSync(`${path}.origin`, '');
+    writeFileSync(`${path}.origin`, encodeOrigin(emptyMap(8192 * 256)));
   }
   const evictPages = t.mock.method(addon(), 'evictPages');
   const layers = new Layers(folder, 50 * mb, createLogger('test', 'error'));
+  assert.ok(layers.cachedBytes >= 100 * mb);
   layers.trim();
   await until('the cache is within its bound', () => layers.cachedBytes <= 40 * mb);
   assert.ok(evictPages.mock.callCount() <= 400, `${evictPages.mock.callCount()} evictions`);
