@@ -11,6 +11,7 @@ import { installTools } from './support/tools.js';
 const suites = [
   'test/vm/driver.test.js',
   'test/vm/in-place.test.js',
+  'test/vm/cold-start.test.js',
   'test/vm/standbys.test.js',
   'test/system/scenarios.test.js',
 ];

@@ -48,14 +48,21 @@ async function onColdHost({ snapshotId, machine }, work, change = (data) => data
   }
 }
 
+async function firstCommand({ guest }) {
+  const launch = { cmd: '/bin/bash', args: ['-l', '-c', 'true'], user: 'user', directory: '', envs: {} };
+  const environment = { PATH: '/usr/bin:/bin', SHLVL: '1' };
+  const { command } = await guest.commands.start({ ...launch, environment, stdin: false, timeoutMs: 0 }, () => {});
+  assert.equal((await command.exit).code, 0);
+}
+
 test('a first command on a cold host takes a few requests, from a template and from its snapshot', async (t) => {
   await onColdHost(template, async (vm, requests) => {
-    await run(vm, 'bash -lc true');
+    await firstCommand(vm);
     t.diagnostic(`${requests.length} requests for the template`);
     assert.ok(requests.length <= 12, requests.join());
   });
   await onColdHost(snapshot, async (vm, requests) => {
-    await run(vm, 'bash -lc true');
+    await firstCommand(vm);
     t.diagnostic(`${requests.length} requests for the snapshot`);
     // What it touches outside its working set varies. With no set it takes over a hundred.
     assert.ok(requests.length <= 30, requests.join());
