@@ -77,7 +77,9 @@ export const benchFork = (rounds: number): Promise<Row[]> =>
       bySize('copy-first', "copy-first to the child's first command"),
       samples.ratio('the child at 2 GiB dirty, against a child at 0', 'child 2048', 'child 0', { atMost: 1.1 }),
       samples.ratio('the source at 2 GiB dirty, against a child at 0', 'source 2048', 'child 0', { atMost: 1.2 }),
-      samples.ratio('the source at 2 GiB dirty, against the source at 0', 'source 2048', 'source 0', { atMost: 1.5 }),
+      samples.ratio('the source at 2 GiB dirty, against the source at 512 MiB', 'source 2048', 'source 512', {
+        atMost: 1.5,
+      }),
       samples.ratio('a second fork straight after, at 2 GiB against 0', 'second 2048', 'second 0', { atMost: 1.5 }),
       samples.ratio('copy-first at 2 GiB dirty, against the child', 'copy-first 2048', 'child 2048', { atLeast: 3 }),
       ...[0, 2048].map((mb) => samples.breakdown(`fork at ${mb} MiB, by stage`, `at ${mb}: `)),

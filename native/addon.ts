@@ -85,7 +85,9 @@ export interface Addon {
    * `before` has on this host. Returns sorted triples of (page, page count, page in the layer or one of `verdicts`).
    */
   writeChanges(copy: PageCopy, path: string, before: NativeImage): Promise<Uint32Array>;
-  /** Makes a layer of a stopped process's pages, given as pairs of (address, page count), and reserves its space. */
+  /** Makes a file with room for a layer, or none. */
+  reserveLayer(path: string, bytes: number): Promise<void>;
+  /** Makes that file a layer of a stopped process's pages, given as pairs of (address, page count). */
   holdLayer(path: string, pid: number, spans: Float64Array): Promise<void>;
   /** Writes and syncs a held layer, then kills its holder. Fails with ESRCH if the holder has died. */
   offloadLayer(path: string): Promise<void>;

@@ -53,7 +53,7 @@ export function withWorkingSet(snapshot: Snapshot, encoded: Buffer | undefined):
   return workingSet ? { ...snapshot, workingSet } : snapshot;
 }
 
-export const layersOf = ({ memory, disk }: Pick<Snapshot, 'memory' | 'disk'>): string[] => [
+export const layersOf = ({ memory, disk }: Record<'memory' | 'disk', Pick<PageMap, 'sources'>>): string[] => [
   ...new Set([...memory.sources, ...disk.sources]),
 ];
 

@@ -110,14 +110,14 @@ export async function captureVm(
   if (isCopied) await resume?.();
   probes.crashPoint('capture-copied');
 
-  // The pages that it had mapped are read ahead for the snapshot's first VM.
-  if (!diskOnly) void vms.workingSets.note(snapshotId, frozen.memory);
-
   // The commit. Of a copy, the daemon stores the pages that differ from the VM's last snapshot. Without one, it seals
   // the disk, and keeps the stopped VMM as the holder of the dirty pages, which it offloads in the background.
   const request = { ...kept, vmId, snapshotId, takenAt, machine: vms.takenHere(machine), pins: pinsAt(takenAt) };
-  await probes.timed('capture', storage.call(isCopied ? 'captureCopy' : 'capture', request));
+  const captured = await probes.timed('capture', storage.call(isCopied ? 'captureCopy' : 'capture', request));
   probes.crashPoint('capture-taken');
+
+  // With no better list, the pages that it had mapped are read ahead for the snapshot's first VM.
+  if (!diskOnly && !captured?.hasWorkingSet) void vms.workingSets.note(snapshotId, frozen.memory);
   return { takenAt, inPlace: isCopied && resume !== undefined };
 }
 

@@ -264,6 +264,13 @@ Napi::Value sparsifyFile(Info info) {
   return offThread(info.Env(), Priority::Normal, [path = text(info[0])] { return sparsify(path); });
 }
 
+Napi::Value reserveLayer(Info info) {
+  return offThread(info.Env(), Priority::Normal, [path = text(info[0]), bytes = number(info[1])] {
+    Layer::reserveFile(path, bytes);
+    return Nothing{};
+  });
+}
+
 Napi::Value holdLayer(Info info) {
   auto numbers = info[2].As<Napi::Float64Array>();
   std::vector<Holder::Span> spans;
@@ -432,7 +439,7 @@ Napi::Object initialise(Napi::Env env, Napi::Object exports) {
       {"countReads", countReads}, {"findMappedPages", findMapped}, {"prefetch", prefetchPages},
       {"findData", findDataPages}, {"retryWrites", retryWrites}, {"failDisk", failDisk},
       {"markDisk", markDisk}, {"writtenPages", writtenPages}, {"keepOnly", keepOnlyPages},
-      {"confirmMark", confirmMark}, {"copyPages", copyPages}, {"writeChanges", writeChanges},
+      {"confirmMark", confirmMark}, {"copyPages", copyPages}, {"writeChanges", writeChanges}, {"reserveLayer", reserveLayer},
       {"expectFreeze", expectFreeze}, {"flushDisk", flushDisk},
       {"fillChunks", fillChunks}, {"firstReads", firstReads}, {"expectReads", expectReads}, {"isAwaited", isAwaited},
       {"observe", observe},

@@ -67,9 +67,19 @@ std::shared_ptr<Layer> Layer::open(const std::string& path) {
   return layer;
 }
 
+void Layer::reserveFile(const std::string& path, uint64_t bytes) {
+  Descriptor file(::open(path.c_str(), O_RDWR | O_CREAT | O_TRUNC | O_CLOEXEC, 0600), "create " + path);
+  try {
+    reserve(file.get(), bytes);
+  } catch (const std::system_error&) {
+    // What it did get may be the last of the disk.
+    unlink(path.c_str());
+    throw;
+  }
+}
+
 std::shared_ptr<Layer> Layer::hold(const std::string& path, std::shared_ptr<Holder> holder) {
-  Descriptor file(::open(path.c_str(), O_RDWR | O_CREAT | O_EXCL | O_CLOEXEC, 0600), "create " + path);
-  reserve(file.get(), holder->bytes());
+  if (truncate(path.c_str(), static_cast<off_t>(holder->bytes())) < 0) throwErrno("size " + path);
   auto layer = open(path);
   std::unique_lock lock(layer->mutex_);
   layer->holder_ = std::move(holder);

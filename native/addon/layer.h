@@ -30,6 +30,8 @@ class Layer : public std::enable_shared_from_this<Layer> {
   // Every user of one path shares one Layer, and its file closes with the last of them.
   static std::shared_ptr<Layer> open(const std::string& path);
   // Makes the file, and reserves the disk space that `offload` needs.
+  static void reserveFile(const std::string& path, uint64_t bytes);
+  // Of such a file, which gets the holder's size.
   static std::shared_ptr<Layer> hold(const std::string& path, std::shared_ptr<Holder> holder);
 
   explicit Layer(const std::string& path);

@@ -6,9 +6,9 @@ import { addon, type PageCopy, type PageRuns, verdicts } from '../../native/addo
 import { type Change, emptyMap, type Extent, extentsIn, inPlace, overlay, type PageMap } from '../page-map.js';
 import type { Snapshot } from '../snapshot-file.js';
 import type { Layers } from './layers.js';
-import type { DirtyRun } from './memory-capture.js';
+import { type DirtyRun, isInVmm, pagesIn } from './memory-capture.js';
 
-export type Maps = Pick<Snapshot, 'memory' | 'disk'>;
+type Maps = Pick<Snapshot, 'memory' | 'disk'>;
 
 /** Of one VMM's making, in one snapshot. Each costs a file, and a descriptor while a VM runs from it. */
 export const maxOwnLayers = 32;
@@ -24,9 +24,6 @@ export interface ChangedVm {
   /** The pages of its disk that were written since `last`. */
   readonly written: PageRuns;
 }
-
-const pagesIn = (runs: readonly { readonly pages: number }[]): number =>
-  runs.reduce((sum, { pages }) => sum + pages, 0);
 
 /** At the limit, the half that hold the fewest pages. The VM still has all of those, so they are stored anew. */
 function layersToFold({ base, last }: ChangedVm): Set<string> {
@@ -72,7 +69,7 @@ export class Changes {
 
   /** Gives nothing if that would be more than `maxPages`. */
   static async copy(vm: ChangedVm, maxPages: number, layerId: string): Promise<Changes | undefined> {
-    const inMemory = vm.dirty.filter(({ address }) => address !== undefined);
+    const inMemory = vm.dirty.filter(isInVmm);
     const folded = layersToFold(vm);
     const onDisk = diskChanges(vm, folded, layerId);
     if (pagesIn(inMemory) + pagesIn(onDisk) > maxPages) return undefined;
@@ -97,7 +94,7 @@ export class Changes {
   *#inMemory(found: Uint32Array, before: PageMap): Generator<Change> {
     let next = 0;
     for (const run of this.vm.dirty) {
-      if (run.address === undefined) yield run;
+      if (!isInVmm(run)) yield run;
       for (; next < found.length && (found[next] ?? 0) < run.page + run.pages; next += 3) {
         const [page, pages, sourcePage] = [found[next] ?? 0, found[next + 1] ?? 0, found[next + 2] ?? 0];
         if (sourcePage === verdicts.zeros) yield { page, pages };

@@ -1,4 +1,6 @@
+import { readFileSync } from 'node:fs';
 import { rename, truncate } from 'node:fs/promises';
+import { hasType } from '../../domain/errors.js';
 import { addon } from '../../native/addon.js';
 import { type Change, emptyMap, inPlace, overlay, pageBytes, type PageMap, runsOf } from '../page-map.js';
 import type { ProcessMemory } from './protocol.js';
@@ -14,6 +16,11 @@ export interface DirtyRun {
   readonly pages: number;
   readonly address?: number;
 }
+
+export const pagesIn = (runs: readonly { readonly pages: number }[]): number =>
+  runs.reduce((sum, { pages }) => sum + pages, 0);
+
+export const isInVmm = ({ address }: DirtyRun): boolean => address !== undefined;
 
 /** In order, from the stopped VMM's page table. */
 export async function findDirty({ pid, spans }: ProcessMemory): Promise<DirtyRun[]> {
@@ -33,7 +40,19 @@ export async function findDirty({ pid, spans }: ProcessMemory): Promise<DirtyRun
   return dirty;
 }
 
-/** Makes a layer of a stopped VMM's dirty pages without reading one of them. */
+/** Makes the layer's file. Counting the dirty pages takes time, so it first tries room for all the VMM's private memory. */
+export async function reserveForDirty(memory: ProcessMemory, { path }: NewLayer): Promise<void> {
+  const sizes = readFileSync(`/proc/${memory.pid}/status`, 'utf8').matchAll(/^(?:RssAnon|VmSwap):\s+(\d+) kB/gm);
+  const privateBytes = [...sizes].reduce((sum, [, kb]) => sum + 1024 * Number(kb), 0);
+  try {
+    await addon().reserveLayer(path, privateBytes);
+  } catch (error) {
+    if (!hasType(error, 'NoDiskSpace')) throw error;
+    await addon().reserveLayer(path, pageBytes * pagesIn((await findDirty(memory)).filter(isInVmm)));
+  }
+}
+
+/** After `reserveForDirty`: makes a layer of a stopped VMM's dirty pages without reading one of them. */
 export async function holdMemory(parent: PageMap, memory: ProcessMemory, layer: NewLayer): Promise<PageMap> {
   const held: number[] = [];
   let nextPage = 0;

@@ -55,6 +55,12 @@ export interface CaptureRequest {
   readonly pins: Readonly<Record<string, Pin>>;
 }
 
+/** A daemon of an earlier release says nothing. */
+export interface Captured {
+  /** Whether there was one for the snapshot to inherit. */
+  readonly hasWorkingSet: boolean;
+}
+
 export interface CopyRequest {
   readonly vmId: string;
   readonly memory: ProcessMemory;
@@ -130,7 +136,7 @@ export interface DaemonCalls {
    * Needs: a valid lease (or HostFull), the snapshot here, and a new VM id.
    * Effect: the VM's files are served, and the snapshot is kept until `detach`. On failure: the VM is not attached.
    */
-  attach(vmId: string, snapshotId: string): Attachment;
+  attach(vmId: string, snapshotId: string): Promise<Attachment>;
   /**
    * Needs: a raw image on the file system of the layers. Effect: the image is taken over for a VM that will boot, whose
    * disk file is returned. On failure: the VM is not attached, and the image may be gone.
@@ -159,7 +165,7 @@ export interface DaemonCalls {
    * is detached, and its VMM is a holder, which the daemon kills once the memory is saved. A repeat meanwhile joins in.
    * On failure: no snapshot and no pin, and the VM is as it was. A dump may be gone.
    */
-  capture(request: CaptureRequest): Promise<void>;
+  capture(request: CaptureRequest): Promise<Captured | undefined>;
   /**
    * Needs: the same. Effect: what it may have changed since its last snapshot is copied to memory, in place of any
    * earlier copy, and it may be thawed. False, with no copy, if `capture` would cost less.
@@ -169,7 +175,7 @@ export interface DaemonCalls {
    * Needs: a copy of the VM, which this uses up. Effect, all at once: the snapshot is held, its pins are set and, unless
    * the VM runs on, it is detached and its VMM is killed. On failure: no snapshot and no pin, and the VM is as it was.
    */
-  captureCopy(request: Omit<CaptureRequest, 'memory'>): Promise<void>;
+  captureCopy(request: Omit<CaptureRequest, 'memory'>): Promise<Captured | undefined>;
   /** Resolves when no capture of the VM is in progress, however that ended. */
   awaitCapture(vmId: string): Promise<void>;
 

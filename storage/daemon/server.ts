@@ -14,6 +14,7 @@ import type { HostPaths } from '../host-paths.js';
 import { decodeSnapshot } from '../snapshot-file.js';
 import { signalVm } from '../vm-process.js';
 import { Attachments } from './attachments.js';
+import { Capturer } from './capturer.js';
 import { DiskGuard } from './disk-guard.js';
 import { MessageReader } from './framing.js';
 import { Layers } from './layers.js';
@@ -29,6 +30,7 @@ interface Parts {
   readonly snapshots: Snapshots;
   readonly pins: Pins;
   readonly attachments: Attachments;
+  readonly capturer: Capturer;
   readonly lease: LeaseGuard;
   readonly disks: DiskGuard;
   readonly workingSets: StoredWorkingSets;
@@ -46,7 +48,7 @@ export function clearRemains(paths: HostPaths): void {
 }
 
 function callsFor(socket: Socket, parts: Parts, send: (message: Message) => void): DaemonCalls {
-  const { instance, layers, snapshots, pins, attachments, lease, disks, workingSets } = parts;
+  const { instance, layers, snapshots, pins, attachments, capturer, lease, disks, workingSets } = parts;
   const borrowed: Entry[] = [];
   const keep = (entry: Entry): void => {
     if (socket.destroyed) snapshots.release(entry);
@@ -65,7 +67,7 @@ function callsFor(socket: Socket, parts: Parts, send: (message: Message) => void
       takesBytes: true,
       instance,
       vmIds: attachments.vmIds(),
-      holderIds: attachments.holderIds(),
+      holderIds: capturer.holderIds(),
       pins: pins.all(),
       cache: {
         usedMb: Math.round(layers.cachedBytes / 2 ** 20),
@@ -93,11 +95,11 @@ function callsFor(socket: Socket, parts: Parts, send: (message: Message) => void
     diskFault: disks.faultOf.bind(disks),
     expectFreeze: disks.expectFreeze.bind(disks),
     flushDisk: disks.flush.bind(disks),
-    awaitHolderRoom: attachments.awaitHolderRoom.bind(attachments),
-    capture: attachments.capture.bind(attachments),
-    copyChanges: attachments.copyChanges.bind(attachments),
-    captureCopy: attachments.captureCopy.bind(attachments),
-    awaitCapture: attachments.awaitCapture.bind(attachments),
+    awaitHolderRoom: capturer.awaitHolderRoom.bind(capturer),
+    capture: capturer.capture.bind(capturer),
+    copyChanges: capturer.copyChanges.bind(capturer),
+    captureCopy: capturer.captureCopy.bind(capturer),
+    awaitCapture: capturer.awaitCapture.bind(capturer),
     describe(snapshotId) {
       const entry = snapshots.find(snapshotId);
       if (!entry) return undefined;
@@ -189,7 +191,8 @@ export async function runStorageDaemon(
   snapshots.sweep();
   layers.trim();
   const disks = new DiskGuard(paths.vms, diskWaitMs, log);
-  const attachments = new Attachments(paths, layers, snapshots, pins, disks);
+  const attachments = new Attachments(paths, layers, snapshots, disks);
+  const capturer = new Capturer(paths, layers, snapshots, pins, disks, attachments);
   const lease = new LeaseGuard(() => attachments.vmIds().map((vmId) => join(paths.vms, vmId)), log);
   const threads = Math.min(16, 2 * availableParallelism());
   addon().mount(paths.mount, threads, layers.noteMiss.bind(layers), disks.noteHold.bind(disks));
@@ -200,6 +203,7 @@ export async function runStorageDaemon(
     snapshots,
     pins,
     attachments,
+    capturer,
     lease,
     disks,
     workingSets: new StoredWorkingSets(snapshots),

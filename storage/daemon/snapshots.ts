@@ -9,6 +9,7 @@ import type { Logger } from '../../domain/process/log.js';
 import type { Durability } from '../../domain/fleet/machine.js';
 import { unwrap, wrap } from '../envelope.js';
 import { temporarySuffix, writeDurably } from '../files.js';
+import type { PageMap } from '../page-map.js';
 import { decodeSnapshot, encodeSnapshot, isPack, layersOf, type Snapshot } from '../snapshot-file.js';
 import { inheritWorkingSet, type WorkingSet } from '../working-set.js';
 import type { Layers } from './layers.js';
@@ -23,7 +24,10 @@ export interface Entry {
   readonly snapshotId: string;
   readonly parentId?: string;
   readonly takenAt: number;
-  readonly layerIds: readonly string[];
+  /** Until it is mapped, all that it may turn out to need. */
+  layerIds: readonly string[];
+  /** Resolves once it can be read. Rejects if it is lost or deleted first. */
+  readonly mapped: Deferred<void>;
   level: Durability;
   /** Rejects if the snapshot is lost or deleted first. */
   readonly local: Deferred<void>;
@@ -34,6 +38,20 @@ export interface Entry {
   users: number;
   /** Whether it has a name or came from the store, which makes it worth keeping when idle. */
   reusable: boolean;
+}
+
+/** A map that is still to be found. */
+export interface FutureMap {
+  /** At least those that it will have. */
+  readonly sources: readonly string[];
+  /** Is called again after a failure. */
+  find(): Promise<PageMap>;
+}
+
+export interface NewSnapshot extends Omit<Snapshot, 'memory' | 'workingSet'> {
+  readonly memory: FutureMap;
+  /** For each, the step that syncs it. */
+  readonly newLayers: ReadonlyMap<string, () => Promise<void>>;
 }
 
 /** The snapshots of one host. One is deleted with its last user, and a layer with its last snapshot. */
@@ -116,18 +134,20 @@ export class Snapshots {
     return join(this.folder, snapshotId);
   }
 
-  #register(snapshot: Snapshot, level: Durability, parent?: Entry): Entry {
+  #register(snapshot: Snapshot | NewSnapshot, level: Durability, parent?: Entry): Entry {
     const entry: Entry = {
       snapshotId: snapshot.snapshotId,
       parentId: parent?.snapshotId,
       takenAt: snapshot.takenAt,
       layerIds: layersOf(snapshot),
       level,
+      mapped: deferred(),
       local: deferred(),
       knownTables: parent?.knownTables ?? {},
       users: 0,
       reusable: false,
     };
+    if (level !== 'held') entry.mapped.resolve();
     for (const layerId of entry.layerIds) this.useLayer(layerId);
     this.#entries.set(entry.snapshotId, entry);
     return entry;
@@ -186,7 +206,8 @@ export class Snapshots {
     this.#entries.delete(entry.snapshotId);
     this.#idle.delete(entry);
     this.#loaded.delete(entry.snapshotId);
-    entry.local.reject(new CoppiceError('SnapshotLost', `Snapshot ${entry.snapshotId} is gone: ${reason}`));
+    const loss = new CoppiceError('SnapshotLost', `Snapshot ${entry.snapshotId} is gone: ${reason}`);
+    for (const awaited of [entry.mapped, entry.local]) awaited.reject(loss);
     this.#removeFiles(entry);
     this.onDelete(entry.snapshotId);
     for (const layerId of entry.layerIds) this.releaseLayer(layerId);
@@ -196,20 +217,35 @@ export class Snapshots {
     for (const suffix of [durableSuffix, '']) rmSync(this.#path(snapshotId) + suffix, { force: true, recursive: true });
   }
 
-  /** Adds a held snapshot, with the caller as its first user, and saves it in the background. */
-  add(taken: Snapshot, parent: Entry | undefined, newLayers: ReadonlyMap<string, () => Promise<void>>): Entry {
-    const snapshot = { ...taken, workingSet: inheritWorkingSet(parent && this.read(parent), taken.memory) };
+  /** Adds a held snapshot, with the caller as its first user, and maps and saves it in the background. */
+  add(taken: NewSnapshot, parent: Entry | undefined): Entry {
+    const { newLayers, ...parts } = taken;
+    const inherited = parent && this.read(parent);
     for (const [layerId, sync] of newLayers) this.#unsynced.set(layerId, sync);
-    const entry = this.use(this.#register(snapshot, 'held', parent));
-    entry.unsaved = snapshot;
-    void this.#save(entry, snapshot);
+    const entry = this.use(this.#register(taken, 'held', parent));
+    void this.#save(entry, async () => {
+      const memory = await parts.memory.find();
+      return { ...parts, memory, workingSet: inheritWorkingSet(inherited, memory) };
+    });
     return entry;
   }
 
-  async #save(entry: Entry, snapshot: Snapshot): Promise<void> {
+  #setMapped(entry: Entry, snapshot: Snapshot): void {
+    const guessed = entry.layerIds;
+    entry.unsaved = snapshot;
+    entry.layerIds = layersOf(snapshot);
+    for (const layerId of entry.layerIds) this.useLayer(layerId);
+    for (const layerId of guessed) this.releaseLayer(layerId);
+    entry.mapped.resolve();
+  }
+
+  async #save(entry: Entry, map: () => Promise<Snapshot>): Promise<void> {
     const isWanted = (): boolean => this.#entries.get(entry.snapshotId) === entry;
     for (let attempt = 0; isWanted(); attempt++) {
       try {
+        const snapshot = entry.unsaved ?? (await map());
+        if (!isWanted()) return;
+        if (!entry.unsaved) this.#setMapped(entry, snapshot);
         for (const layerId of entry.layerIds) {
           await this.#unsynced.get(layerId)?.();
           this.#unsynced.delete(layerId);

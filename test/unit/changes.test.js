@@ -195,7 +195,8 @@ test('a checkpoint, a pause and a holder store no page that the snapshot before 
 
 test('the layers, files and descriptors of a VM stay bounded however often it is checkpointed', async () => {
   const { paths, daemon } = home.host;
-  const count = () => [paths.layers, paths.snapshots, `/proc/${daemon.process.pid}/fd`].map((path) => readdirSync(path).length);
+  const count = () =>
+    [paths.layers, paths.snapshots, `/proc/${daemon.process.pid}/fd`].map((path) => readdirSync(path).length);
   const vm = await StandIn.start(home, base);
   const atFirst = count();
   let last;
@@ -220,11 +221,11 @@ test('a VM is not copied with too much dirty or written, after too much waste, o
   assert.equal(await vm.copy({ upToMb: 1 }), undefined);
   await assert.rejects(vm.commit({ snapshotId: randomId() }), /no copy/);
 
-  // Zeros, of which 32 MiB go free. The other 32 use up four times the limit at the ninth.
+  // Zeros, of which 32 MiB go free. The other 32 use up eight times the limit at the 18th.
   await vm.change('w', 0, 64 * 256, 0);
   let copies = 0;
-  for (let model; copies < 20 && (model = await vm.copy({ upToMb: 70 })); copies++) await vm.commit(model, 'wasteful');
-  assert.equal(copies, 9);
+  for (let model; copies < 30 && (model = await vm.copy({ upToMb: 70 })); copies++) await vm.commit(model, 'wasteful');
+  assert.equal(copies, 18);
   await assertHolds(home, await vm.hold());
 });
 
@@ -253,4 +254,24 @@ test('a snapshot awaits no upload if it is only kept for a VM that has a newer o
   assert.ok(await awaitsUpload());
   await vm.checkpoint();
   await until('it does not count', async () => !(await awaitsUpload()));
+});
+
+test('a holder that dies after the commit loses its snapshot, and one that has died before makes none', async () => {
+  const early = await StandIn.start(home, base);
+  const memory = await findMemory(early.folder);
+  early.process.kill('SIGKILL');
+  await until('it has died', () => early.process.signalCode);
+  const request = requestFor(early.vmId, early.files.machine, randomId());
+  await assert.rejects(home.storage.call('capture', { ...request, memory }), { type: 'VmLost' });
+  const copy = { vmId: early.vmId, memory, upToMb: 128, runsOn: true };
+  await assert.rejects(home.storage.call('copyChanges', copy), { type: 'VmLost' });
+  assert.equal(await home.storage.call('describe', request.snapshotId), undefined);
+
+  const late = await StandIn.start(home, base);
+  // So much that its offload first waits for readers.
+  await late.change('w', 0, memoryMb * 256, 1);
+  const { snapshotId } = await late.hold();
+  late.process.kill('SIGKILL');
+  await until('it is lost', async () => !(await home.storage.call('describe', snapshotId)));
+  assert.deepEqual((await home.storage.call('status')).holderIds, []);
 });
