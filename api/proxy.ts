@@ -135,6 +135,22 @@ function reset({ socket }: ServerResponse): void {
   if (tcp && !tcp.destroyed) tcp.resetAndDestroy();
 }
 
+/** What comes in one turn of the event loop leaves in one write, so a command's last event and its end wake a client once. */
+function writeByTurn(answer: IncomingMessage, { socket }: ServerResponse): void {
+  let isHolding = false;
+  const hold = (): void => {
+    if (isHolding) return;
+    isHolding = true;
+    socket?.cork();
+    setImmediate(() => {
+      isHolding = false;
+      socket?.uncork();
+    });
+  };
+  hold();
+  answer.on('data', hold);
+}
+
 function connect(outgoing: ClientRequest, { request, response, isUpgrade }: Exchange, isRpc: boolean): void {
   let isAnswered = false;
   const cut = (): void => {
@@ -152,6 +168,7 @@ function connect(outgoing: ClientRequest, { request, response, isUpgrade }: Exch
       request.unpipe().resume();
       outgoing.destroy();
     });
+    if (isRpc) writeByTurn(answer, response);
     relayResponse(answer, response);
   });
   outgoing.once('upgrade', (answer, far, head) => {

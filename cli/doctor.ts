@@ -64,6 +64,10 @@ export function doctor(config: Config): boolean {
       if (isRoot()) return ['ok', 'root'];
       return findOnPath('sudo') ? ['ok', 'through sudo'] : ['FAIL', 'root or sudo is needed'];
     },
+    Linux() {
+      const [major = 0, minor = 0] = release().split('.').map(Number);
+      return major > 5 || (major === 5 && minor >= 2) ? ['ok', release()] : ['FAIL', `${release()}; hosts need 5.2`];
+    },
     FUSE: () =>
       existsSync('/dev/fuse') ? ['ok', '/dev/fuse'] : ['FAIL', 'there is no /dev/fuse; try `modprobe fuse`'],
     Network: () =>

@@ -90,7 +90,14 @@ export async function assembleHost(config: Config, log: Logger) {
   const hostGeneration = (): number => lease.generation;
   const networks = new Networks(config, new MachineFirewall(paths.home), log);
   const site = new Site(config);
-  const standbys = new Standbys({ vms, networks, admission, log, maxStandbys: config.standbyVmms });
+  const standbys = new Standbys({
+    vms,
+    networks,
+    admission,
+    log,
+    maxStandbys: config.standbyVmms,
+    timeScale: config.timeScale,
+  });
   const loader = new Loader({ vms, networks, standbys });
 
   const shared = { hostId, vms, loader, networks, storage, fences, admission, fetcher, keys, site, log, guestWaitMs };

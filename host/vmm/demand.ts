@@ -18,7 +18,7 @@ export class Demand {
 
   constructor(
     readonly size: Size,
-    private readonly now = (): number => performance.now(),
+    private readonly now: () => number,
   ) {}
 
   /** Starts that were announced, and have not come yet. */

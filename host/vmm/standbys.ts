@@ -28,6 +28,7 @@ interface Entry {
 export interface StandbysParts {
   /** Over all sizes. */
   readonly maxStandbys: number;
+  readonly timeScale: number;
   readonly vms: Vms;
   readonly networks: Networks;
   readonly admission: Admission;
@@ -90,7 +91,7 @@ export class Standbys {
   }
 
   #demandFor(size: Size, egress: Egress | undefined): Demand {
-    const demand = this.#demands.get(keyOf(size)) ?? new Demand(size);
+    const demand = this.#demands.get(keyOf(size)) ?? new Demand(size, () => performance.now() / this.parts.timeScale);
     demand.egress = egress;
     this.#demands.set(keyOf(size), demand);
     this.#reviews ??= setInterval(this.#review.bind(this), reviewEveryMs).unref();

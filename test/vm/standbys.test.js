@@ -24,11 +24,19 @@ after(() => host?.destroy());
 const folders = () => readdirSync(host.paths.vms);
 const procOf = (vmId) => `/proc/${host.vms.pidOf(vmId)}`;
 
-function pool(t, maxStandbys, capacityMb = 8192) {
+/** By default, time passes so slowly for it that nothing announced is ever forgotten. */
+function pool(t, maxStandbys, { capacityMb = 8192, timeScale = 1000 } = {}) {
   const { vms, networks } = host;
   const warnings = [];
   const admission = new Admission(capacityMb, 1, () => vms.stayingPids());
-  const standbys = new Standbys({ vms, networks, admission, maxStandbys, log: { warn: (w) => warnings.push(w) } });
+  const standbys = new Standbys({
+    vms,
+    networks,
+    admission,
+    maxStandbys,
+    timeScale,
+    log: { warn: (w) => warnings.push(w) },
+  });
   admission.makeRoom = () => standbys.clear();
   const loader = new Loader({ vms, networks, standbys });
   t.after(async () => {
@@ -163,7 +171,7 @@ test('a snapshot of another size than was announced gets a VMM of its own size',
 });
 
 test('standbys count as memory in use, and give way at once to a start that needs it', async (t) => {
-  const { admission, announce, awaitStandbys } = pool(t, 8, 2048);
+  const { admission, announce, awaitStandbys } = pool(t, 8, { capacityMb: 2048 });
   announce(2);
   await awaitStandbys(2);
   await until('they are counted', () => admission.report().roomMb < 2048);
@@ -175,9 +183,9 @@ test('standbys count as memory in use, and give way at once to a start that need
 });
 
 test('what was announced and not used goes, and a restarted worker removes the rest', async (t) => {
-  const { announce, awaitStandbys } = pool(t, 8);
-  announce(4);
-  await awaitStandbys(4);
+  const { announce, awaitStandbys } = pool(t, 4, { timeScale: 0.2 });
+  const reminders = setInterval(announce, 100, 1);
+  await awaitStandbys(4).finally(() => clearInterval(reminders));
   const pids = (await awaitStandbys(2)).map((vmId) => host.vms.pidOf(vmId));
   assert.deepEqual(await host.vms.survey(), { whole: [], dead: [] });
   await until('they have gone', () => !pids.some((pid) => existsSync(`/proc/${pid}`)));
