@@ -251,7 +251,7 @@ export class Captures {
     };
   }
 
-  /** The source gets a new VMM like any child. That costs the same whatever is dirty, and empties its dirty set. */
+  /** A source that was not copied gets a new VMM like any child. That costs the same whatever is dirty, and empties its dirty set. */
   async #restoreSource({ call, source }: JournalEntry): Promise<boolean> {
     const { sandboxes, starter, vms, fences, log } = this.parts;
     const sandbox = sandboxes.all().find(({ sandboxId }) => sandboxId === call.sandboxId);

@@ -125,7 +125,7 @@ export interface SnapshotsInUse {
 export interface DaemonCalls {
   status(): DaemonStatus;
   usage(): DaemonUsage;
-  /** The level of each snapshot that is not durable yet. */
+  /** The level of each snapshot that is still to be made durable. */
   unsaved(): Readonly<Record<string, Durability>>;
   /** Effect: VMs may run until `untilMs` on the machine's monotonic clock, and are then frozen until the next call. */
   renewLease(untilMs: number): void;

@@ -3,9 +3,9 @@
  *
  * 1. The API sends the update `pause`, which waits for its turn.
  * 2. The host stops the VM and makes a snapshot of it (host/snapshots/capture-vm.ts). No memory is copied: the stopped
- *    VMM, now the "holder", keeps what had changed. But a VMM that cannot be a holder dumps its memory first: one that
- *    booted and was not restored, or an untried release of Firecracker. And a `diskOnly` pause syncs the guest's files
- *    and drops its memory, so that a resume boots.
+ *    VMM, now the "holder", keeps what had changed. But after a checkpoint in place, a small dirty set is copied as it
+ *    was then. A VMM that cannot be a holder dumps its memory first: one that booted and was not restored, or an untried
+ *    release of Firecracker. And a `diskOnly` pause syncs the guest's files and drops its memory, so that a resume boots.
  * 3. If that fails, the VM runs on, or is recovered as a lost one if it cannot be thawed. Otherwise the sandbox is
  *    `paused`, with the snapshot as its checkpoint, and the turn is over.
  * 4. In the background the host writes the holder's memory to its disk, ends the holder, and uploads the snapshot.
