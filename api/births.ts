@@ -8,7 +8,7 @@ import { stateOfHost } from '../domain/fleet/states.js';
 import type { HostClient } from './host-client.js';
 
 const tagOf = (hostId: string): string => sha256(hostId).slice(0, 4);
-/** `randomId`, the host's tag, and the index that `childId` adds. */
+/** `randomId`, the host's tag, and the index that `childIdsOf` adds. */
 const taggedChildId = /^[\da-f]{18}([\da-f]{4})\d\d$/;
 
 /** The id of a fork whose source is on that host. */

@@ -1,9 +1,17 @@
 import { setTimeout as sleep } from 'node:timers/promises';
 import { ignore } from '../domain/async.js';
 import { hostsForSandbox, mayTake, type PlacementQuery, RecentPicks } from '../domain/fleet/placement.js';
+import { randomId } from '../domain/keys.js';
 import { type Hint, hintPath, type StartHint } from '../domain/sandbox/hints.js';
-import type { HintedHost, SandboxInput, SandboxRecord } from '../domain/sandbox/sandbox.js';
+import {
+  childIdsOf,
+  type ForkRequest,
+  type HintedHost,
+  type SandboxInput,
+  type SandboxRecord,
+} from '../domain/sandbox/sandbox.js';
 import type { Fleet } from '../storage/catalog/fleet.js';
+import { forkIdOn } from './births.js';
 import type { HostClient } from './host-client.js';
 import type { SandboxIndex } from './sandbox-index.js';
 import type { SandboxWorkflows } from './temporal/sandbox-workflows.js';
@@ -38,11 +46,13 @@ export class HintSender {
     return undefined;
   }
 
-  /** Returns the host that the source was last seen on. */
-  async beforeFork(sandboxId: string, count: number): Promise<string | undefined> {
+  /** Chooses the fork's id, which names the host that the source was last seen on. */
+  async beforeFork(sandboxId: string, count: number): Promise<Pick<ForkRequest, 'operationId' | 'answersEarlyOn'>> {
     const hostId = (this.index.find(sandboxId) ?? (await this.#read(sandboxId)))?.status.placement?.hostId;
-    if (hostId !== undefined) this.#send(hostId, { kind: 'fork', sandboxId, count });
-    return hostId;
+    if (hostId === undefined) return { operationId: randomId() };
+    const operationId = forkIdOn(hostId);
+    this.#send(hostId, { kind: 'fork', sandboxId, childIds: childIdsOf(operationId, count) });
+    return { operationId, answersEarlyOn: hostId };
   }
 
   async #read(sandboxId: string): Promise<SandboxRecord | undefined> {

@@ -10,7 +10,8 @@ import { Captures } from '../host/snapshots/captures.js';
 import { crashPointsIn } from '../host/crash-points.js';
 import { Uploader } from '../host/snapshots/uploader.js';
 import { Fences } from '../host/sandboxes/fences.js';
-import { Hints } from '../host/sandboxes/hints.js';
+import { HintedVms } from '../host/sandboxes/hinted-vms.js';
+import { HintedSnapshots } from '../host/snapshots/hinted-snapshots.js';
 import { CaptureJournal } from '../host/snapshots/capture-journal.js';
 import { Lease } from '../host/cluster/lease.js';
 import { MachineFirewall } from '../host/network/machine.js';
@@ -111,8 +112,10 @@ export async function assembleHost(config: Config, log: Logger) {
   const stepUploader = new StepUploader(storage, publisher, catalog.rl, log);
   sandboxes.on('pinned', stepUploader.pinned.bind(stepUploader));
   sandboxes.on('removed', stepUploader.sandboxRemoved.bind(stepUploader));
-  const hints = new Hints({ ...shared, sandboxes, spares, hintLastsMs: 3000 * config.timeScale });
-  const starter = new Starter(sandboxes, { ...shared, spares, hints });
+  const hintLastsMs = 3000 * config.timeScale;
+  const hintedVms = new HintedVms({ ...shared, sandboxes, spares, hintLastsMs });
+  const hintedSnapshots = new HintedSnapshots({ ...shared, sandboxes, hintLastsMs });
+  const starter = new Starter(sandboxes, { ...shared, spares, hintedVms });
   const journal = new CaptureJournal(paths.journal);
   const captures = new Captures({
     ...shared,
@@ -120,6 +123,7 @@ export async function assembleHost(config: Config, log: Logger) {
     sandboxes,
     starter,
     journal,
+    hintedSnapshots,
     crashPoint,
     inPlaceMb: config.inPlaceMb,
   });
@@ -158,7 +162,8 @@ export async function assembleHost(config: Config, log: Logger) {
     stepUploader,
     sandboxes,
     starter,
-    hints,
+    hintedVms,
+    hintedSnapshots,
     captures,
     reconciler,
     lease,

@@ -9,6 +9,7 @@ import { durabilitySchema } from '../domain/fleet/machine.js';
 import { hostQueue } from '../domain/temporal/names.js';
 import { bootImage } from '../host/templates/base-template.js';
 import { ClusterServices } from '../host/network/services.js';
+import { hearHint } from '../host/sandboxes/hints.js';
 import { reclaimEveryMs, Reclaimer } from '../host/sandboxes/reclaimer.js';
 import { TaskRunner } from '../host/rl/runner.js';
 import { StepCheckpoints } from '../host/rl/step-checkpoints.js';
@@ -48,7 +49,7 @@ async function serveHttp(host: HostParts, baseState: () => BaseState): Promise<v
     sandboxes,
     keys,
     hasLease: () => lease.isValid,
-    onHint: (hint) => host.hints.hear(hint),
+    onHint: (hint) => hearHint(host, hint),
     queries: {
       base: () => Promise.resolve(baseState()),
       close: () => Promise.resolve(admission.close()),
@@ -88,6 +89,7 @@ export async function run(config: Config, log: Logger): Promise<void> {
   await host.fetcher.start();
   await lease.acquire();
   await host.captures.recover();
+  await host.hintedSnapshots.start();
   await host.uploader.start();
   await host.stepUploader.start();
   lease.announce();

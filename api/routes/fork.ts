@@ -1,9 +1,7 @@
 import { z } from 'zod';
 import { problemOf } from '../../domain/errors.js';
-import { randomId } from '../../domain/keys.js';
 import { limits } from '../../domain/limits.js';
 import { recordOfChild } from '../../domain/sandbox/sandbox.js';
-import { forkIdOn } from '../births.js';
 import { type Api, asInE2b, idParams } from '../declarations.js';
 import { idempotencyOf } from '../idempotency.js';
 import { checkedSandboxId, timeoutSchema } from '../sandbox-requests.js';
@@ -34,9 +32,7 @@ export function forkRoutes(app: Api, services: Services): void {
       const timeoutMs = 1000 * body.timeout;
       const idempotency = idempotencyOf(keys, request, body);
       const sandboxId = checkedSandboxId(params.id);
-      const hostId = await hints.beforeFork(sandboxId, body.count);
-      const operationId = hostId === undefined ? randomId() : forkIdOn(hostId);
-      const fork = { operationId, count: body.count, timeoutMs, idempotency, answersEarlyOn: hostId };
+      const fork = { ...(await hints.beforeFork(sandboxId, body.count)), count: body.count, timeoutMs, idempotency };
       const { record, result } = await workflows.update(sandboxId, 'fork', fork);
       const children = result.children.map(async (child) => {
         if (child.outcome === 'failed') return { error: errorView(child.problem) };

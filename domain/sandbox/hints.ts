@@ -14,10 +14,11 @@ export interface StartHint {
   readonly egress?: Egress;
 }
 
+/** A fork of a sandbox on this host has been asked for. */
 export interface ForkHint {
   readonly kind: 'fork';
   readonly sandboxId: string;
-  readonly count: number;
+  readonly childIds: readonly string[];
 }
 
 export type Hint = StartHint | ForkHint;

@@ -28,7 +28,7 @@ export interface NetworkCall extends Placed {
 }
 
 export interface CaptureCall extends Placed {
-  /** Also the snapshot's id. */
+  /** Also the snapshot's id, unless a fork adopts that of its hint. */
   readonly operationId: string;
   /** Rises with each of a sandbox's captures, so that a late retry of an earlier one is refused. */
   readonly sequence: number;
@@ -46,6 +46,8 @@ export interface CaptureCall extends Placed {
    * and such captures have a sequence of their own.
    */
   readonly stepPin?: string;
+  /** Set by a host for its own capture on a fork's hint. That too has a pin and a journal entry of its own. */
+  readonly isHinted?: true;
 }
 
 export interface CaptureOutcome {

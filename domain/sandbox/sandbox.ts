@@ -208,7 +208,8 @@ export interface Answer<Result = undefined> {
   readonly result: Result;
 }
 
-export const childId = (operationId: string, index: number): string => operationId + String(index).padStart(2, '0');
+export const childIdsOf = (operationId: string, count: number): string[] =>
+  Array.from({ length: count }, (_, index) => operationId + String(index).padStart(2, '0'));
 
 /** The record of a fork at its birth. Both its parent's workflow and the API work it out. */
 export function recordOfChild(

@@ -14,7 +14,7 @@ import type { LoadedVm, Loader } from '../vmm/loader.js';
 import type { HostedSandbox, VmRecord, Vms } from '../vmm/vms.js';
 import type { Admission } from './admission.js';
 import type { Fences } from './fences.js';
-import type { Hints } from './hints.js';
+import type { HintedVms } from './hinted-vms.js';
 import type { LiveSandbox } from './live-sandbox.js';
 import type { Sandboxes } from './sandboxes.js';
 import type { Spare, Spares } from './spares.js';
@@ -34,7 +34,7 @@ export interface StarterParts {
   readonly fetcher: Fetcher;
   readonly admission: Admission;
   readonly spares: Spares;
-  readonly hints: Hints;
+  readonly hintedVms: HintedVms;
   readonly fences: Fences;
   readonly keys: Keys;
   readonly guestWaitMs: number;
@@ -139,14 +139,14 @@ export class Starter {
   }
 
   async #findOrLoad(hosted: HostedSandbox, snapshotId: string, start: Start = {}): Promise<StoppedVm> {
-    const { loader, keys, spares, hints } = this.parts;
+    const { loader, keys, spares, hintedVms } = this.parts;
     const { machine, egress, defaults } = hosted;
     // Fails here, before there is a VM, if the secret is wrong.
     keys.unseal(defaults.environment);
     spares.postpone();
     const spare = start.isTemplate ? spares.take(snapshotId, hosted) : undefined;
     if (spare) return { spare };
-    const hinted = await hints.claim(hosted, snapshotId);
+    const hinted = await hintedVms.claim(hosted, snapshotId);
     if (hinted) return { loaded: hinted, wasHinted: true };
     return { loaded: await loader.load({ snapshotId, machine, egress, learned: start.learned }) };
   }

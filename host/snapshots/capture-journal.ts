@@ -1,5 +1,5 @@
 import { mkdirSync, readdirSync, readFileSync, rmSync } from 'node:fs';
-import { basename, join } from 'node:path';
+import { join, parse } from 'node:path';
 import { z } from 'zod';
 import { messageOf } from '../../domain/errors.js';
 import type { CaptureCall, CaptureOutcome } from '../../domain/sandbox/host-calls.js';
@@ -13,13 +13,21 @@ export interface JournalEntry {
   readonly source: VmRecord;
   /** The storage daemon's. An entry that another one left unfinished is about VMs that are gone. */
   readonly instance: string;
+  /** The snapshot of a hint, which this fork has adopted in place of taking one. */
+  readonly adoptedId?: string;
   readonly outcome?: CaptureOutcome;
 }
 
-const stepSuffix = '.step';
-const sandboxOfFile = (name: string): string => basename(name, stepSuffix);
-/** A step's capture has its own entry, or it would hide one that the sandbox's workflow may yet repeat. */
-const fileOf = ({ sandboxId, stepPin }: CaptureCall): string => (stepPin ? sandboxId + stepSuffix : sandboxId);
+export const snapshotIdOf = ({ call, adoptedId }: JournalEntry): string => adoptedId ?? call.operationId;
+
+const suffixes = { workflow: '', step: '.step', hint: '.hint' };
+const sandboxOfFile = (name: string): string => parse(name).name;
+
+/** A step's or a hint's capture has its own entry, or it would hide one that the sandbox's workflow may yet repeat. */
+function fileOf({ sandboxId, stepPin, isHinted }: CaptureCall): string {
+  if (isHinted) return sandboxId + suffixes.hint;
+  return sandboxId + (stepPin ? suffixes.step : suffixes.workflow);
+}
 
 /** What is used of an entry before its capture runs. A fault in the rest fails only that capture. */
 const entrySchema = (sandboxId: string) =>
@@ -86,7 +94,7 @@ export class CaptureJournal {
   }
 
   deleteAllOf(sandboxId: string): void {
-    for (const name of [sandboxId, sandboxId + stepSuffix]) this.#remove(name);
+    for (const suffix of Object.values(suffixes)) this.#remove(sandboxId + suffix);
   }
 
   #remove(name: string): void {

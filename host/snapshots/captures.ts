@@ -10,8 +10,9 @@ import type { StorageClient } from '../../storage/daemon/client.js';
 import { namedPin, type Pin, sandboxPin } from '../../storage/daemon/protocol.js';
 import type { CrashPoint } from '../crash-points.js';
 import type { Fences } from '../sandboxes/fences.js';
-import type { CaptureJournal, JournalEntry } from './capture-journal.js';
+import { type CaptureJournal, type JournalEntry, snapshotIdOf } from './capture-journal.js';
 import { captureVm, ifDaemonIsOlder, type NewSnapshot, type Taken } from './capture-vm.js';
+import { hintedPin, type HintedSnapshots } from './hinted-snapshots.js';
 import type { LiveSandbox } from '../sandboxes/live-sandbox.js';
 import type { Sandboxes } from '../sandboxes/sandboxes.js';
 import type { Starter } from '../sandboxes/starter.js';
@@ -30,6 +31,7 @@ export interface CapturesParts {
   readonly vms: Vms;
   readonly storage: StorageClient;
   readonly journal: CaptureJournal;
+  readonly hintedSnapshots: HintedSnapshots;
   readonly fences: Fences;
   readonly crashPoint: CrashPoint;
   readonly log: Logger;
@@ -38,14 +40,21 @@ export interface CapturesParts {
   readonly inPlaceMb: number;
 }
 
-function pinsOf({ sandboxId, operationId, placement, childIds, named, stepPin }: CaptureCall, takenAt: number) {
-  const pin: Pin = { snapshotId: operationId, takenAt, publish: true };
+interface Committed {
+  readonly entry: JournalEntry;
+  readonly taken: Taken;
+}
+
+function pinsOf(call: CaptureCall, takenAt: number, snapshotId = call.operationId) {
+  const { sandboxId, placement, childIds, named, stepPin, isHinted } = call;
+  const pin: Pin = { snapshotId, takenAt, publish: true };
+  const ownName = isHinted ? hintedPin(sandboxId) : sandboxPin(sandboxId);
   const { epoch, generation } = placement;
   const childPin = { ...pin, owner: { epoch: 1, generation, parentId: sandboxId } };
   return Object.fromEntries<Pin>([
-    [stepPin ?? sandboxPin(sandboxId), { ...pin, owner: { epoch, generation } }],
+    [stepPin ?? ownName, { ...pin, owner: { epoch, generation } }],
     ...childIds.map((childId) => [sandboxPin(childId), childPin] as const),
-    ...(named ? [[namedPin(operationId), pin] as const] : []),
+    ...(named ? [[namedPin(snapshotId), pin] as const] : []),
   ]);
 }
 
@@ -111,13 +120,15 @@ export class Captures {
       const begun = last?.call.operationId === call.operationId ? last : undefined;
       if (begun?.outcome) return begun.outcome;
       const { entry, taken } = begun
-        ? { entry: begun, taken: await this.#retake(begun) }
-        : await this.#queueAndTake(call);
+        ? await this.#retake(begun)
+        : ((await this.#adoptHinted(call)) ?? (await this.#queueAndTake(call)));
       if (answersEarly) {
         const { takenAt } = taken;
         early.resolve({ snapshot: { snapshotId: call.operationId, hostId, takenAt }, sourceRuns: true, children: [] });
       }
       const outcome = await this.#restoreAll(entry, taken);
+      // Its hint must not cost a source what the fork itself would have saved.
+      if (call.isHinted && !outcome.sourceRuns) await this.#pin({ ...call, isHinted: undefined }, taken.takenAt);
       if (answersEarly && !outcome.sourceRuns) sandboxes.emit('lost', call.sandboxId);
       crashPoint('capture-restored');
       journal.finish(entry, outcome);
@@ -134,8 +145,24 @@ export class Captures {
     throw new CoppiceError('VmLost', `The VM of sandbox ${sandboxId} is gone`);
   }
 
+  async #pin(call: CaptureCall, takenAt: number, snapshotId?: string): Promise<void> {
+    const pins = Object.entries(pinsOf(call, takenAt, snapshotId));
+    await Promise.all(pins.map(([name, pin]) => this.parts.storage.call('pin', name, pin)));
+  }
+
+  /** The pins come first, as at any commit. Until the journal has the entry, a repeat only makes them again. */
+  async #adoptHinted(call: CaptureCall): Promise<Committed | undefined> {
+    const { sandboxes, hintedSnapshots } = this.parts;
+    const hinted = await hintedSnapshots.findFor(call);
+    if (!hinted) return undefined;
+    sandboxes.checkPlacement(call);
+    const { vm } = this.#source(call);
+    await Promise.all([this.#pin(call, hinted.takenAt, hinted.snapshotId), hintedSnapshots.drop(call.sandboxId)]);
+    return { entry: this.#begin(call, vm, hinted.snapshotId), taken: { takenAt: hinted.takenAt, inPlace: true } };
+  }
+
   /** A new capture waits for room for its holder, and is in the journal before its VM is touched. */
-  async #queueAndTake(call: CaptureCall): Promise<{ entry: JournalEntry; taken: Taken }> {
+  async #queueAndTake(call: CaptureCall): Promise<Committed> {
     const { sandboxes, storage, guestWaitMs } = this.parts;
     sandboxes.checkPlacement(call);
     // First, so that a guest that hangs keeps nobody else waiting. One that keeps only its disk leaves no holder.
@@ -149,7 +176,7 @@ export class Captures {
       if (Date.now() - queuedAt > healthLastsMs) await this.#prepareGuest(call);
       await storage.call('flushDisk', this.#source(call).vm.vmId).catch(ifDaemonIsOlder);
       sandboxes.checkPlacement(call);
-      const entry = this.#begin(call);
+      const entry = this.#begin(call, this.#source(call).vm);
       const taken = await this.#take(entry);
       if (taken.inPlace) release();
       else void storage.call('awaitLocal', call.operationId).catch(ignore).then(release);
@@ -160,9 +187,9 @@ export class Captures {
     }
   }
 
-  #begin(call: CaptureCall): JournalEntry {
+  #begin(call: CaptureCall, source: VmRecord, adoptedId?: string): JournalEntry {
     const { journal, instance, crashPoint } = this.parts;
-    const entry: JournalEntry = { format: 1, call, source: this.#source(call).vm, instance };
+    const entry: JournalEntry = { format: 1, call, source, instance, adoptedId };
     journal.write(entry);
     crashPoint('capture-begun');
     return entry;
@@ -177,15 +204,18 @@ export class Captures {
   }
 
   /** After a restart of the worker, the daemon may have the snapshot already. */
-  async #retake(entry: JournalEntry): Promise<Taken> {
+  async #retake(begun: JournalEntry): Promise<Committed> {
     const { storage, sandboxes } = this.parts;
-    const taken = await storage.call('describe', entry.call.operationId);
-    if (!taken) return this.#take(entry);
+    const taken = await storage.call('describe', snapshotIdOf(begun));
+    if (!taken) {
+      const entry = begun.adoptedId ? this.#begin(begun.call, begun.source) : begun;
+      return { entry, taken: await this.#take(entry) };
+    }
     // A VM that is still attached was resumed before the commit.
-    const sandbox = sandboxes.find(entry.call.sandboxId);
-    const inPlace = (await storage.call('status')).vmIds.includes(entry.source.vmId);
+    const sandbox = sandboxes.find(begun.call.sandboxId);
+    const inPlace = begun.adoptedId !== undefined || (await storage.call('status')).vmIds.includes(begun.source.vmId);
     if (inPlace && sandbox) sandboxes.connect(sandbox);
-    return { takenAt: taken.takenAt, inPlace };
+    return { entry: begun, taken: { takenAt: taken.takenAt, inPlace } };
   }
 
   async #take({ call, source }: JournalEntry): Promise<Taken> {
@@ -245,7 +275,7 @@ export class Captures {
       Promise.all(entry.call.childIds.map((childId) => this.#startChild(entry, childId))),
     ]);
     return {
-      snapshot: { snapshotId: entry.call.operationId, hostId: this.parts.hostId, takenAt },
+      snapshot: { snapshotId: snapshotIdOf(entry), hostId: this.parts.hostId, takenAt },
       sourceRuns,
       children,
     };
@@ -277,12 +307,13 @@ export class Captures {
     return false;
   }
 
-  #startChild({ call, source }: JournalEntry, sandboxId: string): Promise<ForkedChild> {
+  #startChild(entry: JournalEntry, sandboxId: string): Promise<ForkedChild> {
+    const { call, source } = entry;
     const { sandboxes, starter, storage, crashPoint } = this.parts;
     return sandboxes.mutex.run(sandboxId, async () => {
       try {
         const own = { sandboxId, placement: { ...call.placement, epoch: 1 }, egress: call.egress, egressSequence: 0 };
-        await starter.run({ ...source.tenant, ...own }, call.operationId, {
+        await starter.run({ ...source.tenant, ...own }, snapshotIdOf(entry), {
           learned: sandboxes.find(call.sandboxId)?.slot.learned,
         });
         crashPoint('capture-child-started');

@@ -12,6 +12,7 @@ import { countFailure } from '../../storage/remote/failures.js';
 import { readRoot } from '../../storage/remote/manifest.js';
 import type { Publisher } from '../../storage/remote/publisher.js';
 import { parseStepPin } from '../../storage/rl/step-pins.js';
+import { isHintedPin } from './hinted-snapshots.js';
 
 /** Leaves the processor to new children's first commands, and skips snapshots that are gone by then. */
 const uploadDelayMs = 1000;
@@ -45,8 +46,8 @@ export class Uploader {
   }
 
   pinned(name: string): void {
-    // `StepUploader` has those.
-    if (parseStepPin(name)) return;
+    // `StepUploader` has the first kind, and nobody waits for the second.
+    if (parseStepPin(name) || isHintedPin(name)) return;
     const isRunning = this.#changed.has(name);
     this.#changed.set(name, true);
     if (!isRunning) void this.#follow(name);

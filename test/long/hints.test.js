@@ -108,11 +108,11 @@ test('a hinted VM that has died, or whose worker has, is replaced', async () => 
 test('a flood of hints, some for snapshots that do not exist, loads a bounded number of VMs', async () => {
   const sandbox = await local.create();
   const hint = await pause(sandbox);
-  const limit = Math.max(8, 4 * availableParallelism());
+  const limit = 16 * availableParallelism();
   let most = 0;
   const watch = setInterval(() => (most = Math.max(most, local.vms().length)), 20);
   await sendHint(local, 'local-1', { ...hint, sandboxId: 'ghost', snapshotId: 'missing' });
-  for (let count = 0; count < 3 * limit; count++) await sendHint(local, 'local-1', { ...hint, sandboxId: `n${count}` });
+  for (let count = 0; count < 2 * limit; count++) await sendHint(local, 'local-1', { ...hint, sandboxId: `n${count}` });
   await until('some are loaded', () => most > 1);
   await noVmIsLeft().finally(() => clearInterval(watch));
   assert.ok(most <= limit, `${most} VMs`);

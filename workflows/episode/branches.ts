@@ -3,7 +3,7 @@ import { CancellationScope, startChild, workflowInfo } from '@temporalio/workflo
 import { CoppiceError } from '../../domain/errors.js';
 import { rlLimits } from '../../domain/rl/limits.js';
 import type { EpisodeCheckpoint, EpisodeInput, EpisodeState, EpisodeUpdates } from '../../domain/rl/messages.js';
-import { childId } from '../../domain/sandbox/sandbox.js';
+import { childIdsOf } from '../../domain/sandbox/sandbox.js';
 import { episodeWorkflowId } from '../../domain/temporal/names.js';
 import { ignoreIfAlreadyStarted, outlivesParent } from '../shared/children.js';
 import { newId } from '../shared/ids.js';
@@ -25,7 +25,7 @@ export async function startBranches(episode: Episode, request: EpisodeUpdates['b
   requireId('key', key);
 
   const from = step === nextIndex ? await takeCheckpoint(episode, 'checkpoint') : checkpointAt(episode, step);
-  const ids = Array.from({ length: count }, (_, index) => childId(key, index));
+  const ids = childIdsOf(key, count);
   for (let first = 0; first < count; first += branchesPerTask) {
     const batch = ids.slice(first, first + branchesPerTask);
     await CancellationScope.nonCancellable(() => Promise.all(batch.map((id) => startBranch(ledger.state, from, id))));

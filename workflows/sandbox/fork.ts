@@ -20,7 +20,7 @@ import { CoppiceError, hasType } from '../../domain/errors.js';
 import { limits } from '../../domain/limits.js';
 import type { CaptureOutcome } from '../../domain/sandbox/host-calls.js';
 import {
-  childId,
+  childIdsOf,
   type ForkedChild,
   type ForkRequest,
   type ForkResult,
@@ -59,7 +59,7 @@ async function forkInTurn(
   answer: (result: ForkResult) => void,
 ): Promise<ForkResult> {
   sandbox.requireRunning();
-  const childIds = Array.from({ length: count }, (_, index) => childId(operationId, index));
+  const childIds = childIdsOf(operationId, count);
   const { placement } = sandbox.ledger;
 
   sandbox.unbornIds = childIds;
