@@ -1,10 +1,13 @@
 /** Hints that no call follows, or that are wrong. Each must cost only time. */
 import assert from 'node:assert/strict';
 import { execFileSync } from 'node:child_process';
+import { randomBytes } from 'node:crypto';
 import { once } from 'node:events';
+import { readdirSync } from 'node:fs';
 import { createServer } from 'node:net';
 import { availableParallelism } from 'node:os';
 import { after, afterEach, before, test } from 'node:test';
+import { childIdsOf } from '../../dist/domain/sandbox/sandbox.js';
 import { sh } from '../support/client.js';
 import { outsideAddress } from '../support/emulated-host.js';
 import { resumeHintOf, sendHint, wasHinted } from '../support/hints.js';
@@ -38,6 +41,27 @@ afterEach(async () => {
 after(() => local?.destroy());
 
 const noVmIsLeft = () => until('no VM is left', () => local.vms().length === 0);
+
+/** Straight through Temporal, since the API's own hint would replace the test's. */
+const callWithNoHint = ({ sandboxId }, name, request) =>
+  local.withTemporal(({ workflow }) =>
+    workflow.getHandle(`sandbox-${sandboxId}`).executeUpdate(name, { args: [{ timeoutMs: 600_000, ...request }] }),
+  );
+const resumeWithNoHint = (sandbox) => callWithNoHint(sandbox, 'connect');
+
+/** Returns the fork's id, once its child has been loaded. */
+async function hintFork({ sandboxId }) {
+  const operationId = randomBytes(9).toString('hex');
+  const count = local.vms().length;
+  await sendHint(local, 'local-1', { kind: 'fork', sandboxId, childIds: childIdsOf(operationId, 1) });
+  await until('its child is there', () => local.vms().length > count);
+  return operationId;
+}
+
+async function forkWithNoHint(sandbox, operationId) {
+  const { result } = await callWithNoHint(sandbox, 'fork', { operationId, count: 1 });
+  return local.connect(result.children[0].sandboxId);
+}
 
 async function pause(sandbox) {
   await sandbox.pause();
@@ -78,12 +102,6 @@ test('the VM of an earlier pause is not adopted', async () => {
   await local.call('DELETE', `/templates/${name.split(':')[0]}`);
 });
 
-/** Straight through Temporal, since the API's own hint would replace the test's. */
-const resumeWithNoHint = ({ sandboxId }) =>
-  local.withTemporal(({ workflow }) =>
-    workflow.getHandle(`sandbox-${sandboxId}`).executeUpdate('connect', { args: [{ timeoutMs: 600_000 }] }),
-  );
-
 test("a hint's rules never take the place of the sandbox's", async () => {
   const sandbox = await local.create({ allowInternetAccess: false });
   await load(await pause(sandbox));
@@ -117,6 +135,54 @@ test('a flood of hints, some for snapshots that do not exist, loads a bounded nu
   await noVmIsLeft().finally(() => clearInterval(watch));
   assert.ok(most <= limit, `${most} VMs`);
   assert.equal(await sh(await local.connect(sandbox.sandboxId), 'echo fine'), 'fine');
+});
+
+test("a fork's hint that no call follows changes no checkpoint, and leaves nothing", async () => {
+  const sandbox = await local.create();
+  await sh(sandbox, 'echo saved > /tmp/note');
+  const { checkpoint } = await local.checkpoint(sandbox);
+  await sh(sandbox, 'echo later > /tmp/note');
+  await hintFork(sandbox);
+  await until('the child has gone', () => local.vms().length === 1);
+  await until('the snapshot has gone', () => !readdirSync(local.paths.pins).some((name) => name.startsWith('hinted')));
+  assert.equal(await sh(sandbox, 'cat /tmp/note'), 'later');
+  assert.deepEqual((await local.record(sandbox)).checkpoint, checkpoint);
+});
+
+test("a fork adopts its own hint's snapshot, but not another's, nor one that a checkpoint or a restore has overtaken", async () => {
+  const sandbox = await local.create();
+  const cases = [
+    ['before', (operationId) => operationId],
+    ['after', () => 'anotherfork'],
+    ['after', (operationId) => local.checkpoint(sandbox, 'held').then(() => operationId)],
+    ['after', (operationId) => sandbox.pause().then(() => resumeWithNoHint(sandbox).then(() => operationId))],
+  ];
+  for (const [expected, meanwhile] of cases) {
+    await sh(sandbox, 'echo before > /tmp/note');
+    const hintedId = await hintFork(sandbox);
+    await sh(sandbox, 'echo after > /tmp/note');
+    const child = await forkWithNoHint(sandbox, await meanwhile(hintedId));
+    assert.deepEqual(
+      [await sh(child, 'cat /tmp/note'), await wasHinted(local, child)],
+      [expected, expected === 'before'],
+    );
+    assert.equal(await sh(sandbox, 'cat /tmp/note'), 'after');
+    assert.equal((await local.record(child, 'durable')).checkpoint.level, 'durable');
+    await child.kill();
+    await until('only the source is left', () => local.vms().length === 1);
+  }
+});
+
+test("a worker that dies as a fork adopts its hint's snapshot finishes that fork", async () => {
+  const sandbox = await local.create();
+  await sh(sandbox, 'echo before > /tmp/note');
+  const operationId = await hintFork(sandbox);
+  await sh(sandbox, 'echo after > /tmp/note');
+  local.crashAt('capture-begun');
+  const child = await forkWithNoHint(sandbox, operationId);
+  assert.deepEqual(local.pendingCrashes, []);
+  assert.deepEqual([await sh(child, 'cat /tmp/note'), await sh(sandbox, 'cat /tmp/note')], ['before', 'after']);
+  assert.equal((await local.record(sandbox)).recoveries.length, 0);
 });
 
 test("an id that is shaped like a fork's child, and is none, is not found", async () => {

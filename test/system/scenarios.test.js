@@ -164,7 +164,7 @@ test('a spare of a hot template becomes a sandbox with its own identity, randomn
   }
 });
 
-test("a resume adopts the VM that a hint has loaded, and a fork's child can be called at once", async () => {
+test("a resume adopts the VM that a hint has loaded, and a hinted fork's child can be called at once", async () => {
   const sandbox = await cluster.create();
   const counter = await startCounter(sandbox);
   assert.equal(await addToCounter(sandbox, counter, 5), 5);

@@ -4,9 +4,9 @@
  * 1. The API sends the update `fork`, which waits for its turn. A call that repeats a recent one's Idempotency-Key
  *    gets that one's result, and forks nothing (`once` in ledger.ts says how recent).
  * 2. The children's ids are made from the call's, so a retry on the host starts no more of them.
- * 3. The host stops the source and makes a snapshot of it (host/snapshots/capture-vm.ts). From that it starts a VM for
- *    each child that it has room for. The source runs on: in place if little was dirty, and otherwise in a new VM. If
- *    that one fails, the source is `recovering`, from this same snapshot.
+ * 3. The host stops the source and makes a snapshot of it (host/snapshots/capture-vm.ts), unless it has done so on the
+ *    API's hint (host/sandboxes/hints.ts). From that snapshot it starts a VM for each child that it has room for. The
+ *    source runs on, in a new VMM if much was dirty. If that fails, the source is `recovering`, from this same snapshot.
  * 4. Each child that did not fail gets a `sandbox` workflow, which outlives this one. A child with a VM is born
  *    `running`. One that had no room has "spilled": it is born `starting`, and finds a host by itself.
  * 5. The API's call is answered in the workflow task that orders those starts, unless a child has spilled, so they
