@@ -8,6 +8,7 @@ import type { Logger } from '../../domain/process/log.js';
 import type { BootCall } from '../../domain/sandbox/host-calls.js';
 import type { Machine, SnapshotRef } from '../../domain/fleet/machine.js';
 import type { HostPaths } from '../../storage/host-paths.js';
+import { defaultPath } from '../guest/conventions.js';
 import { Guest } from '../guest/guest.js';
 import { captureTemplateVm } from '../snapshots/capture-vm.js';
 import { type RehearsalParts, rehearse } from './rehearsal.js';
@@ -18,7 +19,7 @@ export interface BootParts extends RehearsalParts {
   readonly log: Logger;
 }
 
-const baseContext = { user: 'user', environment: { PATH: '/usr/bin:/bin' } };
+const baseContext = { user: 'user', environment: { PATH: defaultPath } };
 
 /** What a first command needs is then already in the guest's memory, and no clone reads it from disk. */
 async function warmUp(guest: Guest): Promise<void> {

@@ -57,7 +57,8 @@ async function observe(
     await vms.start(vmId, slot, attachment);
     const exited = new CoppiceError('VmFailed', 'The guest stopped during its rehearsal');
     guest.attach(vms.linkTarget(vmId, attachment.machine, () => guest.close(exited)));
-    await within(guestWaitMs, 'The first command', runFirstCommand(guest, first));
+    const environment = { ...site.variables, ...first.environment };
+    await within(guestWaitMs, 'The first command', runFirstCommand(guest, { ...first, environment }));
     const memory = await findMemory(vms.handle(vmId, attachment.machine).folder);
     if (!memory) throw new Error('The VMM has no memory file');
     await storage.call('recordWorkingSet', vmId, snapshotId, await mappedPages(memory.pid, memory.spans));

@@ -2,6 +2,7 @@
 import assert from 'node:assert/strict';
 import { rmSync } from 'node:fs';
 import { after, before, test } from 'node:test';
+import { defaultPath } from '../../dist/host/guest/conventions.js';
 import { indexBytes } from '../../dist/storage/remote/pack.js';
 import { readRoot } from '../../dist/storage/remote/manifest.js';
 import { FolderStore } from '../../dist/storage/stores/folder-store.js';
@@ -50,7 +51,7 @@ async function onColdHost({ snapshotId, machine }, work, change = (data) => data
 
 async function firstCommand({ guest }) {
   const launch = { cmd: '/bin/bash', args: ['-l', '-c', 'true'], user: 'user', directory: '', envs: {} };
-  const environment = { PATH: '/usr/bin:/bin', SHLVL: '1' };
+  const environment = { PATH: defaultPath, SHLVL: '1' };
   const { command } = await guest.commands.start({ ...launch, environment, stdin: false, timeoutMs: 0 }, () => {});
   assert.equal((await command.exit).code, 0);
 }
