@@ -110,8 +110,8 @@ export class Capturer {
   }
 
   #checkAttached(vmId: string, vm: Vm): void {
-    if (this.attachments.get(vmId) !== vm)
-      throw new CoppiceError('VmLost', `VM ${vmId} was removed during its capture`);
+    if (this.attachments.get(vmId) === vm) return;
+    throw new CoppiceError('VmLost', `VM ${vmId} was removed during its capture`);
   }
 
   /** The page table of a process that has died would show nothing dirty. */

@@ -96,7 +96,7 @@ export class Changes {
     for (const run of this.vm.dirty) {
       if (!isInVmm(run)) yield run;
       for (; next < found.length && (found[next] ?? 0) < run.page + run.pages; next += 3) {
-        const [page, pages, sourcePage] = [found[next] ?? 0, found[next + 1] ?? 0, found[next + 2] ?? 0];
+        const [page = 0, pages = 0, sourcePage = 0] = found.subarray(next, next + 3);
         if (sourcePage === verdicts.zeros) yield { page, pages };
         else if (sourcePage === verdicts.unchanged) yield* extentsIn(before, page, pages);
         else yield { page, pages, source: this.layerId, sourcePage };

@@ -23,14 +23,21 @@ const page = 4096;
 const pages = 512;
 const memoryMb = 128;
 const mappers = [];
-let folder, mapper, store, home, away, base;
+let folder;
+let mapper;
+let store;
+let home;
+let away;
+let base;
 
 before(async () => {
   folder = scratchFolder();
   mapper = compile('mapper', folder);
   store = new FolderStore(join(folder, 'store'));
-  [home, away] = [await BareDisks.start(store), await BareDisks.start(store)];
-  const [memory, disk] = [randomBytes(pages * page), randomBytes(pages * page)];
+  home = await BareDisks.start(store);
+  away = await BareDisks.start(store);
+  const memory = randomBytes(pages * page);
+  const disk = randomBytes(pages * page);
   const { vmId, diskMb } = await home.fromImage(disk);
   const dumpFile = join(home.host.paths.scratch, vmId);
   writeFileSync(dumpFile, memory);
