@@ -58,7 +58,8 @@ async function start(fleet: FleetCluster, host: FleetMachine, template: string, 
 
 function rowsOf(kind: string, samples: Samples): Row[] {
   const requests = samples.all[`cold ${kind} requests`] ?? [];
-  const [median, most] = [quantile(requests, 0.5), quantile(requests, 1)];
+  const median = quantile(requests, 0.5);
+  const most = quantile(requests, 1);
   const measure = `first command from a ${kind} on a cold host, the store answering after ${storeDelayMs} ms`;
   return [
     samples.ratio(`${measure}, against a warm host`, `cold ${kind}`, `warm ${kind}`, { atMost: 1.5 }),

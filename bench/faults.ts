@@ -88,7 +88,9 @@ const dropFromCache = (file: string) => execFileSync('dd', [`if=${file}`, 'iflag
 
 async function sample(host: Host, template: Taken, program: string, samples: Samples): Promise<void> {
   const snapshot = await takeSnapshot(host, template);
-  const [list, plainFile, vmId] = [join(host.paths.scratch, 'pages'), join(host.paths.scratch, 'plain'), randomId()];
+  const list = join(host.paths.scratch, 'pages');
+  const plainFile = join(host.paths.scratch, 'plain');
+  const vmId = randomId();
   const workingSet = workingSetOf(host, snapshot);
   const pages = writePageList(workingSet, snapshot.written, list);
   samples.add('pages', pages.length);

@@ -7,7 +7,8 @@ export type Run = readonly [page: number, pages: number];
 /** Takes runs in any order, which may overlap. */
 export function joinRuns(runs: Iterable<Run>): PageRuns {
   const joined: number[] = [];
-  let [start, end] = [0, 0];
+  let start = 0;
+  let end = 0;
   for (const [page, pages] of [...runs].sort((a, b) => a[0] - b[0])) {
     if (page > end) {
       if (end > start) joined.push(start, end - start);

@@ -152,14 +152,15 @@ export function decodeWorkingSet(data: Buffer | undefined, images: Images): Work
   if (!data) return undefined;
   try {
     const bytes = inflateRawSync(data, { maxOutputLength: maxEncodedBytes });
-    let at = -4;
-    const next = (): number => bytes.readUInt32LE((at += 4));
+    let at = 0;
+    const next = (): number => bytes.readUInt32LE(4 * at++);
     const read = (list: List, image: PageMap): PageRuns => {
       const count = next();
       if (count > workingSetLimits[list].runs) throw new RangeError('Too many runs');
       let end = 0;
       const runs = Array.from({ length: count }, (): Run => {
-        const [page, pages] = [end + next(), next()];
+        const page = end + next();
+        const pages = next();
         end = page + pages;
         return [page, pages];
       });

@@ -62,7 +62,7 @@ export class LayerUploads {
     };
     const packingOf = (layerIds: string[]) => layerIds.map((layerId) => this.#packing.get(layerId)).find(Boolean);
 
-    for (let missing; (missing = await findMissing()).length > 0;) {
+    for (let missing = await findMissing(); missing.length > 0; missing = await findMissing()) {
       // Outside any lane, which others can use meanwhile.
       const other = packingOf(missing);
       if (other) {

@@ -83,7 +83,11 @@ const splitIntoTables = (map: PageMap): Table[] =>
 function smallestTables(tables: readonly Table[], maxExtents: number): Set<Table> {
   let room = 4 * maxExtents;
   const bySize = tables.toSorted((a, b) => a.table.extents.length - b.table.extents.length);
-  return new Set(bySize.filter(({ table }) => (room -= table.extents.length) >= 0));
+  const fits = ({ table }: Table): boolean => {
+    room -= table.extents.length;
+    return room >= 0;
+  };
+  return new Set(bySize.filter(fits));
 }
 
 function pointsIntoPacks(map: PageMap): boolean {
@@ -120,7 +124,8 @@ export function encodeManifest(
     tables[digest] = tableId;
     return { index, tableId };
   };
-  const [memory, disk] = [splitIntoTables(snapshot.memory), splitIntoTables(snapshot.disk)];
+  const memory = splitIntoTables(snapshot.memory);
+  const disk = splitIntoTables(snapshot.disk);
   const packs = layersOf(snapshot);
   const header = { snapshotId, machine, takenAt, memory: memory.map(name), disk: disk.map(name), packs };
   if (!workingSet) return { root: wrap('manifest', header, [deviceState]), newTables, tables };

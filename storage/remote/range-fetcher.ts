@@ -103,7 +103,10 @@ export class RangeFetcher {
         const chunkAt = await ready;
         if (chunkAt) await this.#fill(packId, first, numbers.map(chunkAt));
       };
-      const delivery = (): Promise<void> => (sending ??= send().catch((error: unknown) => this.#report(range, error)));
+      const delivery = (): Promise<void> => {
+        sending ??= send().catch((error: unknown) => this.#report(range, error));
+        return sending;
+      };
       for (const number of numbers) this.#deliveries.set(keyOf(packId, number), delivery);
       return delivery;
     };

@@ -69,7 +69,10 @@ export async function planStartRanges(
   const chosen = [...byPack]
     .flatMap(([packId, located]) => chunksOf(packId, located))
     .sort((a, b) => b.neededPages - a.neededPages)
-    .filter(({ chunks }) => (room -= chunks) >= 0)
+    .filter(({ chunks }) => {
+      room -= chunks;
+      return room >= 0;
+    })
     .slice(0, maxRanges);
   const ranges = await mapLimited(chosen, 16, async ({ packId, chunk, chunks, needed }) => {
     const places = await packs.index(packId).catch(ignore);

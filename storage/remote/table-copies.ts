@@ -35,7 +35,8 @@ export function decodeTableCopies(data: Buffer, pages: number, packs: readonly s
   const count = columns.length / fields;
   const sourceEnds = new Uint32Array(packs.length);
   const extents = new Uint32Array(columns.length);
-  for (let row = 0, end = 0; row < count; row++) {
+  let end = 0;
+  for (let row = 0; row < count; row++) {
     const page = end + (columns[row] ?? 0);
     const length = columns[count + row] ?? 0;
     const index = columns[2 * count + row] ?? 0;

@@ -128,15 +128,20 @@ test("a checkpoint's upload overtakes an image's, and one that needs the image w
   const host = await startHost();
   const small = await publishImage(host, randomBytes(mb));
   const image = await host.capture(await host.fromImage(randomBytes(66 * mb)));
-  const [checkpoint, child] = [await changeOf(small), await changeOf(image)];
+  const checkpoint = await changeOf(small);
+  const child = await changeOf(image);
   async function changeOf(snapshotId) {
     const disk = await host.open(snapshotId);
     await writeAt(disk, 0, randomBytes(4096));
     return host.capture(disk);
   }
-  const [held, gate] = [deferred(), deferred()];
+  const held = deferred();
+  const gate = deferred();
   store.put = async (key, data) => {
-    if (data.length > 8 * mb) await (held.resolve(), gate.promise);
+    if (data.length > 8 * mb) {
+      held.resolve();
+      await gate.promise;
+    }
     await FolderStore.prototype.put.call(store, key, data);
   };
   const uploads = [host.publisher.publish(image, 'template')];

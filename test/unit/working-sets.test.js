@@ -45,15 +45,18 @@ function randomMap(pages) {
 }
 
 function randomSnapshot() {
-  const [memory, disk] = [randomMap(memoryPages), randomMap(machine.diskMb * pagesPerMb)];
+  const memory = randomMap(memoryPages);
+  const disk = randomMap(machine.diskMb * pagesPerMb);
   const workingSet = rehearsedWorkingSet(memory, randomRuns(500, memory.pages, 8), randomRuns(20, disk.pages, 8));
   return { snapshotId: 'a', machine, takenAt: 1, deviceState: Buffer.from('state'), memory, disk, workingSet };
 }
 
 test('runs are joined, subtracted and intersected as sets of pages are', () => {
   for (let round = 0; round < 2000; round++) {
-    const [some, others] = [randomRuns(below(8), 60, 12), randomRuns(below(8), 60, 12)];
-    const [a, b] = [joinRuns(some), joinRuns(others)];
+    const some = randomRuns(below(8), 60, 12);
+    const others = randomRuns(below(8), 60, 12);
+    const a = joinRuns(some);
+    const b = joinRuns(others);
     const pages = [...new Set(pagesOf(some))].sort((x, y) => x - y);
     const isOther = Set.prototype.has.bind(new Set(pagesOf(others)));
     assert.deepEqual(pagesOf(runsOf(a)), pages);
@@ -169,7 +172,9 @@ test('calls arrive whole however their stream is cut, and an older daemon gets l
     id,
     args: Array.from({ length: below(3) }, () => ['é\n', bytes(), [{ page: id, data: bytes() }]][below(3)]),
   }));
-  const [stream, reader, received] = [streamOf(calls, true), new MessageReader(), []];
+  const stream = streamOf(calls, true);
+  const reader = new MessageReader();
+  const received = [];
   for (let at = 0; at < stream.length;) received.push(...reader.read(stream.subarray(at, (at += 1 + below(200)))));
   assert.deepEqual(received, calls);
   assert.equal(

@@ -34,9 +34,13 @@ after(async () => {
 /** `change` gives what the store answers for a range. */
 async function onColdHost({ snapshotId, machine }, work, change = (data) => data) {
   const requests = [];
+  const noted = (key) => {
+    requests.push(key);
+    return key;
+  };
   const away = await BareDisks.start({
-    get: (key) => (requests.push(key), store.get(key)),
-    getRange: async (key, offset, bytes) => (requests.push(key), change(await store.getRange(key, offset, bytes))),
+    get: (key) => store.get(noted(key)),
+    getRange: async (key, offset, bytes) => change(await store.getRange(noted(key), offset, bytes)),
   });
   try {
     // As when a hint and its activity come together.
