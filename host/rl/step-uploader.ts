@@ -49,8 +49,9 @@ export class StepUploader {
     const { pins } = await this.storage.call('status');
     const unsaved = await this.storage.call('unsaved');
     const found = Object.keys(pins).flatMap((name) => parseStepPin(name) ?? []);
-    for (const pin of found.sort((a, b) => a.step - b.step))
+    for (const pin of found.sort((a, b) => a.step - b.step)) {
       this.#add(pin, pin.snapshotId in unsaved ? 'unsaved' : 'saved');
+    }
     for (const [sandboxId, series] of this.#bySandbox) series.isSandboxHere = sandboxPin(sandboxId) in pins;
   }
 

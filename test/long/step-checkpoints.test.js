@@ -30,8 +30,6 @@ describe('checkpoints after steps', { skip: !findSeaweed() && withoutSeaweed }, 
 
   const reset = (options) => coppice.reset(countingTask, { checkpointEvery: 1, idleSeconds: 0, ...options });
   const listed = async (episode) => (await episode.describe()).checkpoints;
-  const machineOf = (sandboxId) =>
-    fleet.machines.find((machine) => machine.vms().some((vm) => vm.sandboxId === sandboxId));
   const pinsOf = ({ episodeId }, { paths } = fleet.machines[0]) =>
     readdirSync(paths.pins).filter((name) => name.startsWith(`step-${episodeId}-`));
   const storedSteps = async (sandboxId) =>
@@ -43,10 +41,8 @@ describe('checkpoints after steps', { skip: !findSeaweed() && withoutSeaweed }, 
     until(`step ${step} is in the store`, async () => (await storedSteps(sandboxId)).includes(step));
 
   function killVm(sandboxId) {
-    for (const { pid } of machineOf(sandboxId)
-      .vms()
-      .filter((vm) => vm.sandboxId === sandboxId))
-      signalIfAlive(pid);
+    const vms = fleet.machines.flatMap((machine) => machine.vms());
+    for (const { pid } of vms.filter((vm) => vm.sandboxId === sandboxId)) signalIfAlive(pid);
   }
 
   test('the options say which steps take one', async () => {
