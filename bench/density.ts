@@ -35,7 +35,7 @@ const sampleReads = (crowded: LocalCluster, inCrowd: Sandbox): Promise<Samples> 
   });
 
 export const benchDensity = (): Promise<Row[]> =>
-  withLocal({}, async (cluster) => {
+  withLocal({ COPPICE_STANDBY_VMMS: '0' }, async (cluster) => {
     const source = await cluster.create();
     await run(source, 'echo kept > file');
     const running = [source];

@@ -102,7 +102,7 @@ async function returning(cluster: LocalCluster, template: string): Promise<Row[]
 }
 
 export const benchMemory = (): Promise<Row[]> =>
-  withLocal({ COPPICE_BASE_MEMORY_MB: '1024' }, async (cluster) => {
+  withLocal({ COPPICE_BASE_MEMORY_MB: '1024', COPPICE_STANDBY_VMMS: '0' }, async (cluster) => {
     const template = await templateWithNoise(cluster);
     return [...(await sharing(cluster, template)), ...(await returning(cluster, template))];
   });

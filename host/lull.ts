@@ -3,7 +3,7 @@ import { availableParallelism } from 'node:os';
 import { setTimeout as sleep } from 'node:timers/promises';
 
 const lookEveryMs = 250;
-const maxWaitMs = 3000;
+const maxWaitMs = 5000;
 const tickMs = 10;
 /** One processor for the chore, and some to spare. A machine with only one must be mostly idle. */
 const minIdleCpus = Math.min(1.25, 0.625 * availableParallelism());
@@ -15,9 +15,15 @@ function idleMs(): number {
   return (Number(idle) + Number(waitingForDisk)) * tickMs;
 }
 
+async function isIdleForAWhile(): Promise<boolean> {
+  const before = { at: performance.now(), idleMs: idleMs() };
+  await sleep(lookEveryMs, undefined, { ref: false });
+  return idleMs() - before.idleMs >= minIdleCpus * (performance.now() - before.at);
+}
+
 /**
  * Does a chore that makes things ahead, when that does not slow the starts that they are for: while the machine has a
- * processor to spare, or once there has been no start for some seconds.
+ * processor to spare, or else bit by bit, once there has been no start for some seconds.
  */
 export class LullWork {
   #startAt = -Infinity;
@@ -46,21 +52,16 @@ export class LullWork {
   async #work(): Promise<void> {
     try {
       while (this.#isDue) {
-        await this.#awaitLull();
-        const lullAt = performance.now();
+        const isIdle = await isIdleForAWhile();
+        const lookedAt = performance.now();
+        if (!isIdle && lookedAt - this.#startAt < maxWaitMs) continue;
         this.#isDue = false;
-        while (this.#startAt < lullAt && (await this.step()));
+        let hasMore = await this.step();
+        while (hasMore && isIdle && this.#startAt < lookedAt) hasMore = await this.step();
+        if (hasMore) this.#isDue = true;
       }
     } finally {
       this.#isWorking = false;
     }
-  }
-
-  async #awaitLull(): Promise<void> {
-    do {
-      const before = { at: performance.now(), idleMs: idleMs() };
-      await sleep(lookEveryMs, undefined, { ref: false });
-      if (idleMs() - before.idleMs >= minIdleCpus * (performance.now() - before.at)) return;
-    } while (performance.now() - this.#startAt < maxWaitMs);
   }
 }
