@@ -26,9 +26,9 @@ export const episodeLifecycle = {
       when: 'A step, a second try at grading, or somebody has resumed its sandbox through its id.',
     },
     goBack: {
-      from: ['running', 'paused'],
+      from: live,
       to: 'starting',
-      when: 'Its sandbox is lost. It drops the steps after its newest checkpoint, and its generation rises.',
+      when: 'Its sandbox is lost, or cannot start from its checkpoint. It drops the steps after the checkpoint that it goes back to. A new loss raises its generation.',
     },
     close: {
       from: live,

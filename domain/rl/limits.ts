@@ -33,6 +33,8 @@ export const rlLimits = {
   /** Those that the store has, and one host keeps as well. */
   pinnedStepCheckpoints: 4096,
   recoveries: 8,
+  /** Of the agent's time: how far behind its newest checkpoint an episode goes for its last try. */
+  lastTryBackMs: 60_000,
   seconds: 30 * 86400,
   /** Of a task's tests, its solution, or an episode's artifacts. */
   bundleBytes: 48 << 20,

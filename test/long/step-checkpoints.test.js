@@ -172,6 +172,27 @@ describe('checkpoints after steps', { skip: !findSeaweed() && withoutSeaweed }, 
     assert.deepEqual([reward, steps, (await episode.describe()).generation], [1, 1, 1]);
   });
 
+  test('a job that brings the guest down dooms the checkpoints after it, and the agent gets a try without it', async () => {
+    const job = '(until test -e go; do sleep 0.2; done; echo c | sudo tee /proc/sysrq-trigger) > /dev/null 2>&1 &';
+    const episode = await reset({ agentErrorReward: -1 });
+    const fall = () => episode.step('touch go; sleep 600');
+    await episode.step(job);
+    await count(episode, 1);
+    await assert.rejects(fall(), { status: 409, position: { generation: 1, nextIndex: 2 } });
+    await assert.rejects(fall(), { status: 409, position: { generation: 2, nextIndex: 0 } });
+    await episode.step('touch go; sleep 1');
+    for (const number of upTo(2)) await count(episode, number);
+    assert.equal((await episode.grade()).reward, 1);
+
+    await episode.step(`rm go; ${job}`);
+    await assert.rejects(fall(), { message: /went down 3 times/ });
+    const { grade } = await until('it has closed', async () => {
+      const view = await episode.describe();
+      return view.state === 'closed' && view;
+    });
+    assert.deepEqual([grade.outcome, grade.reward, grade.step], ['agent_error', -1, 5]);
+  });
+
   test('many checkpoints of one step push no other step off a full list', async () => {
     const episode = await reset();
     for (const number of upTo(2)) await count(episode, number);

@@ -39,8 +39,9 @@ export async function startSandbox(episode: Episode): Promise<void> {
     } catch (error) {
       await sandbox.kill();
       if (from && isFall(error)) {
-        // Going further back would drop the step that did it.
         await countFall(episode, error.message);
+        const next = checkpointAfterFall(episode);
+        if (next && next.step < from.step) goBack(episode, next, error.message, true);
         continue;
       }
       const isCheckpointLost = error instanceof SandboxLost || hasType(error, 'Corrupt');
@@ -61,9 +62,25 @@ export async function goBackIfLost(episode: Episode, error: unknown): Promise<ne
   episode.sandbox = undefined;
   if (isFall(error)) await countFall(episode, error.message);
   if (forgetsLostCheckpoints(episode)) await forgetLostCheckpoints(episode);
-  goBack(episode, episode.ledger.state.checkpoints.at(-1), error.message, true);
+  const from = isFall(error) ? checkpointAfterFall(episode) : episode.ledger.state.checkpoints.at(-1);
+  goBack(episode, from, error.message, true);
   await startSandbox(episode);
   throw episode.ledger.wrongPosition(`The sandbox was lost. ${error.message}`);
+}
+
+/**
+ * A checkpoint may hold what brings the guest down, such as a background job, and so may those just before it. The last
+ * try therefore starts well before the newest. A branch stays at or after its own start, whose worth it is there to show.
+ */
+function checkpointAfterFall({ ledger }: Episode): EpisodeCheckpoint | undefined {
+  const { checkpoints, view } = ledger.state;
+  const newest = checkpoints.at(-1);
+  if (!newest || ledger.falls !== maxFalls - 1 || !patched('last-try-further-back')) return newest;
+  const own = checkpoints.filter(({ step }) => step >= (view.parent?.step ?? 0));
+  const earlier = own.filter(({ step }) => step < newest.step);
+  const target = earlier.findLast(({ agentMs }) => agentMs <= newest.agentMs - rlLimits.lastTryBackMs) ?? earlier[0];
+  // A step's later checkpoints have what was done through the sandbox's id.
+  return earlier.findLast(({ step }) => step === target?.step) ?? newest;
 }
 
 /** Drops the steps after the checkpoint. A new loss also raises the generation. */
