@@ -4,7 +4,8 @@ import type { z } from 'zod';
 import { CoppiceError } from '../domain/errors.js';
 
 const format = 1;
-const checksumBytes = 32;
+/** The checksum comes last. */
+export const checksumBytes = 32;
 
 const checksumOf = (data: Uint8Array): Buffer => createHash('sha256').update(data).digest();
 

@@ -113,7 +113,7 @@ export function episodeActivities({ rl, templates, store }: Catalog, keys: Keys,
 
     /** Changes nothing. Gives those that the store lacks. */
     async findUnsaved(snapshotIds: readonly string[]): Promise<string[]> {
-      const stored = await mapLimited(snapshotIds, 16, (snapshotId) => store.get(manifestKey(snapshotId)));
+      const stored = await mapLimited(snapshotIds, 16, (snapshotId) => store.getRange(manifestKey(snapshotId), 0, 1));
       return snapshotIds.filter((_, at) => !stored[at]);
     },
 

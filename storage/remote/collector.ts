@@ -4,8 +4,9 @@ import { CoppiceError } from '../../domain/errors.js';
 import type { Host } from '../../domain/fleet/fleet.js';
 import { stateOfHost } from '../../domain/fleet/states.js';
 import type { Catalog } from '../catalog/catalog.js';
-import type { Listed } from '../stores/object-store.js';
-import { manifestKey, readRoot, tableKey } from './manifest.js';
+import { checksumBytes } from '../envelope.js';
+import type { Listed, ObjectStore } from '../stores/object-store.js';
+import { decodeRootOf, manifestKey, tableKey } from './manifest.js';
 import { packKey } from './pack.js';
 
 /** Manifests go first, so that none is ever left pointing at something deleted. */
@@ -25,10 +26,39 @@ export interface Collected {
   readonly bytes: number;
 }
 
-async function mark({ store, fleet, checkpoints, templates, stepCache, rl }: Catalog): Promise<Set<string>> {
+/** The keys that one collection has found to be in use. */
+class Marks {
+  readonly keys = new Set<string>();
+  /** Of the manifests that it has read, by key. */
+  readonly #checksums = new Map<string, { readonly offset: number; readonly hex: string }>();
+
+  constructor(private readonly store: ObjectStore) {}
+
+  async addSnapshot(snapshotId: string): Promise<void> {
+    const key = manifestKey(snapshotId);
+    this.keys.add(key);
+    if (await this.#isAsRead(key)) return;
+    const { data } = (await this.store.get(key)) ?? {};
+    if (!data) return;
+    const { memory, disk, packs } = decodeRootOf(snapshotId, data);
+    for (const { tableId } of [...memory, ...disk]) this.keys.add(tableKey(tableId));
+    for (const packId of packs) this.keys.add(packKey(packId));
+    const offset = data.length - checksumBytes;
+    this.#checksums.set(key, { offset, hex: data.toString('hex', offset) });
+  }
+
+  /** An upload that is repeated writes its manifest again, with other tables. */
+  async #isAsRead(key: string): Promise<boolean> {
+    const known = this.#checksums.get(key);
+    if (!known) return false;
+    return (await this.store.getRange(key, known.offset, checksumBytes))?.toString('hex') === known.hex;
+  }
+}
+
+async function mark({ fleet, checkpoints, templates, stepCache, rl }: Catalog, marks: Marks): Promise<void> {
   // Hosts first: a host lets go of a snapshot only after a checkpoint or a name has taken it over.
   const hostRoots = [...(await fleet.roots.allOrFail()).values()];
-  const marked = new Set(hostRoots.flatMap(({ keys }) => keys));
+  for (const key of hostRoots.flatMap(({ keys }) => keys)) marks.keys.add(key);
   const snapshotIds = new Set([
     ...hostRoots.flatMap(({ snapshotIds }) => snapshotIds),
     ...(await checkpoints.snapshotIds()),
@@ -36,13 +66,7 @@ async function mark({ store, fleet, checkpoints, templates, stepCache, rl }: Cat
     ...[...(await rl.holds.allOrFail()).values()].flatMap((hold) => hold.snapshotIds),
     ...(await templates.snapshotIds()),
   ]);
-  await mapLimited([...snapshotIds], 16, async (snapshotId) => {
-    marked.add(manifestKey(snapshotId));
-    const root = await readRoot(store, snapshotId);
-    for (const { tableId } of root ? [...root.memory, ...root.disk] : []) marked.add(tableKey(tableId));
-    for (const packId of root?.packs ?? []) marked.add(packKey(packId));
-  });
-  return marked;
+  await mapLimited([...snapshotIds], 16, (snapshotId) => marks.addSnapshot(snapshotId));
 }
 
 /** Lost, or stopped after a drain that left it nothing. */
@@ -109,14 +133,15 @@ export async function collectGarbage(catalog: Catalog, options: CollectorOptions
   const swept = await sweepBuilds(catalog, Date.now());
 
   const listed = await mapLimited(collectedPrefixes, 1, (prefix) => store.list(prefix));
-  const first = await mark(catalog);
-  const condemned = listed.map((objects) => objects.filter(({ key }) => !first.has(key)));
-  if (condemned.flat().length === 0) return totalOf(swept);
+  const marks = new Marks(store);
+  const unmarked = (): Listed[][] => listed.map((objects) => objects.filter(({ key }) => !marks.keys.has(key)));
+  await mark(catalog, marks);
+  if (unmarked().flat().length === 0) return totalOf(swept);
 
   await sleep(options.graceMs, undefined, { signal: options.signal });
   await awaitFreshReports(catalog, options.signal);
-  const second = await mark(catalog);
-  const doomed = condemned.map((objects) => objects.filter(({ key }) => !second.has(key)));
+  await mark(catalog, marks);
+  const doomed = unmarked();
   for (const objects of doomed) await mapLimited(objects, 16, ({ key }) => store.delete(key));
   return totalOf([...swept, ...doomed.flat()]);
 }

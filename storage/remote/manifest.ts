@@ -158,8 +158,12 @@ export function decodeTable(tableId: string, data: Buffer): PageMap {
 
 export async function readRoot(store: ObjectStore, snapshotId: string): Promise<ManifestRoot | undefined> {
   const stored = await store.get(manifestKey(snapshotId));
-  const root = stored && decodeRoot(stored.data);
-  if (root && root.snapshotId !== snapshotId) {
+  return stored && decodeRootOf(snapshotId, stored.data);
+}
+
+export function decodeRootOf(snapshotId: string, data: Buffer): ManifestRoot {
+  const root = decodeRoot(data);
+  if (root.snapshotId !== snapshotId) {
     throw new CoppiceError('Corrupt', `The manifest of ${snapshotId} describes another snapshot`);
   }
   return root;

@@ -13,7 +13,7 @@ import { Catalog } from '../../dist/storage/catalog/catalog.js';
 import { Layers } from '../../dist/storage/daemon/layers.js';
 import { emptyMap } from '../../dist/storage/page-map.js';
 import { collectGarbage } from '../../dist/storage/remote/collector.js';
-import { readRoot } from '../../dist/storage/remote/manifest.js';
+import { encodeManifest, manifestKey, readManifest, readRoot, tableKey } from '../../dist/storage/remote/manifest.js';
 import { encodeOrigin } from '../../dist/storage/snapshot-file.js';
 import { FolderStore } from '../../dist/storage/stores/folder-store.js';
 import { BareDisks, writeAt } from '../support/bare-disks.js';
@@ -258,6 +258,28 @@ test('collection frees what nothing refers to, and spares an upload in progress 
   assert.equal(await readRoot(store, dropped), undefined);
   assert.ok((await contentOf(away, claimedLate)).equals(images[1]));
   assert.ok((await contentOf(away, uploading)).equals(images[2]));
+});
+
+test('a collection reads a manifest whole only once, unless it is written again meanwhile', async (t) => {
+  const host = await startHost();
+  const catalog = new Catalog(store);
+  const image = randomBytes(mb);
+  const steady = await publishImage(host, randomBytes(mb));
+  const rewritten = await publishImage(host, image);
+  await catalog.rl.holds.put('e', { workflowId: 'episode-e', snapshotIds: [steady, rewritten] });
+  // As from a repeated upload, whose tables are in the store already and whose manifest comes between the markings.
+  const { root, newTables } = encodeManifest((await readManifest(store, rewritten)).snapshot, {});
+  for (const [tableId, data] of newTables) await store.put(tableKey(tableId), data);
+  t.mock.method(catalog.templates, 'snapshotIds').mock.mockImplementationOnce(async () => {
+    await store.put(manifestKey(rewritten), root);
+    return [];
+  }, 1);
+
+  const get = t.mock.method(store, 'get');
+  assert.equal((await collectGarbage(catalog, { graceMs: 0, isWorkflowOpen: async () => true })).objects, 0);
+  const readsOf = (id) => get.mock.calls.filter((call) => call.arguments[0] === manifestKey(id)).length;
+  assert.deepEqual([steady, rewritten].map(readsOf), [1, 2]);
+  assert.ok((await contentOf(await startHost(), rewritten)).equals(image));
 });
 
 test('a host that lost its disk after an upload calls a checkpoint durable only if recovery would find it', async () => {

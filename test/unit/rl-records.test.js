@@ -128,3 +128,11 @@ test("the hold of a sandbox's steps keeps the newest whichever host writes last,
   await collect();
   assert.deepEqual(await rl.holds.ids(), []);
 });
+
+test('which checkpoints the store lacks is found without reading a manifest whole', async (t) => {
+  const { findUnsaved, spoil, store } = await open(t, contents.damaged);
+  await spoil('manifests/saved');
+  const get = t.mock.method(store, 'get');
+  assert.deepEqual(await findUnsaved(['lost', 'saved']), ['lost']);
+  assert.equal(get.mock.callCount(), 0);
+});
