@@ -15,13 +15,17 @@ import { parseStepPin, type StepPin } from '../../storage/rl/step-pins.js';
 /** Steps that come within this time share one write of their hold. */
 const batchMs = 1000;
 const maxPauseMs = { outage: 5000, fault: 60_000 };
-const maxUploads = 4;
+/** At a time, by the publisher's lane. Few, so that a sandbox's own checkpoint finds a short queue there. */
+const maxUploads = { small: 4, large: 2 };
+/** A read from the store can come back damaged once. A damaged file stays so. */
+const triesIfCorrupt = 3;
 
 /** One sandbox's checkpoints on this host, each list oldest first. */
 interface Series {
   readonly episodeId: string;
   readonly sandboxId: string;
   readonly unsaved: StepPin[];
+  /** With those that never will be, which may still serve this host. */
   readonly saved: StepPin[];
   isSandboxHere: boolean;
   isWorking: boolean;
@@ -34,12 +38,12 @@ interface Series {
  */
 export class StepUploader {
   readonly #bySandbox = new Map<string, Series>();
-  readonly #uploads = new Semaphore(maxUploads);
+  readonly #uploads = { small: new Semaphore(maxUploads.small), large: new Semaphore(maxUploads.large) };
   readonly #count = { unsaved: 0, saved: 0 };
 
   constructor(
     private readonly storage: StorageClient,
-    private readonly publisher: Pick<Publisher, 'publish'>,
+    private readonly publisher: Pick<Publisher, 'publish' | 'isSmall'>,
     private readonly rl: RlCatalog,
     private readonly log: Logger,
   ) {}
@@ -112,7 +116,7 @@ export class StepUploader {
     const snapshotIds = [...saved, ...batch].map(({ snapshotId }) => snapshotId);
     await this.rl.holdSteps(episodeId, sandboxId, snapshotIds);
     for (const pin of batch) {
-      await this.#uploads.runExclusive(() => this.#upload(pin));
+      await this.#upload(pin);
       saved.push(...unsaved.splice(unsaved.indexOf(pin), 1));
       this.#count.unsaved--;
       this.#count.saved++;
@@ -120,16 +124,26 @@ export class StepUploader {
     }
   }
 
+  /** Gives up one that is lost or damaged, which would keep all later ones from the store. */
   async #upload({ snapshotId }: StepPin): Promise<void> {
-    try {
-      await timed('upload', this.publisher.publish(snapshotId, 'checkpoint'));
-    } catch (err) {
-      if (!hasType(err, 'SnapshotLost', 'SnapshotNotHere')) throw err;
-      this.log.warn({ err, snapshotId }, "a step's checkpoint was lost before it was saved");
+    for (let tries = 1; ; tries++) {
+      try {
+        const lane = this.#uploads[(await this.publisher.isSmall(snapshotId)) ? 'small' : 'large'];
+        return await lane.runExclusive(() => timed('upload', this.publisher.publish(snapshotId, 'checkpoint')));
+      } catch (err) {
+        if (hasType(err, 'SnapshotLost', 'SnapshotNotHere')) {
+          return this.log.warn({ err, snapshotId }, "a step's checkpoint was lost before it was saved");
+        }
+        if (!hasType(err, 'Corrupt')) throw err;
+        countFailure('up', err);
+        if (tries === triesIfCorrupt) {
+          return this.log.error({ err, snapshotId }, "a step's checkpoint is damaged, and will not be saved");
+        }
+      }
     }
   }
 
-  /** Only of those that the store has. */
+  /** Never one that is still to be uploaded. */
   #unpinSurplus({ sandboxId, saved, unsaved, isSandboxHere, isWorking }: Series): void {
     const overLimit = Math.max(saved.length - rlLimits.checkpoints, this.#count.saved - rlLimits.pinnedStepCheckpoints);
     for (const { name } of saved.splice(0, isSandboxHere ? overLimit : Infinity)) {

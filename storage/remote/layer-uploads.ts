@@ -69,7 +69,7 @@ export class LayerUploads {
         await other;
         continue;
       }
-      const lane = this.#lanes[(await this.#bytesIn(missing)) <= maxSmallBytes ? 'small' : purpose];
+      const lane = this.#lanes[(await this.#areSmall(missing)) ? 'small' : purpose];
       await lane.turn.runExclusive(async () => {
         const layerIds = await findMissing();
         if (layerIds.length === 0 || packingOf(layerIds)) return;
@@ -85,9 +85,16 @@ export class LayerUploads {
     return found;
   }
 
-  async #bytesIn(layerIds: readonly string[]): Promise<number> {
+  /** Whether what it still lacks would go through the lane of small uploads. */
+  async isSmall(snapshot: Snapshot): Promise<boolean> {
+    const layerIds = layersOf(snapshot);
+    const origins = await mapLimited(layerIds, 8, (layerId) => this.origins.find(layerId));
+    return this.#areSmall(layerIds.filter((_, at) => !origins[at]));
+  }
+
+  async #areSmall(layerIds: readonly string[]): Promise<boolean> {
     const files = await mapLimited(layerIds, 8, (layerId) => stat(join(this.layersFolder, layerId)));
-    return files.reduce((sum, { blocks }) => sum + 512 * blocks, 0);
+    return files.reduce((sum, { blocks }) => sum + 512 * blocks, 0) <= maxSmallBytes;
   }
 
   async #pack(

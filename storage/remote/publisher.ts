@@ -7,7 +7,7 @@ import { storeBytes } from '../../domain/process/metrics.js';
 import type { StorageClient } from '../daemon/client.js';
 import type { HostPaths } from '../host-paths.js';
 import { compose, type PageMap } from '../page-map.js';
-import { decodeSnapshot } from '../snapshot-file.js';
+import { decodeSnapshot, type Snapshot } from '../snapshot-file.js';
 import type { ObjectStore } from '../stores/object-store.js';
 import { locateWorkingSet } from '../working-set.js';
 import { countFailure } from './failures.js';
@@ -54,6 +54,16 @@ export class Publisher {
     return { snapshotIds: [...snapshotIds], keys: [...keys] };
   }
 
+  /** Whether its upload would neither be large nor wait for a large one. The caller must have it pinned. */
+  async isSmall(snapshotId: string): Promise<boolean> {
+    await this.storage.call('awaitLocal', snapshotId);
+    return this.#layers.isSmall(await this.#read(snapshotId));
+  }
+
+  async #read(snapshotId: string): Promise<Snapshot> {
+    return decodeSnapshot(await readFile(join(this.paths.snapshots, snapshotId)));
+  }
+
   /** One attempt. What it finished is not uploaded again by the next. */
   publish(snapshotId: string, purpose: Purpose = 'template'): Promise<void> {
     return this.#publications.run(snapshotId, async () => {
@@ -91,7 +101,7 @@ export class Publisher {
   async #publish(snapshotId: string, purpose: Purpose, put: ObjectStore['put']): Promise<void> {
     await this.storage.call('awaitLocal', snapshotId);
     if ((await this.storage.call('describe', snapshotId))?.level === 'durable') return;
-    const snapshot = decodeSnapshot(await readFile(join(this.paths.snapshots, snapshotId)));
+    const snapshot = await this.#read(snapshotId);
     const origins = await this.#layers.upload(snapshot, purpose, put);
     const originOf = (layerId: string): PageMap => {
       const origin = origins.get(layerId);

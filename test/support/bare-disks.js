@@ -46,19 +46,19 @@ export class BareDisks {
     });
   }
 
-  /** The snapshot is pinned under its own id. */
-  async capture({ vmId, diskMb }) {
+  /** The snapshot is pinned under its own id, unless a name is given. */
+  async capture({ vmId, diskMb }, { snapshotId = randomId(), name = snapshotId } = {}) {
     const dumpFile = join(this.host.paths.scratch, vmId);
     writeFileSync(dumpFile, '');
     const machine = { cpuCount: 1, memoryMb: 128, diskMb, platform: this.host.vms.driver.platform };
-    const pin = { snapshotId: randomId(), takenAt: Date.now(), publish: true };
+    const pin = { snapshotId, takenAt: Date.now(), publish: true };
     await this.storage.call('capture', {
       ...pin,
       vmId,
       machine,
       deviceState: '',
       memory: { dumpFile },
-      pins: { [pin.snapshotId]: pin },
+      pins: { [name]: pin },
     });
     return pin.snapshotId;
   }
