@@ -100,7 +100,8 @@ test('large checkpoints keep no small one waiting, and few are under way at a ti
     large.push(await capture(sandboxId, 1, disk));
   }
   const small = await captureNoise('small', 1);
-  const [held, gate] = [deferred(), deferred()];
+  const held = deferred();
+  const gate = deferred();
   store.put = async (key, data) => {
     if (data.length > 8 * mb) {
       held.resolve();
