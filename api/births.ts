@@ -20,7 +20,7 @@ export const isTaggedChild = (sandboxId: string): boolean => taggedChildId.test(
 export async function findParent(fleet: Fleet, hosts: HostClient, sandboxId: string): Promise<string | undefined> {
   const tag = taggedChildId.exec(sandboxId)?.[1];
   const tagged = (await fleet.recent()).filter(
-    (host) => tagOf(host.hostId) === tag && stateOfHost(host, Date.now()) !== 'lost',
+    (host) => host.takesHints && tagOf(host.hostId) === tag && stateOfHost(host, Date.now()) !== 'lost',
   );
   const answers = await Promise.all(tagged.map(({ hostId }) => hosts.query<string>(hostId, `/parent/${sandboxId}`)));
   return answers.find((parentId) => parentId !== undefined);

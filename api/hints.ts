@@ -1,5 +1,6 @@
 import { setTimeout as sleep } from 'node:timers/promises';
 import { ignore } from '../domain/async.js';
+import type { Host } from '../domain/fleet/fleet.js';
 import { hostsForSandbox, mayTake, type PlacementQuery, RecentPicks } from '../domain/fleet/placement.js';
 import { randomId } from '../domain/keys.js';
 import { type Hint, hintPath, type StartHint } from '../domain/sandbox/hints.js';
@@ -49,10 +50,15 @@ export class HintSender {
   /** Chooses the fork's id, which names the host that the source was last seen on. */
   async beforeFork(sandboxId: string, count: number): Promise<Pick<ForkRequest, 'operationId' | 'answersEarlyOn'>> {
     const hostId = (this.index.find(sandboxId) ?? (await this.#read(sandboxId)))?.status.placement?.hostId;
-    if (hostId === undefined) return { operationId: randomId() };
+    if (hostId === undefined || !(await this.#takesHints(hostId))) return { operationId: randomId() };
     const operationId = forkIdOn(hostId);
     this.#send(hostId, { kind: 'fork', sandboxId, childIds: childIdsOf(operationId, count) });
     return { operationId, answersEarlyOn: hostId };
+  }
+
+  async #takesHints(hostId: string): Promise<boolean> {
+    const isIn = (hosts: readonly Host[]): boolean => hosts.some((host) => host.hostId === hostId && host.takesHints);
+    return isIn(this.fleet.lastKnown().hosts) || isIn(await this.fleet.recent().catch(() => []));
   }
 
   async #read(sandboxId: string): Promise<SandboxRecord | undefined> {

@@ -144,7 +144,10 @@ export async function benchFaults(rounds: number): Promise<Row[]> {
   return [
     samples.ratio(`${measure}: first VM`, 'first', 'plain', { atMost: 2 }),
     samples.ratio(`${measure}: a sibling`, 'sibling', 'plain', { atMost: 1.1 }),
-    { measure: `a first VM whose VMM takes ${restMs} ms to start`, figures: samples.show('head start') },
+    {
+      measure: 'a first VM whose VMM starts so slowly that the read-ahead has ended',
+      figures: samples.show('head start'),
+    },
     {
       measure: 'a first VM with nothing read ahead, and from a plain file that is not cached',
       figures: `${samples.show('on demand')}, and ${samples.show('plain from disk')}`,

@@ -38,6 +38,7 @@ export class BareVm {
   readonly #cgroups = new Cgroups();
   readonly #handle;
   #doors: string[] = [];
+  #vmmStart: Promise<void> | undefined;
 
   constructor(
     private readonly files: Attachment,
@@ -57,8 +58,14 @@ export class BareVm {
     return pidOfVm(this.#handle.folder) ?? 0;
   }
 
+  /** Starts the VMM ahead, as a standby's is. */
+  async startVmm(): Promise<void> {
+    this.#vmmStart ??= this.#driver.prepare(this.#handle, { cgroups: this.#doors, network: this.slot.path });
+    await this.#vmmStart;
+  }
+
   async start(change: Partial<Attachment> = {}): Promise<this> {
-    await this.#driver.prepare(this.#handle, { cgroups: this.#doors, network: this.slot.path });
+    await this.startVmm();
     await this.#driver.restore(this.#handle, { ...this.files, ...change });
     await this.#driver.resume(this.#handle);
     this.guest.attach({

@@ -8,8 +8,9 @@ import { type Row, Samples, timed } from './rows.js';
 
 const siblings = 16;
 
-async function floorOf(floor: Floor, count: number): Promise<number> {
+async function floorOf(floor: Floor, count: number, startsVmmsAhead = false): Promise<number> {
   const vms = await Promise.all(Array.from({ length: count }, () => floor.prepare()));
+  if (startsVmmsAhead) await Promise.all(vms.map((vm) => vm.startVmm()));
   await sleep(300);
   const ms = await timed(() => Promise.all(vms.map(async (vm) => (await vm.start()).run('true'))));
   for (const vm of vms) await vm.destroy();
@@ -37,6 +38,7 @@ async function measure(
 async function round(cluster: LocalCluster, floor: Floor, samples: Samples): Promise<void> {
   await settle(cluster);
   samples.add('floor', await floorOf(floor, 1));
+  samples.add('floor ahead', await floorOf(floor, 1, true));
   const sandbox = await measure(cluster, samples, 'create', () => cluster.create());
   await sandbox.pause();
   await measure(cluster, samples, 'resume', () => cluster.connect(sandbox.sandboxId));
@@ -82,6 +84,7 @@ export const benchLatency = (rounds: number): Promise<Row[]> =>
       ...Object.entries({ create: 1.05, resume: 1.05, fork: 1.1 }).flatMap(([name, most]) =>
         rowsOf(samples, name, most),
       ),
+      { measure: 'the floor with its VMM started ahead, as a standby is', figures: samples.show('floor ahead') },
       samples.ratio('a command on a running sandbox, against the bare link', 'command', 'bare command', {
         atMost: 1.1,
       }),

@@ -4,7 +4,7 @@
  */
 import { setTimeout as sleep } from 'node:timers/promises';
 import type { VmmDriver } from '../dist/host/vmm/driver.js';
-import { jailCommand, systemFiles } from '../dist/host/vmm/jail.js';
+import { jailCommand, mountInJail, systemFiles } from '../dist/host/vmm/jail.js';
 import { startVmm } from '../dist/host/vmm/process.js';
 import { QemuDriver } from '../dist/host/vmm/qemu.js';
 import { pidOfVm } from '../dist/storage/vm-process.js';
@@ -27,9 +27,11 @@ const standIn: Partial<VmmDriver> & ThisType<VmmDriver> = {
     );
     while (pidOfVm(folder) === undefined) await sleep(1);
   },
-  restore({ folder }, { deviceState }) {
-    agents.set(folder, agents.get(Buffer.from(deviceState, 'base64').toString())?.clone() ?? new StandInAgent());
-    return sleep(restoreMs);
+  async restore({ folder }, attachment) {
+    const frozenIn = Buffer.from(attachment.deviceState, 'base64').toString();
+    agents.set(folder, agents.get(frozenIn)?.clone() ?? new StandInAgent());
+    await mountInJail(folder, attachment);
+    await sleep(restoreMs);
   },
   resume: () => Promise.resolve(),
   connectToAgent(vm, signal) {

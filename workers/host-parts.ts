@@ -145,7 +145,7 @@ export async function assembleHost(config: Config, log: Logger) {
       const { cache, snapshotsNotDurable } = await storage.call('status');
       const cached = { usedMb: cache.usedMb, limitMb: config.cacheMb, snapshotIds: cache.snapshotIds.slice(-256) };
       const load = { memory: admission.report(), sandboxes: sandboxes.all().length, cpus: availableParallelism() };
-      return { platform: driver.platform, ...load, ...buildLoad, cache: cached, snapshotsNotDurable };
+      return { platform: driver.platform, ...load, ...buildLoad, cache: cached, snapshotsNotDurable, takesHints: true };
     },
     onRevoked: () => abandonSandboxes(paths, log),
   });

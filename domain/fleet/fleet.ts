@@ -18,6 +18,8 @@ export const hostReportSchema = z.object({
   cpus: z.int().optional(),
   cache: z.object({ usedMb: z.number(), limitMb: z.number(), snapshotIds: z.array(idSchema) }),
   snapshotsNotDurable: z.int(),
+  /** Hosts are upgraded last, so this also says that every API waits for a fork's children (api/births.ts). */
+  takesHints: z.boolean().optional(),
 });
 export type HostReport = z.infer<typeof hostReportSchema>;
 

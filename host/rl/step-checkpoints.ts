@@ -9,9 +9,11 @@ import type { StepCall } from '../../domain/rl/messages.js';
 import type { StorageClient } from '../../storage/daemon/client.js';
 import type { HostPaths } from '../../storage/host-paths.js';
 import { type StepPin, stepPinOf } from '../../storage/rl/step-pins.js';
+import { megabytesIn } from '../sandboxes/admission.js';
 import type { LiveSandbox } from '../sandboxes/live-sandbox.js';
 import type { Sandboxes } from '../sandboxes/sandboxes.js';
 import type { Captures } from '../snapshots/captures.js';
+import type { Vms } from '../vmm/vms.js';
 import type { StepUploader } from './step-uploader.js';
 
 const skipped = counter('step_checkpoints_skipped_total', 'Steps whose checkpoint was due and not taken', 'cause');
@@ -20,6 +22,7 @@ export interface StepCheckpointsParts {
   readonly hostId: string;
   readonly paths: HostPaths;
   readonly sandboxes: Sandboxes;
+  readonly vms: Vms;
   readonly captures: Captures;
   readonly storage: StorageClient;
   readonly stepUploader: StepUploader;
@@ -63,7 +66,7 @@ export class StepCheckpoints {
   }
 
   #obstacleTo({ sandboxId, step }: StepPin): string | undefined {
-    const { sandboxes, stepUploader, paths } = this.parts;
+    const { sandboxes, stepUploader, vms, paths } = this.parts;
     const sandbox = sandboxes.find(sandboxId);
     if (!sandbox) return 'VmLost';
     // A late repeat would capture what the next step has done.
@@ -71,7 +74,8 @@ export class StepCheckpoints {
     if (!stepUploader.hasRoomFor(sandboxId)) return 'Backlog';
     // The last of the disk is for what guests write, and for captures that somebody has asked for.
     const { bavail, bsize } = statfsSync(paths.layers);
-    return bavail * bsize < rlLimits.stepCheckpointSpareBytes ? 'NoDiskSpace' : undefined;
+    const mostBytes = megabytesIn(`/proc/${vms.pidOf(sandbox.vm.vmId) ?? 0}/status`, 'RssAnon') * 2 ** 20;
+    return bavail * bsize - mostBytes < rlLimits.stepCheckpointSpareBytes ? 'NoDiskSpace' : undefined;
   }
 
   async #capture({ sandboxId, placement }: StepCall, { name, snapshotId, step }: StepPin): Promise<SnapshotRef> {

@@ -85,6 +85,8 @@ export class CaptureJournal {
     try {
       this.write({ ...entry, outcome });
     } catch {
+      // Only a workflow repeats a call. Any other entry that looked unfinished would be taken up after its snapshot had gone.
+      if (fileOf(entry.call) !== entry.call.sandboxId) this.delete(entry.call);
       this.#entries.set(fileOf(entry.call), { ...entry, outcome });
     }
   }

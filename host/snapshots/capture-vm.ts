@@ -3,14 +3,14 @@
  *
  * For a sandbox, `Captures` surrounds it with these steps:
  *
- * 1. Wait until the host may have another holder, and write the call in the journal.
+ * 1. Wait until the host may have another holder, unless a copy will do, and write the call in the journal.
  * 2. `captureVm`, within which a source that has little dirty runs on in place. If it fails the VM is thawed, and
  *    nothing has happened.
  * 3. Restore from the new snapshot whoever else should run, each in a new VMM: a fork's children, and a source that
- *    had too much dirty.
+ *    had too much dirty (capture-restores.ts).
  * 4. Write the outcome in the journal, and hand the snapshot's pins to the `Uploader`.
  */
-import { messageOf } from '../../domain/errors.js';
+import { CoppiceError, messageOf } from '../../domain/errors.js';
 import type { Machine } from '../../domain/fleet/machine.js';
 import type { timed } from '../../domain/process/metrics.js';
 import type { StorageClient } from '../../storage/daemon/client.js';
@@ -38,6 +38,8 @@ export interface NewSnapshot {
   readonly follows?: number;
   /** Up to this much is copied during the freeze, which leaves no holder. */
   readonly copiesUpToMb?: number;
+  /** Fails as `Busy` where it would leave a holder. */
+  readonly onlyByCopy?: boolean;
   /** Lets the VM run on in place, as soon as it has been copied. Without this it never runs again. */
   readonly resume?: () => Promise<void>;
   /** Leaves out the memory, so that a restore boots. */
@@ -83,7 +85,7 @@ async function tryToCopy(
 }
 
 /**
- * Needs: room for a holder, unless only the disk is kept.
+ * Needs: room for a holder, unless only the disk is kept or `onlyByCopy` is set.
  * Effect: the snapshot can be restored on this host, and the VM runs on in place, or its VMM is the storage daemon's.
  * On failure: there is no snapshot, and the VM may be frozen. The caller thaws or removes it.
  */
@@ -108,6 +110,7 @@ export async function captureVm(
   // If little is dirty, the daemon copies that to its own memory, and needs the VM no longer.
   const isCopied = await probes.timed('copy', tryToCopy(storage, vmId, frozen.memory, snapshot));
   if (isCopied) await resume?.();
+  else if (snapshot.onlyByCopy) throw new CoppiceError('Busy', 'The host has no room for another holder');
   probes.crashPoint('capture-copied');
 
   // The commit. Of a copy, the daemon stores the pages that differ from the VM's last snapshot. Without one, it seals

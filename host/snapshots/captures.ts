@@ -1,40 +1,26 @@
 import { Semaphore } from 'async-mutex';
 import { deferred, ignore, within } from '../../domain/async.js';
-import { CoppiceError, hasType, messageOf, problemOf } from '../../domain/errors.js';
+import { CoppiceError, hasType, messageOf } from '../../domain/errors.js';
 import type { CaptureCall, CaptureOutcome } from '../../domain/sandbox/host-calls.js';
 import { limits } from '../../domain/limits.js';
-import type { Logger } from '../../domain/process/log.js';
 import { stageTimer, timed } from '../../domain/process/metrics.js';
-import type { ForkedChild } from '../../domain/sandbox/sandbox.js';
-import type { StorageClient } from '../../storage/daemon/client.js';
 import { namedPin, type Pin, sandboxPin } from '../../storage/daemon/protocol.js';
-import type { CrashPoint } from '../crash-points.js';
-import type { Fences } from '../sandboxes/fences.js';
 import { type CaptureJournal, type JournalEntry, snapshotIdOf } from './capture-journal.js';
+import { restoreAll, type RestoreParts } from './capture-restores.js';
 import { captureVm, ifDaemonIsOlder, type NewSnapshot, type Taken } from './capture-vm.js';
 import { hintedPin, type HintedSnapshots } from './hinted-snapshots.js';
 import type { LiveSandbox } from '../sandboxes/live-sandbox.js';
-import type { Sandboxes } from '../sandboxes/sandboxes.js';
-import type { Starter } from '../sandboxes/starter.js';
-import type { VmRecord, Vms } from '../vmm/vms.js';
+import type { VmRecord } from '../vmm/vms.js';
 
 /** A guest that has waited longer for its turn is checked again. */
 const healthLastsMs = 1000;
 /** The requests to a VMM that a freeze and a thaw can take together. It matters only if the worker dies between them. */
 const maxFreezeWaits = 4;
 
-export interface CapturesParts {
-  readonly hostId: string;
+export interface CapturesParts extends RestoreParts {
   readonly instance: string;
-  readonly sandboxes: Sandboxes;
-  readonly starter: Starter;
-  readonly vms: Vms;
-  readonly storage: StorageClient;
   readonly journal: CaptureJournal;
   readonly hintedSnapshots: HintedSnapshots;
-  readonly fences: Fences;
-  readonly crashPoint: CrashPoint;
-  readonly log: Logger;
   readonly guestWaitMs: number;
   /** With more than this to copy, a source moves to a new VMM. */
   readonly inPlaceMb: number;
@@ -65,6 +51,8 @@ function pinsOf(call: CaptureCall, takenAt: number, snapshotId = call.operationI
 export class Captures {
   /** The daemon counts a holder only once it is made, which would let in any number of captures that come together. */
   readonly #holderSlots = new Semaphore(limits.holdersPerHost);
+  /** For those that find no holder slot free. Each has its copy in memory for a moment. */
+  readonly #copySlots = new Semaphore(limits.holdersPerHost);
 
   constructor(private readonly parts: CapturesParts) {
     parts.sandboxes.on('removed', parts.journal.deleteAllOf.bind(parts.journal));
@@ -72,7 +60,7 @@ export class Captures {
 
   /** After a worker's start: takes over the VMs, and finishes each capture that was cut short. */
   async recover(): Promise<void> {
-    const { vms, sandboxes, journal, instance, log } = this.parts;
+    const { vms, sandboxes, journal, fences, instance, log } = this.parts;
     for (const [sandboxId, cause] of journal.unreadable) log.error({ sandboxId, cause }, 'cannot read a journal entry');
     const { whole, dead } = await vms.survey();
     for (const entry of journal.unfinished()) {
@@ -87,6 +75,9 @@ export class Captures {
       else if (entry?.source.vmId !== vm.vmId) sandboxes.connect(sandbox);
     }
     for (const { call } of journal.unfinished()) {
+      // It may have run on after the commit, so a restore in the same epoch would be a rollback that nobody is told of.
+      const hasDied = dead.some(({ tenant }) => tenant.sandboxId === call.sandboxId);
+      if (hasDied && !sandboxes.find(call.sandboxId)) fences.raise(call.sandboxId, call.placement.epoch);
       this.run(call).catch((err: unknown) => {
         log.warn({ err, sandboxId: call.sandboxId }, 'cannot finish an interrupted capture');
       });
@@ -126,9 +117,8 @@ export class Captures {
         const { takenAt } = taken;
         early.resolve({ snapshot: { snapshotId: call.operationId, hostId, takenAt }, sourceRuns: true, children: [] });
       }
-      const outcome = await this.#restoreAll(entry, taken);
-      // Its hint must not cost a source what the fork itself would have saved.
-      if (call.isHinted && !outcome.sourceRuns) await this.#pin({ ...call, isHinted: undefined }, taken.takenAt);
+      const outcome = await restoreAll(this.parts, entry, taken);
+      if (call.isHinted && !outcome.sourceRuns) await this.#keepAsCheckpoint(call, taken);
       if (answersEarly && !outcome.sourceRuns) sandboxes.emit('lost', call.sandboxId);
       crashPoint('capture-restored');
       journal.finish(entry, outcome);
@@ -150,6 +140,20 @@ export class Captures {
     await Promise.all(pins.map(([name, pin]) => this.parts.storage.call('pin', name, pin)));
   }
 
+  /** Its hint must not cost a source what the fork itself would have saved. */
+  async #keepAsCheckpoint(call: CaptureCall, { takenAt }: Taken): Promise<void> {
+    const { sandboxes, log } = this.parts;
+    try {
+      await this.#pin({ ...call, isHinted: undefined }, takenAt);
+      sandboxes.emit('pinned', sandboxPin(call.sandboxId));
+    } catch (err) {
+      log.warn(
+        { err, sandboxId: call.sandboxId },
+        "cannot keep a hint's snapshot as the checkpoint of its lost source",
+      );
+    }
+  }
+
   /** The pins come first, as at any commit. Until the journal has the entry, a repeat only makes them again. */
   async #adoptHinted(call: CaptureCall): Promise<Committed | undefined> {
     const { sandboxes, hintedSnapshots } = this.parts;
@@ -167,24 +171,45 @@ export class Captures {
     sandboxes.checkPlacement(call);
     // First, so that a guest that hangs keeps nobody else waiting. One that keeps only its disk leaves no holder.
     await this.#prepareGuest(call);
-    const holderSlot = call.diskOnly ? undefined : this.#holderSlots.acquire();
+    if (call.source === 'runs on' && this.#holderSlots.isLocked()) {
+      const copied = await this.#copySlots.runExclusive(() => this.#takeIfLittleIsDirty(call));
+      if (copied) return copied;
+    }
+    // What a caller has asked for goes before what a host does by itself.
+    const priority = call.stepPin !== undefined || call.isHinted ? 0 : 1;
+    const holderSlot = call.diskOnly ? undefined : this.#holderSlots.acquire(1, priority);
     const release = (): void => void holderSlot?.then(([, free]) => free());
     try {
       const room = holderSlot?.then(() => storage.call('awaitHolderRoom'));
       const queuedAt = Date.now();
       if (room) await within(guestWaitMs, 'Saving earlier snapshots', room);
       if (Date.now() - queuedAt > healthLastsMs) await this.#prepareGuest(call);
-      await storage.call('flushDisk', this.#source(call).vm.vmId).catch(ifDaemonIsOlder);
-      sandboxes.checkPlacement(call);
-      const entry = this.#begin(call, this.#source(call).vm);
-      const taken = await this.#take(entry);
-      if (taken.inPlace) release();
+      const committed = await this.#beginAndTake(call);
+      if (committed.taken.inPlace) release();
       else void storage.call('awaitLocal', call.operationId).catch(ignore).then(release);
-      return { entry, taken };
+      return committed;
     } catch (error) {
       release();
       throw error;
     }
+  }
+
+  /** A capture in place leaves no holder, so it need not wait for those of others. */
+  async #takeIfLittleIsDirty(call: CaptureCall): Promise<Committed | undefined> {
+    try {
+      return await this.#beginAndTake(call, true);
+    } catch (error) {
+      if (hasType(error, 'Busy')) return undefined;
+      throw error;
+    }
+  }
+
+  async #beginAndTake(call: CaptureCall, onlyByCopy = false): Promise<Committed> {
+    const { sandboxes, storage } = this.parts;
+    await storage.call('flushDisk', this.#source(call).vm.vmId).catch(ifDaemonIsOlder);
+    sandboxes.checkPlacement(call);
+    const entry = this.#begin(call, this.#source(call).vm);
+    return { entry, taken: await this.#take(entry, onlyByCopy) };
   }
 
   #begin(call: CaptureCall, source: VmRecord, adoptedId?: string): JournalEntry {
@@ -211,14 +236,14 @@ export class Captures {
       const entry = begun.adoptedId ? this.#begin(begun.call, begun.source) : begun;
       return { entry, taken: await this.#take(entry) };
     }
-    // A VM that is still attached was resumed before the commit.
+    // A holder is never adopted, so a VM that the sandbox has was resumed before the commit, or started after it.
     const sandbox = sandboxes.find(begun.call.sandboxId);
-    const inPlace = begun.adoptedId !== undefined || (await storage.call('status')).vmIds.includes(begun.source.vmId);
-    if (inPlace && sandbox) sandboxes.connect(sandbox);
+    if (sandbox?.vm.vmId === begun.source.vmId) sandboxes.connect(sandbox);
+    const inPlace = sandbox !== undefined || begun.adoptedId !== undefined;
     return { entry: begun, taken: { takenAt: taken.takenAt, inPlace } };
   }
 
-  async #take({ call, source }: JournalEntry): Promise<Taken> {
+  async #take({ call, source }: JournalEntry, onlyByCopy = false): Promise<Taken> {
     const { storage, journal, crashPoint, guestWaitMs, inPlaceMb } = this.parts;
     let sandbox: LiveSandbox | undefined;
     try {
@@ -234,6 +259,7 @@ export class Captures {
         snapshotId: call.operationId,
         follows: checkpoint?.takenAt,
         copiesUpToMb: inPlaceMb,
+        onlyByCopy,
         resume: call.source === 'runs on' ? this.#resume.bind(this, sandbox) : undefined,
         diskOnly: call.diskOnly,
         pinsAt: (takenAt) => pinsOf(call, takenAt),
@@ -266,63 +292,5 @@ export class Captures {
       sandboxes.lose(sandbox, `its VMM failed during a capture (${messageOf(cause)})`);
       throw new CoppiceError('VmLost', `The VM was lost during its capture: ${messageOf(cause)}`);
     }
-  }
-
-  async #restoreAll(entry: JournalEntry, { takenAt, inPlace }: Taken): Promise<CaptureOutcome> {
-    this.parts.vms.dropDump(entry.source.vmId);
-    const [sourceRuns, children] = await Promise.all([
-      inPlace || this.#restoreSource(entry),
-      Promise.all(entry.call.childIds.map((childId) => this.#startChild(entry, childId))),
-    ]);
-    return {
-      snapshot: { snapshotId: snapshotIdOf(entry), hostId: this.parts.hostId, takenAt },
-      sourceRuns,
-      children,
-    };
-  }
-
-  /** A source that was not copied gets a new VMM like any child. That costs the same whatever is dirty, and empties its dirty set. */
-  async #restoreSource({ call, source }: JournalEntry): Promise<boolean> {
-    const { sandboxes, starter, vms, fences, log } = this.parts;
-    const sandbox = sandboxes.all().find(({ sandboxId }) => sandboxId === call.sandboxId);
-    if (sandbox?.vm.snapshotId === call.operationId) return true;
-    if (call.source === 'runs on') {
-      try {
-        sandboxes.checkPlacement(call);
-        if (sandbox) {
-          // In the same network, so that its connections last.
-          sandbox.vm = await vms.restore(source.tenant, call.operationId, sandbox.slot);
-          sandbox.onRunning();
-          sandboxes.connect(sandbox);
-        } else {
-          await starter.launch(source.tenant, call.operationId);
-        }
-        return true;
-      } catch (err) {
-        log.warn({ err, sandboxId: call.sandboxId }, 'cannot restore the source of a capture');
-      }
-    }
-    fences.raise(call.sandboxId, call.placement.epoch);
-    if (sandbox) sandboxes.forget(sandbox);
-    return false;
-  }
-
-  #startChild(entry: JournalEntry, sandboxId: string): Promise<ForkedChild> {
-    const { call, source } = entry;
-    const { sandboxes, starter, storage, crashPoint } = this.parts;
-    return sandboxes.mutex.run(sandboxId, async () => {
-      try {
-        const own = { sandboxId, placement: { ...call.placement, epoch: 1 }, egress: call.egress, egressSequence: 0 };
-        await starter.run({ ...source.tenant, ...own }, snapshotIdOf(entry), {
-          learned: sandboxes.find(call.sandboxId)?.slot.learned,
-        });
-        crashPoint('capture-child-started');
-        return { sandboxId, outcome: 'running' };
-      } catch (error) {
-        if (hasType(error, 'HostFull')) return { sandboxId, outcome: 'spilled' };
-        await storage.call('unpin', sandboxPin(sandboxId));
-        return { sandboxId, outcome: 'failed', problem: problemOf(error) };
-      }
-    });
   }
 }

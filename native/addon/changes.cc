@@ -10,12 +10,14 @@
 #include <stdexcept>
 
 #include "parallel.h"
+#include "write_behind.h"
 
 namespace coppice {
 namespace {
 
 constexpr uint64_t kKeptBufferBytes = 64 << 20;
 constexpr uint64_t kPagesPerTask = 512;
+constexpr uint64_t kPagesPerWrite = (4 << 20) / kPageBytes;
 // Stays in a processor's own cache.
 constexpr size_t kBatchPages = 32;
 
@@ -109,7 +111,10 @@ std::vector<uint32_t> PageCopy::writeChanges(const std::string& path, const Imag
   }
   Descriptor file(open(path.c_str(), O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0600), "create " + path);
   reserve(file.get(), layerPages * kPageBytes);
-  writeExactly(file.get(), buffer_.page(0), layerPages * kPageBytes, 0);
+  for (uint64_t page = 0; page < layerPages; page += kPagesPerWrite) {
+    if (page > 0) writeBehind(file.get(), path);
+    writeExactly(file.get(), buffer_.page(page), std::min(kPagesPerWrite, layerPages - page) * kPageBytes, page * kPageBytes);
+  }
   return verdicts;
 }
 

@@ -108,12 +108,12 @@ export class Attachments {
     for (const entry of [vm.parent, vm.last]) if (entry) this.snapshots.release(entry);
   }
 
-  /** Those that are not durable, but for any that is only kept because a VM that has a newer one still maps it. */
+  /** Those that are not durable, but for any that is only kept because VMs map it or compare with it. */
   awaitingUpload(): Entry[] {
-    const outdatedUses = new Map<Entry | undefined, number>();
-    for (const { parent, last } of this.#vms.values()) {
-      if (last) outdatedUses.set(parent, (outdatedUses.get(parent) ?? 0) + 1);
+    const usesByVms = new Map<Entry | undefined, number>();
+    for (const entry of [...this.#vms.values()].flatMap(({ parent, last }) => [parent, last])) {
+      usesByVms.set(entry, (usesByVms.get(entry) ?? 0) + 1);
     }
-    return this.snapshots.all().filter((entry) => entry.level !== 'durable' && entry.users !== outdatedUses.get(entry));
+    return this.snapshots.all().filter((entry) => entry.level !== 'durable' && entry.users !== usesByVms.get(entry));
   }
 }

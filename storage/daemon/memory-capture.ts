@@ -44,8 +44,10 @@ export async function findDirty({ pid, spans }: ProcessMemory): Promise<DirtyRun
 export async function reserveForDirty(memory: ProcessMemory, { path }: NewLayer): Promise<void> {
   const sizes = readFileSync(`/proc/${memory.pid}/status`, 'utf8').matchAll(/^(?:RssAnon|VmSwap):\s+(\d+) kB/gm);
   const privateBytes = [...sizes].reduce((sum, [, kb]) => sum + 1024 * Number(kb), 0);
+  // A page there that has only been read counts as dirty, and not as the VMM's memory.
+  const anonymousBytes = pageBytes * pagesIn(memory.spans.filter(({ anonymous }) => anonymous));
   try {
-    await addon().reserveLayer(path, privateBytes);
+    await addon().reserveLayer(path, privateBytes + anonymousBytes);
   } catch (error) {
     if (!hasType(error, 'NoDiskSpace')) throw error;
     await addon().reserveLayer(path, pageBytes * pagesIn((await findDirty(memory)).filter(isInVmm)));

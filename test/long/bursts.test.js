@@ -25,6 +25,26 @@ test('of 14 pauses at once, no more than 8 hold memory at any time', async (t) =
   assert.ok(most > 0 && most <= 8);
 });
 
+test('while the host has all the holders that it may, a checkpoint in place goes ahead, and a larger one waits', async (t) => {
+  const [small, large, ...others] = await local.fork(await local.create(), 14);
+  const dirty = 'dd if=/dev/zero of=/dev/shm/dirty bs=1M count=140';
+  await Promise.all([large, ...others].map((sandbox) => sh(sandbox, dirty)));
+  const storage = await StorageClient.connect(local.paths.socket, 1000);
+  t.after(() => storage.close());
+  const vmIdOf = ({ sandboxId }) => local.vms().find((vm) => vm.sandboxId === sandboxId).vmId;
+  const before = [small, large].map(vmIdOf);
+  const pausing = Promise.all(others.map((sandbox) => sandbox.pause()));
+  await until('it has 8', async () => (await storage.call('status')).holderIds.length === 8);
+  const order = [];
+  await Promise.all(
+    Object.entries({ large, small }).map(([name, each]) => local.checkpoint(each, 'held').then(() => order.push(name))),
+  );
+  await pausing;
+  assert.deepEqual([await sh(small, 'echo fine'), await sh(large, 'wc -c < /dev/shm/dirty')], ['fine', `${140 << 20}`]);
+  assert.deepEqual([order[0], vmIdOf(small)], ['small', before[0]]);
+  assert.ok(local.vms().some(({ sandboxId, vmId }) => sandboxId === large.sandboxId && vmId !== before[1]));
+});
+
 test('a snapshot that is much in demand gets no spare, where a template does', async () => {
   const { snapshotId } = await (await local.create()).createSnapshot();
   const wasSpare = async (name) => {

@@ -2,6 +2,7 @@ import assert from 'node:assert/strict';
 import { after, afterEach, before, test } from 'node:test';
 import { crashPointNames } from '../../dist/host/crash-points.js';
 import { addToCounter, sh, startCounter } from '../support/client.js';
+import { forkWithNoHint } from '../support/hints.js';
 import { Local } from '../support/local.js';
 import { coppiceCommand, runToEnd, signalIfAlive } from '../support/processes.js';
 import { until } from '../support/wait.js';
@@ -48,7 +49,7 @@ test('commands keep working while Temporal is down, even through an API that has
   }
 });
 
-async function forkThroughCrashes(cluster, staysInPlace) {
+async function forkThroughCrashes(cluster, staysInPlace, fork = (sandbox) => cluster.fork(sandbox, 2)) {
   const sandbox = await cluster.create();
   // Two VMs never log the same microsecond, so a child's log leaves its source's at the instant of its birth.
   const ticker = 'mkfifo never; while :; do echo $EPOCHREALTIME >> /dev/shm/ticks; read -t 0.2 <> never; done';
@@ -64,7 +65,7 @@ async function forkThroughCrashes(cluster, staysInPlace) {
   for (const point of crashPointNames) {
     const { vmId } = sourceVm();
     cluster.crashAt(point);
-    const children = await cluster.fork(sandbox, 2);
+    const children = await fork(sandbox);
     assert.deepEqual(cluster.pendingCrashes, [], `${point} was never reached`);
     const [first, second] = await Promise.all(children.map((child) => cluster.record(child)));
     const source = await cluster.record(sandbox);
@@ -93,10 +94,26 @@ async function forkThroughCrashes(cluster, staysInPlace) {
 test('with the host worker killed at each phase of a fork, the call ends with exactly N children of one instant', () =>
   forkThroughCrashes(local, true));
 
-test('the same holds when the source moves to a new VMM', async (t) => {
+// With a hint, most of those deaths come during the hint's capture.
+test('the same holds when the hint is lost', () =>
+  forkThroughCrashes(local, true, (sandbox) => forkWithNoHint(local, sandbox, 2)));
+
+test('a source that ran on after a fork, and died with the worker, is reported as rolled back', async () => {
+  const { sandbox, pid } = await countingSandbox(5);
+  const [source] = local.vms();
+  local.crashAt('capture-restored');
+  const forking = forkWithNoHint(local, sandbox, 1);
+  await until('the worker has died', () => local.pendingCrashes.length === 0);
+  signalIfAlive(source.pid);
+  const [child] = await forking;
+  await until('it is recovered', async () => (await local.record(sandbox)).recoveryCount === 1);
+  assert.deepEqual([await addToCounter(sandbox, pid, 0), await addToCounter(child, pid, 0)], [5, 5]);
+});
+
+test('a fork whose source moves to a new VMM ends with exactly N children too, at whichever phase the worker dies', async (t) => {
   const moving = await Local.start({ COPPICE_IN_PLACE_MB: '0' });
   t.after(() => moving.destroy());
-  await forkThroughCrashes(moving, false);
+  await forkThroughCrashes(moving, false, (sandbox) => forkWithNoHint(moving, sandbox, 2));
 });
 
 test('a crash at any step of a resume keeps the snapshot, and the resume finishes', async () => {

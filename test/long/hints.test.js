@@ -10,7 +10,7 @@ import { after, afterEach, before, test } from 'node:test';
 import { childIdsOf } from '../../dist/domain/sandbox/sandbox.js';
 import { sh } from '../support/client.js';
 import { outsideAddress } from '../support/emulated-host.js';
-import { resumeHintOf, sendHint, wasHinted } from '../support/hints.js';
+import { callWithNoHint, forkWithNoHint, hostClientOf, resumeHintOf, sendHint, wasHinted } from '../support/hints.js';
 import { requireIsolation } from '../support/isolate.js';
 import { Local } from '../support/local.js';
 import { signalIfAlive } from '../support/processes.js';
@@ -42,12 +42,7 @@ after(() => local?.destroy());
 
 const noVmIsLeft = () => until('no VM is left', () => local.vms().length === 0);
 
-/** Straight through Temporal, since the API's own hint would replace the test's. */
-const callWithNoHint = ({ sandboxId }, name, request) =>
-  local.withTemporal(({ workflow }) =>
-    workflow.getHandle(`sandbox-${sandboxId}`).executeUpdate(name, { args: [{ timeoutMs: 600_000, ...request }] }),
-  );
-const resumeWithNoHint = (sandbox) => callWithNoHint(sandbox, 'connect');
+const resumeWithNoHint = (sandbox) => callWithNoHint(local, sandbox, 'connect');
 
 /** Returns the fork's id, once its child has been loaded. */
 async function hintFork({ sandboxId }) {
@@ -56,11 +51,6 @@ async function hintFork({ sandboxId }) {
   await sendHint(local, 'local-1', { kind: 'fork', sandboxId, childIds: childIdsOf(operationId, 1) });
   await until('its child is there', () => local.vms().length > count);
   return operationId;
-}
-
-async function forkWithNoHint(sandbox, operationId) {
-  const { result } = await callWithNoHint(sandbox, 'fork', { operationId, count: 1 });
-  return local.connect(result.children[0].sandboxId);
 }
 
 async function pause(sandbox) {
@@ -146,7 +136,23 @@ test("a fork's hint that no call follows changes no checkpoint, and leaves nothi
   await until('the child has gone', () => local.vms().length === 1);
   await until('the snapshot has gone', () => !readdirSync(local.paths.pins).some((name) => name.startsWith('hinted')));
   assert.equal(await sh(sandbox, 'cat /tmp/note'), 'later');
-  assert.deepEqual((await local.record(sandbox)).checkpoint, checkpoint);
+  assert.deepEqual((await local.record(sandbox, 'durable')).checkpoint, { ...checkpoint, level: 'durable' });
+  await until('nothing awaits an upload', async () => {
+    const [host] = await local.call('GET', '/coppice/v1/hosts');
+    return host.snapshotsNotDurable === 0;
+  });
+});
+
+test("a fork does not adopt its hint's snapshot once the source has been rolled back", async () => {
+  const sandbox = await local.create();
+  await sh(sandbox, 'echo saved > /tmp/note');
+  await local.checkpoint(sandbox, 'local');
+  await sh(sandbox, 'echo lost > /tmp/note');
+  const operationId = await hintFork(sandbox);
+  signalIfAlive(local.vms().find(({ sandboxId }) => sandboxId === sandbox.sandboxId).pid);
+  await until('it is recovered', async () => (await local.record(sandbox)).recoveryCount === 1);
+  const [child] = await forkWithNoHint(local, sandbox, 1, operationId);
+  assert.equal(await sh(child, 'cat /tmp/note'), 'saved');
 });
 
 test("a fork adopts its own hint's snapshot, but not another's, nor one that a checkpoint or a restore has overtaken", async () => {
@@ -161,7 +167,7 @@ test("a fork adopts its own hint's snapshot, but not another's, nor one that a c
     await sh(sandbox, 'echo before > /tmp/note');
     const hintedId = await hintFork(sandbox);
     await sh(sandbox, 'echo after > /tmp/note');
-    const child = await forkWithNoHint(sandbox, await meanwhile(hintedId));
+    const [child] = await forkWithNoHint(local, sandbox, 1, await meanwhile(hintedId));
     assert.deepEqual(
       [await sh(child, 'cat /tmp/note'), await wasHinted(local, child)],
       [expected, expected === 'before'],
@@ -179,14 +185,16 @@ test("a worker that dies as a fork adopts its hint's snapshot finishes that fork
   const operationId = await hintFork(sandbox);
   await sh(sandbox, 'echo after > /tmp/note');
   local.crashAt('capture-begun');
-  const child = await forkWithNoHint(sandbox, operationId);
+  const [child] = await forkWithNoHint(local, sandbox, 1, operationId);
   assert.deepEqual(local.pendingCrashes, []);
   assert.deepEqual([await sh(child, 'cat /tmp/note'), await sh(sandbox, 'cat /tmp/note')], ['before', 'after']);
   assert.equal((await local.record(sandbox)).recoveries.length, 0);
 });
 
-test("an id that is shaped like a fork's child, and is none, is not found", async () => {
-  const [child] = await local.fork(await local.create());
+test("a host names a child's source, and an id that is only shaped like a child's is not found", async () => {
+  const source = await local.create();
+  const [child] = await local.fork(source);
+  assert.equal(await hostClientOf(local).query('local-1', `/parent/${child.sandboxId}`), source.sandboxId);
   const { status } = await local.request('GET', `/sandboxes/${child.sandboxId.slice(0, -2)}99`);
   assert.equal(status, 404);
 });

@@ -1,16 +1,30 @@
 import { readFileSync } from 'node:fs';
 import { join } from 'node:path';
 import { HostClient } from '../../dist/api/host-client.js';
-import { Keys } from '../../dist/domain/keys.js';
+import { Keys, randomId } from '../../dist/domain/keys.js';
 import { hintPath } from '../../dist/domain/sandbox/hints.js';
 import { timeScale } from './wait.js';
 
-/** Sends a hint as an API would, with no call behind it. */
-export async function sendHint(cluster, hostId, hint) {
+/** Talks to hosts as an API does. */
+export function hostClientOf(cluster) {
   const secret =
     cluster.settings.COPPICE_SECRET ?? JSON.parse(readFileSync(join(cluster.dataDir, 'secrets.json'))).secret;
   const fleet = { recent: () => cluster.call('GET', '/coppice/v1/hosts') };
-  await new HostClient(fleet, new Keys(secret), timeScale).tell(hostId, hintPath, hint);
+  return new HostClient(fleet, new Keys(secret), timeScale);
+}
+
+/** With no call behind it. */
+export const sendHint = (cluster, hostId, hint) => hostClientOf(cluster).tell(hostId, hintPath, hint);
+
+/** Straight through Temporal, so that no API sends a hint. */
+export const callWithNoHint = (cluster, { sandboxId }, name, request) =>
+  cluster.withTemporal(({ workflow }) =>
+    workflow.getHandle(`sandbox-${sandboxId}`).executeUpdate(name, { args: [{ timeoutMs: 600_000, ...request }] }),
+  );
+
+export async function forkWithNoHint(cluster, sandbox, count, operationId = randomId()) {
+  const { result } = await callWithNoHint(cluster, sandbox, 'fork', { operationId, count });
+  return Promise.all(result.children.map(({ sandboxId }) => cluster.connect(sandboxId)));
 }
 
 /** The hint that a resume of this paused sandbox would give now, and the host that it would go to. */

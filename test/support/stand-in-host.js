@@ -31,8 +31,8 @@ export class StandInHost {
   #isStopped = false;
 
   /** `more` is given the host, and gives activities to add or replace. */
-  constructor(plane, hostId, { room = 4, leaseMs = 2000, more } = {}) {
-    Object.assign(this, { plane, hostId, room, leaseMs, more, folder: join(plane.folder, hostId) });
+  constructor(plane, hostId, { room = 4, leaseMs = 2000, takesHints = true, more } = {}) {
+    Object.assign(this, { plane, hostId, room, leaseMs, takesHints, more, folder: join(plane.folder, hostId) });
     mkdirSync(this.folder, { recursive: true });
     this.fences = new Fences(join(this.folder, 'fences'));
   }
@@ -53,6 +53,7 @@ export class StandInHost {
       sandboxes: this.sandboxes.size,
       cpus: 2,
       snapshotsNotDurable: 0,
+      takesHints: this.takesHints,
       memory: { capacityMb, usedMb, promisedMb: usedMb, roomMb: capacityMb - usedMb },
       cache: { usedMb: 0, limitMb: 0, snapshotIds: [] },
     };

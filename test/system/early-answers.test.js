@@ -95,4 +95,17 @@ describe('a control plane', { skip: !findSeaweed() && withoutSeaweed }, () => {
     };
     assert.equal(await lookupsOfResume({ generation: generation - 1 }), 1);
   });
+
+  test("answers a fork on a host of an earlier release only after its children's workflows have started", async () => {
+    host.takesHints = undefined;
+    await until('the API has seen that', async () => {
+      const sourceId = await fleet.createOne();
+      await fork(sourceId, 1);
+      const events = await eventsOf(sourceId);
+      const birth = events.findIndex((event) => event.childWorkflowExecutionStartedEventAttributes);
+      return (
+        birth >= 0 && birth < events.findLastIndex((event) => event.workflowExecutionUpdateCompletedEventAttributes)
+      );
+    });
+  });
 });

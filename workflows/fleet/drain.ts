@@ -8,8 +8,8 @@ const maxRounds = 10;
 /** Stops placing sandboxes on a host, and has each that is there move itself (sandbox/move.ts). */
 export async function drainHost(hostId: string): Promise<DrainProgress> {
   await retried.recordVerdict(hostId, { draining: true });
-  // Until every worker's copy of the fleet says so.
-  await sleep('1500 ms');
+  // Until every copy of the fleet says so, and every choice of a host that an API made from an older one has lapsed.
+  await sleep('2500 ms');
   let moved = 0;
   for (let round = 1; ; round++) {
     const progress = await retried.moveSandboxesOff(hostId);
