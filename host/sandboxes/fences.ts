@@ -24,7 +24,7 @@ export class Fences {
 
   /** With no epoch, the sandbox may never start again. */
   raise(sandboxId: string, epoch = Infinity): void {
-    if (epoch <= (this.#fences.get(sandboxId)?.epoch ?? 0)) return;
+    if (this.isOver(sandboxId, epoch)) return;
     this.#fences.delete(sandboxId);
     this.#fences.set(sandboxId, { epoch, at: Date.now() });
     for (const [oldest, { at }] of this.#fences) {
@@ -37,6 +37,10 @@ export class Fences {
     } catch {
       // A full disk must not stop a kill. If the worker also restarts, the reconciler removes any stray VM.
     }
+  }
+
+  isOver(sandboxId: string, epoch: number): boolean {
+    return epoch <= (this.#fences.get(sandboxId)?.epoch ?? 0);
   }
 
   check(sandboxId: string, epoch: number): void {

@@ -230,7 +230,7 @@ export class Captures {
 
   /** After a restart of the worker, the daemon may have the snapshot already. */
   async #retake(begun: JournalEntry): Promise<Committed> {
-    const { storage, sandboxes } = this.parts;
+    const { storage, sandboxes, fences } = this.parts;
     const taken = await storage.call('describe', snapshotIdOf(begun));
     if (!taken) {
       const entry = begun.adoptedId ? this.#begin(begun.call, begun.source) : begun;
@@ -239,7 +239,10 @@ export class Captures {
     // A holder is never adopted, so a VM that the sandbox has was resumed before the commit, or started after it.
     const sandbox = sandboxes.find(begun.call.sandboxId);
     if (sandbox?.vm.vmId === begun.source.vmId) sandboxes.connect(sandbox);
-    const inPlace = sandbox !== undefined || begun.adoptedId !== undefined;
+    // To the capture, one that has died since has run on. The reconciler reports its loss.
+    const { sandboxId, placement, source } = begun.call;
+    const hasDied = source === 'runs on' && fences.isOver(sandboxId, placement.epoch);
+    const inPlace = sandbox !== undefined || begun.adoptedId !== undefined || hasDied;
     return { entry: begun, taken: { takenAt: taken.takenAt, inPlace } };
   }
 

@@ -24,7 +24,13 @@ describe('a control plane', { skip: !findSeaweed() && withoutSeaweed }, () => {
     fleet = await StandInFleet.start();
     host = await fleet.addHost('only', { room: 200, more: forking });
   });
-  afterEach(() => until('all are killed', () => fleet.killAll().then(() => host.sandboxes.size === 0)));
+  afterEach(() =>
+    until('all are killed', async () => {
+      await fleet.killAll();
+      const left = await Promise.all([...host.sandboxes].map((sandboxId) => fleet.record({ sandboxId })));
+      return assert.deepEqual(left, []) ?? true;
+    }),
+  );
   after(() => fleet?.destroy());
 
   const handleOf = (sandboxId, runId) => fleet.temporal.workflow.getHandle(`sandbox-${sandboxId}`, runId);
