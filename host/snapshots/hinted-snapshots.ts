@@ -77,8 +77,7 @@ export class HintedSnapshots {
       storage.call('findPin', hintedPin(sandboxId)),
       storage.call('findPin', sandboxPin(sandboxId)),
     ]);
-    if (!hinted?.snapshotId.startsWith(idPrefixOf(childIds)) || hinted.owner?.epoch !== placement.epoch)
-      return undefined;
-    return hinted.takenAt > (checkpoint?.takenAt ?? 0) ? hinted : undefined;
+    const isOwn = hinted?.snapshotId.startsWith(idPrefixOf(childIds)) && hinted.owner?.epoch === placement.epoch;
+    return isOwn && hinted.takenAt > (checkpoint?.takenAt ?? 0) ? hinted : undefined;
   }
 }

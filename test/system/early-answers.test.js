@@ -22,15 +22,10 @@ describe('a control plane', { skip: !findSeaweed() && withoutSeaweed }, () => {
   let host;
   before(async () => {
     fleet = await StandInFleet.start();
-    host = await fleet.addHost('only', { room: 200, more: forking });
+    // The usual stand-in's short lease would lapse while so many workflows start.
+    host = await fleet.addHost('only', { room: 200, leaseMs: 60_000, more: forking });
   });
-  afterEach(() =>
-    until('all are killed', async () => {
-      await fleet.killAll();
-      const left = await Promise.all([...host.sandboxes].map((sandboxId) => fleet.record({ sandboxId })));
-      return assert.deepEqual(left, []) ?? true;
-    }),
-  );
+  afterEach(() => until('all are killed', () => fleet.killAll().then(() => host.sandboxes.size === 0)));
   after(() => fleet?.destroy());
 
   const handleOf = (sandboxId, runId) => fleet.temporal.workflow.getHandle(`sandbox-${sandboxId}`, runId);
@@ -104,6 +99,7 @@ describe('a control plane', { skip: !findSeaweed() && withoutSeaweed }, () => {
 
   test("answers a fork on a host of an earlier release only after its children's workflows have started", async () => {
     host.takesHints = undefined;
+    await host.lease.report();
     await until('the API has seen that', async () => {
       const sourceId = await fleet.createOne();
       await fork(sourceId, 1);
