@@ -77,7 +77,7 @@ export class HintedSnapshots {
       storage.call('findPin', hintedPin(sandboxId)),
       storage.call('findPin', sandboxPin(sandboxId)),
     ]);
-    const isOwn = hinted?.snapshotId.startsWith(idPrefixOf(childIds)) && hinted.owner?.epoch === placement.epoch;
-    return isOwn && hinted.takenAt > (checkpoint?.takenAt ?? 0) ? hinted : undefined;
+    if (!hinted?.snapshotId.startsWith(idPrefixOf(childIds))) return undefined;
+    return hinted.owner?.epoch === placement.epoch && hinted.takenAt > (checkpoint?.takenAt ?? 0) ? hinted : undefined;
   }
 }

@@ -29,9 +29,9 @@ export async function forkWithNoHint(cluster, sandbox, count, operationId = rand
 
 /** The hint that a resume of this paused sandbox would give now, and the host that it would go to. */
 export async function resumeHintOf(cluster, sandbox) {
-  const { checkpoint, machine } = await cluster.record(sandbox);
+  const { checkpoint, machine, hostId } = await cluster.record(sandbox);
   const hint = { kind: 'start', sandboxId: sandbox.sandboxId, snapshotId: checkpoint.snapshotId, machine };
-  return { hostId: checkpoint.hostId, hint };
+  return { hostId, hint };
 }
 
 export async function wasHinted(cluster, { sandboxId }) {

@@ -17,6 +17,8 @@ const settings = {
   COPPICE_OVERCOMMIT: '2',
   COPPICE_QUEUE_SECONDS: '12',
   COPPICE_STANDBY_VMMS: '2',
+  // A busy machine makes them ahead so slowly that no count of descriptors would be the last.
+  COPPICE_NETWORK_SLOTS: '0',
 };
 before(async () => (local = await Local.start(settings)));
 afterEach(async () => {
