@@ -2,6 +2,7 @@
  * Makes a host's QEMU driver restore nothing, in a fixed time. Everything around it is real: the jail, with `sleep` in
  * it, the network, the storage daemon and the guest link. The base template still boots in the real QEMU.
  */
+import { readFileSync } from 'node:fs';
 import { setTimeout as sleep } from 'node:timers/promises';
 import type { VmmDriver } from '../dist/host/vmm/driver.js';
 import { jailCommand, mountInJail, systemFiles } from '../dist/host/vmm/jail.js';
@@ -17,6 +18,9 @@ const agents = new Map<string, StandInAgent>();
 /** A stand-in's device state is the folder that it was frozen in. */
 const stateOf = (folder: string): string => Buffer.from(folder).toString('base64');
 
+const isJailed = (pid?: number): boolean =>
+  pid !== undefined && readFileSync(`/proc/${pid}/comm`, 'utf8') === 'sleep\n';
+
 const real: VmmDriver = Object.create(null, Object.getOwnPropertyDescriptors(QemuDriver.prototype)) as VmmDriver;
 
 const standIn: Partial<VmmDriver> & ThisType<VmmDriver> = {
@@ -25,7 +29,7 @@ const standIn: Partial<VmmDriver> & ThisType<VmmDriver> = {
       folder,
       jailCommand(folder, confinement, [...systemFiles(), ['enter'], ['run', '/usr/bin/sleep', '1d']]),
     );
-    while (pidOfVm(folder) === undefined) await sleep(1);
+    while (!isJailed(pidOfVm(folder))) await sleep(1);
   },
   async restore({ folder }, attachment) {
     const frozenIn = Buffer.from(attachment.deviceState, 'base64').toString();
