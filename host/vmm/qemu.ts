@@ -138,8 +138,8 @@ export class QemuDriver implements VmmDriver {
     const file = { driver: 'file', filename: 'disk', locking: 'off' };
     await conversation.call('blockdev-add', { 'node-name': 'attached', driver: 'raw', file });
     await conversation.call('qom-set', { path: '/machine/peripheral/block', property: 'drive', value: 'attached' });
-    (await connectInJail(vm.folder, 'incoming')).end(Buffer.from(attachment.deviceState, 'base64')).resume();
     recordLayout(vm.folder, [{ page: 0, pages: vm.size.memoryMb * pagesPerMb }]);
+    (await connectInJail(vm.folder, 'incoming')).end(Buffer.from(attachment.deviceState, 'base64')).resume();
     // QEMU exits if it cannot load the state.
     await conversation.awaitMessage(
       'restore',

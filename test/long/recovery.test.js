@@ -136,7 +136,7 @@ describe('a cluster', { skip: !findSeaweed() && withoutSeaweed }, () => {
     const [source, unsaved, paused] = await on(small, () => Promise.all([0, 1, 2].map(() => fleet.create())));
     await source.files.write('mark', 'at birth');
     const [child] = await fleet.fork(source);
-    await fleet.record(child, 'durable');
+    assert.equal((await fleet.record(child, 'durable')).hostId, small.hostId);
     await child.files.write('mark', 'after birth');
     const stopWatching = watchForLiveCopies(fleet.machines);
     await paused.pause();
@@ -174,7 +174,7 @@ describe('a cluster', { skip: !findSeaweed() && withoutSeaweed }, () => {
     for (let round = 0; round < 10; round++) {
       const { hostId } = await fleet.record(sandbox);
       hosts.push(hostId);
-      const drained = fleet.catalog.fleet.decide(hostId, { draining: true }).then(() => sleep(1100));
+      const drained = fleet.catalog.fleet.decide(hostId, { draining: true }).then(() => sleep(1400));
       digests += `${await sh(sandbox, `head -c 256K /dev/urandom > f${round}; md5sum f${round}`)}\n`;
       await Promise.all([sandbox.pause(), drained, fleet.call('POST', '/coppice/v1/gc')]);
       sandbox = await (round % 2 ? fleet : fleet.replica).connect(sandbox.sandboxId);

@@ -11,7 +11,7 @@ import { Loader } from '../../dist/host/vmm/loader.js';
 import { Standbys } from '../../dist/host/vmm/standbys.js';
 import { BareHost, run } from '../support/bare-host.js';
 import { standbysIn, vmsOf } from '../support/processes.js';
-import { sleep, until } from '../support/wait.js';
+import { sleep, timeScale, until } from '../support/wait.js';
 
 let host;
 let template;
@@ -25,7 +25,7 @@ const folders = () => readdirSync(host.paths.vms);
 const procOf = (vmId) => `/proc/${host.vms.pidOf(vmId)}`;
 
 /** By default, time passes so slowly for it that nothing announced is ever forgotten. */
-function pool(t, maxStandbys, { capacityMb = 8192, timeScale = 1000 } = {}) {
+function pool(t, maxStandbys, { capacityMb = 8192, slowdown = 1000 } = {}) {
   const { vms, networks } = host;
   const warnings = [];
   const admission = new Admission(capacityMb, 1, () => vms.stayingPids());
@@ -34,7 +34,7 @@ function pool(t, maxStandbys, { capacityMb = 8192, timeScale = 1000 } = {}) {
     networks,
     admission,
     maxStandbys,
-    timeScale,
+    timeScale: slowdown,
     log: { warn: (w) => warnings.push(w) },
   });
   admission.makeRoom = () => standbys.clear();
@@ -174,6 +174,8 @@ test('standbys count as memory in use, and give way at once to a start that need
   const { admission, announce, awaitStandbys } = pool(t, 8, { capacityMb: 2048 });
   announce(2);
   await awaitStandbys(2);
+  // One that is still starting can only be removed afterwards.
+  await sleep(1000 * timeScale);
   await until('they are counted', () => admission.report().roomMb < 2048);
   admission.admit('large', 2048);
   await until('they have gone', () => folders().length === 0);
@@ -183,7 +185,7 @@ test('standbys count as memory in use, and give way at once to a start that need
 });
 
 test('what was announced and not used goes, and a restarted worker removes the rest', async (t) => {
-  const { announce, awaitStandbys } = pool(t, 4, { timeScale: 0.2 });
+  const { announce, awaitStandbys } = pool(t, 4, { slowdown: 0.2 });
   const reminders = setInterval(announce, 100, 1);
   await awaitStandbys(4).finally(() => clearInterval(reminders));
   const pids = (await awaitStandbys(2)).map((vmId) => host.vms.pidOf(vmId));
