@@ -1,6 +1,6 @@
 /**
  * What the API tells a host directly while Temporal records a call, so that the host can prepare for the activity.
- * A hint gives no right to run anything that does not run already. It may be lost, repeated, late or wrong, and that costs only time.
+ * A hint gives no right to run anything. It may be lost, repeated, late or wrong, and that costs only time.
  */
 import type { Machine } from '../fleet/machine.js';
 import type { Egress } from './network.js';

@@ -110,7 +110,7 @@ export async function captureVm(
   // If little is dirty, the daemon copies that to its own memory, and needs the VM no longer.
   const isCopied = await probes.timed('copy', tryToCopy(storage, vmId, frozen.memory, snapshot));
   if (isCopied) await resume?.();
-  else if (snapshot.onlyByCopy) throw new CoppiceError('Busy', 'The host has no room for another holder');
+  else if (snapshot.onlyByCopy) throw new CoppiceError('Busy', 'The VM has too much dirty to be copied');
   probes.crashPoint('capture-copied');
 
   // The commit. Of a copy, the daemon stores the pages that differ from the VM's last snapshot. Without one, it seals

@@ -51,7 +51,7 @@ function pinsOf(call: CaptureCall, takenAt: number, snapshotId = call.operationI
 export class Captures {
   /** The daemon counts a holder only once it is made, which would let in any number of captures that come together. */
   readonly #holderSlots = new Semaphore(limits.holdersPerHost);
-  /** For those that find no holder slot free. Each has its copy in memory for a moment. */
+  /** For hints, and for those that find no holder slot free. Each has its copy in memory for a moment. */
   readonly #copySlots = new Semaphore(limits.holdersPerHost);
 
   constructor(private readonly parts: CapturesParts) {
@@ -118,7 +118,6 @@ export class Captures {
         early.resolve({ snapshot: { snapshotId: call.operationId, hostId, takenAt }, sourceRuns: true, children: [] });
       }
       const outcome = await restoreAll(this.parts, entry, taken);
-      if (call.isHinted && !outcome.sourceRuns) await this.#keepAsCheckpoint(call, taken);
       if (answersEarly && !outcome.sourceRuns) sandboxes.emit('lost', call.sandboxId);
       crashPoint('capture-restored');
       journal.finish(entry, outcome);
@@ -140,20 +139,6 @@ export class Captures {
     await Promise.all(pins.map(([name, pin]) => this.parts.storage.call('pin', name, pin)));
   }
 
-  /** Its hint must not cost a source what the fork itself would have saved. */
-  async #keepAsCheckpoint(call: CaptureCall, { takenAt }: Taken): Promise<void> {
-    const { sandboxes, log } = this.parts;
-    try {
-      await this.#pin({ ...call, isHinted: undefined }, takenAt);
-      sandboxes.emit('pinned', sandboxPin(call.sandboxId));
-    } catch (err) {
-      log.warn(
-        { err, sandboxId: call.sandboxId },
-        "cannot keep a hint's snapshot as the checkpoint of its lost source",
-      );
-    }
-  }
-
   /** The pins come first, as at any commit. Until the journal has the entry, a repeat only makes them again. */
   async #adoptHinted(call: CaptureCall): Promise<Committed | undefined> {
     const { sandboxes, hintedSnapshots } = this.parts;
@@ -171,12 +156,14 @@ export class Captures {
     sandboxes.checkPlacement(call);
     // First, so that a guest that hangs keeps nobody else waiting. One that keeps only its disk leaves no holder.
     await this.#prepareGuest(call);
+    // A source that must move is left to the fork itself, which restores it beside the children and not before them.
+    if (call.isHinted) return this.#copySlots.runExclusive(() => this.#beginAndTake(call, true));
     if (call.source === 'runs on' && this.#holderSlots.isLocked()) {
       const copied = await this.#copySlots.runExclusive(() => this.#takeIfLittleIsDirty(call));
       if (copied) return copied;
     }
-    // What a caller has asked for goes before what a host does by itself.
-    const priority = call.stepPin !== undefined || call.isHinted ? 0 : 1;
+    // What a caller has asked for goes before the checkpoints of steps.
+    const priority = call.stepPin === undefined ? 1 : 0;
     const holderSlot = call.diskOnly ? undefined : this.#holderSlots.acquire(1, priority);
     const release = (): void => void holderSlot?.then(([, free]) => free());
     try {
@@ -234,7 +221,7 @@ export class Captures {
     const taken = await storage.call('describe', snapshotIdOf(begun));
     if (!taken) {
       const entry = begun.adoptedId ? this.#begin(begun.call, begun.source) : begun;
-      return { entry, taken: await this.#take(entry) };
+      return { entry, taken: await this.#take(entry, entry.call.isHinted) };
     }
     // A holder is never adopted, so a VM that the sandbox has was resumed before the commit, or started after it.
     const sandbox = sandboxes.find(begun.call.sandboxId);

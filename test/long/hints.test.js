@@ -143,6 +143,18 @@ test("a fork's hint that no call follows changes no checkpoint, and leaves nothi
   });
 });
 
+test("a fork's hint leaves a source that has much dirty in its VMM, and the fork then moves it", async () => {
+  const sandbox = await local.create();
+  await sh(sandbox, 'dd if=/dev/zero of=/dev/shm/dirty bs=1M count=140');
+  const before = local.vms();
+  await sendHint(local, 'local-1', { kind: 'fork', sandboxId: sandbox.sandboxId, childIds: ['nobody00'] });
+  await sleep(1500);
+  assert.deepEqual([await sh(sandbox, 'echo fine'), local.vms()], ['fine', before]);
+  const [child] = await local.fork(sandbox);
+  for (const each of [sandbox, child]) assert.equal(await sh(each, 'wc -c < /dev/shm/dirty'), `${140 << 20}`);
+  await until('its first VMM has gone', () => local.vms().every(({ vmId }) => vmId !== before[0].vmId));
+});
+
 test("a fork does not adopt its hint's snapshot once the source has been rolled back", async () => {
   const sandbox = await local.create();
   await sh(sandbox, 'echo saved > /tmp/note');
