@@ -25,7 +25,12 @@ describe('a control plane', { skip: !findSeaweed() && withoutSeaweed }, () => {
     // The usual stand-in's short lease would lapse while so many workflows start.
     host = await fleet.addHost('only', { room: 200, leaseMs: 60_000, more: forking });
   });
-  afterEach(() => until('all are killed', () => fleet.killAll().then(() => host.sandboxes.size === 0)));
+  afterEach(async () => {
+    await fleet.killAll();
+    await until('no workflow is left', async () => (await fleet.openSandboxWorkflows()).length === 0);
+    // A kill tries its host once. What a busy one misses is its reconciler's to remove, and the stand-in has none.
+    host.sandboxes.clear();
+  });
   after(() => fleet?.destroy());
 
   const handleOf = (sandboxId, runId) => fleet.temporal.workflow.getHandle(`sandbox-${sandboxId}`, runId);
