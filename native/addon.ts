@@ -123,6 +123,8 @@ export interface Addon {
     errors: number,
     network: number,
   ): Promise<number>;
+  /** As SIGSTOP, but also while the process's first thread waits for a file. */
+  stopThreads(pid: number): void;
   /** The wait status of a child of `spawn`, once, if it has exited. */
   reap(pid: number): number | undefined;
   /** Returns the descriptor of an empty file that has no name. */

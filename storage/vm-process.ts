@@ -3,6 +3,7 @@ import { readFileSync } from 'node:fs';
 import { join } from 'node:path';
 import { setTimeout as sleep } from 'node:timers/promises';
 import { errnoOf } from '../domain/errors.js';
+import { addon } from '../native/addon.js';
 
 const maxExitWaitMs = 10_000;
 
@@ -27,8 +28,11 @@ export function pidOfVm(folder: string): number | undefined {
 /** A zombie is signalled too: its other threads may be running. */
 export function signalVm(folder: string, signal: NodeJS.Signals): void {
   const pid = findProcess(folder)?.pid;
+  if (pid === undefined) return;
   try {
-    if (pid !== undefined) process.kill(pid, signal);
+    // Its first thread may be waiting for the store, and would not pass a stop on to the guest's processors.
+    if (signal === 'SIGSTOP') addon().stopThreads(pid);
+    else process.kill(pid, signal);
   } catch (error) {
     if (errnoOf(error) !== 'ESRCH') throw error;
   }

@@ -362,6 +362,11 @@ Napi::Value spawn(Info info) {
   return offThread(info.Env(), Priority::Normal, [program = std::move(program)] { return spawnProgram(program); });
 }
 
+Napi::Value stopEveryThread(Info info) {
+  stopThreads(static_cast<pid_t>(number(info[0])));
+  return info.Env().Undefined();
+}
+
 Napi::Value reapChild(Info info) {
   const auto status = reap(static_cast<pid_t>(number(info[0])));
   return status ? toScript(info.Env(), *status) : info.Env().Undefined();
@@ -442,7 +447,7 @@ Napi::Object initialise(Napi::Env env, Napi::Object exports) {
       {"confirmMark", confirmMark}, {"copyPages", copyPages}, {"writeChanges", writeChanges}, {"reserveLayer", reserveLayer},
       {"expectFreeze", expectFreeze}, {"flushDisk", flushDisk},
       {"fillChunks", fillChunks}, {"firstReads", firstReads}, {"expectReads", expectReads}, {"isAwaited", isAwaited},
-      {"observe", observe},
+      {"observe", observe}, {"stopThreads", stopEveryThread},
   };
   for (auto [name, function] : functions) {
     exports.Set(name, Napi::Function::New(env, [call = function](Info info) {

@@ -5,6 +5,7 @@
 #include <spawn.h>
 #include <sys/wait.h>
 
+#include <filesystem>
 #include <memory>
 
 #include "system.h"
@@ -50,6 +51,14 @@ pid_t spawnProgram(const Program& program) {
   check(posix_spawn(&child, program.words.at(0).c_str(), &actions, &attributes, pointersTo(program.words).data(),
                     pointersTo(program.variables).data()));
   return child;
+}
+
+void stopThreads(pid_t process) {
+  std::error_code gone;
+  std::filesystem::directory_iterator thread("/proc/" + std::to_string(process) + "/task", gone);
+  for (; !gone && thread != end(thread); thread.increment(gone)) {
+    if (tgkill(process, std::stoi(thread->path().filename()), SIGSTOP) < 0 && errno != ESRCH) throwErrno("stop a thread");
+  }
 }
 
 std::optional<int> reap(pid_t child) {

@@ -23,6 +23,10 @@ struct Program {
 // Starts it in a session of its own. This moves the calling thread to the program's network.
 pid_t spawnProgram(const Program& program);
 
+// SIGSTOP for each of its threads. One for the process goes to its first thread, and stops no other while that one waits
+// for a file. Does nothing if the process has gone.
+void stopThreads(pid_t process);
+
 // The wait status of a child that has exited, once.
 std::optional<int> reap(pid_t child);
 

@@ -1,13 +1,28 @@
-import { readFileSync } from 'node:fs';
+import { readdirSync, readFileSync } from 'node:fs';
 import { StorageClient } from '../../dist/storage/daemon/client.js';
 
-export function isStopped(pid) {
+const sigkillBit = 1n << 8n;
+
+/** Gives nothing if the process or thread has gone. */
+function unlessGone(read) {
   try {
-    return /\) [TZX]/.test(readFileSync(`/proc/${pid}/stat`, 'utf8'));
-  } catch {
-    return true;
+    return read();
+  } catch (error) {
+    if (!['ENOENT', 'ESRCH'].includes(error.code)) throw error;
   }
 }
+
+/** A letter for each thread, as `ps` has them. Nothing for a process that has been killed, however slowly it exits. */
+function threadStatesOf(pid) {
+  const read = (name) => unlessGone(() => readFileSync(`/proc/${pid}/${name}`, 'utf8'));
+  const status = read('status');
+  if (!status || BigInt(`0x${/^ShdPnd:\s+(\w+)/m.exec(status)[1]}`) & sigkillBit) return '';
+  const threads = unlessGone(() => readdirSync(`/proc/${pid}/task`)) ?? [];
+  return threads.map((thread) => read(`task/${thread}/stat`)?.split(') ').at(-1)[0]).join('');
+}
+
+/** Once one thread has stopped, no other returns from the kernel. */
+export const isStopped = (pid) => /T|^[ZX]*$/.test(threadStatesOf(pid));
 
 async function holdersOf(machine) {
   const storage = await StorageClient.connect(machine.paths.socket, 0);
@@ -29,12 +44,16 @@ export function watchForLiveCopies(machines) {
       const isStillThere = older.machine.vms().some(({ pid }) => pid === older.pid) && !isStopped(older.pid);
       if (!isHolder && isStillThere) {
         violations.push(
-          `${older.sandboxId} runs on ${older.hostId} (epoch ${older.epoch}) and ${newer.hostId} (epoch ${newer.epoch})`,
+          `${older.sandboxId} runs on ${older.hostId} (epoch ${older.epoch}) and ${newer.hostId} (epoch ${newer.epoch})` +
+            ` at ${new Date().toISOString()}, with the first one's threads in the states ${threadStatesOf(older.pid)}`,
         );
       }
     }
   };
-  const timer = setInterval(() => void look().catch(() => {}), 100).unref();
+  const timer = setInterval(
+    () => void look().catch((error) => violations.push(`Cannot look: ${error.stack}`)),
+    100,
+  ).unref();
   return () => {
     clearInterval(timer);
     return violations;

@@ -1,7 +1,7 @@
 /** The storage daemon on a disk that fills. The test reads and writes the files that a VMM would. */
 import assert from 'node:assert/strict';
 import { randomBytes } from 'node:crypto';
-import { closeSync, openSync, readFileSync, rmSync, truncateSync } from 'node:fs';
+import { closeSync, mkdirSync, openSync, readFileSync, rmSync, truncateSync, writeFileSync } from 'node:fs';
 import { readFile } from 'node:fs/promises';
 import { join } from 'node:path';
 import { after, afterEach, before, test } from 'node:test';
@@ -11,9 +11,10 @@ import { Catalog } from '../../dist/storage/catalog/catalog.js';
 import { monotonicMs } from '../../dist/storage/daemon/protocol.js';
 import { FolderStore } from '../../dist/storage/stores/folder-store.js';
 import { BareDisks, writeAt } from '../support/bare-disks.js';
+import { isStopped } from '../support/copies.js';
 import { Child, repository, scratchFolder } from '../support/processes.js';
 import { SmallDisk } from '../support/small-disk.js';
-import { timeScale, until } from '../support/wait.js';
+import { sleep, timeScale, until } from '../support/wait.js';
 
 const mb = 2 ** 20;
 const folder = scratchFolder();
@@ -72,6 +73,38 @@ test('a write waits for room, shows meanwhile, and holds up no read and no lease
   await writing;
   assert.ok((await readFile(disk.file)).equals(patched(1000, data)));
   await until('it no longer shows', async () => (await storage.call('usage')).vmsWaitingForDisk === 0);
+});
+
+test("a lapse of the lease stops a guest even while its VMM's first thread waits for a file", async (t) => {
+  const disk = await disks.open(base);
+  layers.fill();
+  const program = `
+    const { openSync, writeSync } = require('node:fs');
+    const guest = "setInterval(() => require('node:fs').writeSync(1, 'tick'), 10)";
+    new (require('node:worker_threads').Worker)(guest, { eval: true }).once('online', () => {
+      writeSync(openSync(process.argv[1], 'r+'), Buffer.alloc(300_000, 1));
+    });`;
+  const vmm = new Child([process.execPath, '-e', program, disk.file]);
+  const renew = (ms) => storage.call('renewLease', monotonicMs() + ms);
+  t.after(() => Promise.all([renew(24 * 3600_000), storage.call('detach', disk.vmId), vmm.kill()]));
+  const { pid } = vmm.process;
+  const vmFolder = join(disks.host.paths.vms, disk.vmId);
+  mkdirSync(vmFolder);
+  const startedAt = readFileSync(`/proc/${pid}/stat`, 'utf8').split(') ').at(-1).split(' ')[19];
+  writeFileSync(join(vmFolder, 'pid'), `${pid} ${startedAt}`);
+  await until('the write is held', () => storage.call('isOverQuota', disk.vmId));
+  await vmm.awaitOutput(/tick/);
+
+  await renew(0);
+  await until('it has stopped', () => isStopped(pid), 2000);
+  // What it wrote before may still be in the pipe.
+  await sleep(100);
+  const written = vmm.stdout.length;
+  await sleep(200);
+  assert.equal(vmm.stdout.length, written);
+  assert.ok(await storage.call('isOverQuota', disk.vmId));
+  await renew(24 * 3600_000);
+  await until('the guest runs again', () => vmm.stdout.length > written);
 });
 
 test('removing a VM ends its held write', async () => {
