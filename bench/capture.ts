@@ -1,10 +1,10 @@
 /** A pause or a snapshot of a sandbox that has done a lot, against the least that any durable call costs. */
 import { withEmptyUpdate } from './empty-update.js';
-import { dirty, run, samplesPerRound, settle, templateWithNoise, withLocal } from './harness.js';
+import { collectGarbage, dirty, run, samplesPerRound, settle, templateWithNoise, withLocal } from './harness.js';
 import { type Row, Samples, timed } from './rows.js';
 
 export const benchCapture = (rounds: number): Promise<Row[]> =>
-  withLocal({ COPPICE_BASE_MEMORY_MB: '2560' }, async (cluster) => {
+  withLocal({ COPPICE_BASE_MEMORY_MB: '2560', COPPICE_GC_GRACE_SECONDS: '0' }, async (cluster) => {
     const template = await templateWithNoise(cluster);
     const samples = new Samples();
     await withEmptyUpdate(cluster, async (update) => {
@@ -27,6 +27,8 @@ export const benchCapture = (rounds: number): Promise<Row[]> =>
           await sandbox.kill();
           if (name === 'snapshot') await cluster.call('DELETE', `/templates/bench-${round}`);
         }
+        // Each round would leave gigabytes in the store.
+        await collectGarbage(cluster);
       }
     });
     return ['pause', 'snapshot'].flatMap((name) => [

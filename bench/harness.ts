@@ -9,7 +9,7 @@ import { fileURLToPath } from 'node:url';
 import type { Client } from '@temporalio/client';
 import type { Sandbox } from 'e2b';
 import { deferred } from '../dist/domain/async.js';
-import { megabytesIn } from '../dist/host/sandboxes/admission.js';
+import { privateMbOf } from '../dist/host/memory-use.js';
 import type { Catalog } from '../dist/storage/catalog/catalog.js';
 import { StorageClient } from '../dist/storage/daemon/client.js';
 import { Fleet } from '../test/support/fleet.js';
@@ -88,8 +88,18 @@ export async function settle(cluster: LocalCluster): Promise<void> {
   await sleep(300);
 }
 
-export const privateMbOf = (cluster: LocalCluster, { sandboxId }: Sandbox): number =>
-  megabytesIn(`/proc/${cluster.vms().find((vm) => vm.sandboxId === sandboxId)?.pid ?? 0}/status`, 'RssAnon');
+/** The cluster's grace period must be short. */
+export async function collectGarbage(cluster: Cluster): Promise<void> {
+  await cluster.call('POST', '/coppice/v1/gc');
+  for (;;) {
+    const job = (await cluster.call('GET', '/coppice/v1/gc')) as { state: string };
+    if (job.state !== 'running') return assert.notEqual(job.state, 'failed', JSON.stringify(job));
+    await sleep(200);
+  }
+}
+
+export const dirtyMbOf = (cluster: LocalCluster, { sandboxId }: Sandbox): number =>
+  privateMbOf(cluster.vms().find((vm) => vm.sandboxId === sandboxId)?.pid);
 
 /** Starts a process that holds that much noise, and checks it at a line of input. Returns its pid. */
 export async function dirty(cluster: LocalCluster, sandbox: Sandbox, megabytes: number): Promise<number> {
@@ -103,7 +113,7 @@ export async function dirty(cluster: LocalCluster, sandbox: Sandbox, megabytes: 
   await ready.promise;
   await noise.disconnect();
   // The VMM's private pages are the dirty set, so this shows that a capture really has that much to deal with.
-  assert.ok(privateMbOf(cluster, sandbox) >= megabytes);
+  assert.ok(dirtyMbOf(cluster, sandbox) >= megabytes);
   return noise.pid;
 }
 

@@ -1,8 +1,8 @@
 import { setTimeout as sleep } from 'node:timers/promises';
 import type { Sandbox } from 'e2b';
-import { megabytesIn } from '../dist/host/sandboxes/admission.js';
+import { megabytesIn } from '../dist/host/memory-use.js';
 import { Floor } from './floor.js';
-import { dirty, type LocalCluster, privateMbOf, run, settle, templateWithNoise, withLocal } from './harness.js';
+import { dirty, dirtyMbOf, type LocalCluster, run, settle, templateWithNoise, withLocal } from './harness.js';
 import type { Row } from './rows.js';
 
 const count = 16;
@@ -67,10 +67,10 @@ async function givenBack(
   measure: string,
   free: () => Promise<unknown>,
 ): Promise<Row> {
-  const beforeMb = privateMbOf(cluster, sandbox);
+  const beforeMb = dirtyMbOf(cluster, sandbox);
   const startedAt = Date.now();
   await free();
-  const share = (): number => (beforeMb - privateMbOf(cluster, sandbox)) / freedMb;
+  const share = (): number => (beforeMb - dirtyMbOf(cluster, sandbox)) / freedMb;
   while (share() < 0.8 && Date.now() - startedAt < waitMs) await sleep(250);
   return {
     measure,

@@ -9,7 +9,7 @@ import type { StepCall } from '../../domain/rl/messages.js';
 import type { StorageClient } from '../../storage/daemon/client.js';
 import type { HostPaths } from '../../storage/host-paths.js';
 import { type StepPin, stepPinOf } from '../../storage/rl/step-pins.js';
-import { megabytesIn } from '../sandboxes/admission.js';
+import { privateMbOf } from '../memory-use.js';
 import type { LiveSandbox } from '../sandboxes/live-sandbox.js';
 import type { Sandboxes } from '../sandboxes/sandboxes.js';
 import type { Captures } from '../snapshots/captures.js';
@@ -74,7 +74,7 @@ export class StepCheckpoints {
     if (!stepUploader.hasRoomFor(sandboxId)) return 'Backlog';
     // The last of the disk is for what guests write, and for captures that somebody has asked for.
     const { bavail, bsize } = statfsSync(paths.layers);
-    const mostBytes = megabytesIn(`/proc/${vms.pidOf(sandbox.vm.vmId) ?? 0}/status`, 'RssAnon') * 2 ** 20;
+    const mostBytes = privateMbOf(vms.pidOf(sandbox.vm.vmId)) * 2 ** 20;
     return bavail * bsize - mostBytes < rlLimits.stepCheckpointSpareBytes ? 'NoDiskSpace' : undefined;
   }
 

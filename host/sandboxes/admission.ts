@@ -1,18 +1,10 @@
-import { readFileSync } from 'node:fs';
 import { totalmem } from 'node:os';
 import { CoppiceError } from '../../domain/errors.js';
 import type { HostReport } from '../../domain/fleet/fleet.js';
+import { megabytesIn, privateMbOf } from '../memory-use.js';
 
 const reservedShare = 0.05;
 const remeasureMs = 250;
-
-export function megabytesIn(path: string, field: string): number {
-  try {
-    return Number(new RegExp(`^${field}:\\s+(\\d+) kB`, 'm').exec(readFileSync(path, 'utf8'))?.[1] ?? 0) / 1024;
-  } catch {
-    return 0; // The process has just exited.
-  }
-}
 
 /**
  * Decides whether another VM fits. Guests' sizes may add up to `overcommit` times the host's memory, and only for as
@@ -38,7 +30,7 @@ export class Admission {
   report(): HostReport['memory'] {
     if (performance.now() - this.#measured.at > remeasureMs) {
       // Only a VMM's private pages are its own: the rest is page cache that its siblings share.
-      const usedMb = this.vmmPids().reduce((sum, pid) => sum + megabytesIn(`/proc/${pid}/status`, 'RssAnon'), 0);
+      const usedMb = this.vmmPids().reduce((sum, pid) => sum + privateMbOf(pid), 0);
       const availableMb = megabytesIn('/proc/meminfo', 'MemAvailable') - (totalmem() / 2 ** 20) * reservedShare;
       this.#measured = { at: performance.now(), usedMb, freeMb: Math.min(this.#capacityMb - usedMb, availableMb) };
     }

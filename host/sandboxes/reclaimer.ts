@@ -1,6 +1,6 @@
 import { readFileSync } from 'node:fs';
 import { ignore, within } from '../../domain/async.js';
-import { megabytesIn } from './admission.js';
+import { privateMbOf } from '../memory-use.js';
 import type { LiveSandbox } from './live-sandbox.js';
 import type { Sandboxes } from './sandboxes.js';
 import type { Vms } from '../vmm/vms.js';
@@ -39,7 +39,7 @@ export class Reclaimer {
     if (pid === undefined) return;
     const last = this.#seen.get(sandbox);
     const ticks = ticksOf(pid);
-    const usedMb = megabytesIn(`/proc/${pid}/status`, 'RssAnon');
+    const usedMb = privateMbOf(pid);
     const seen = { pid, ticks, settledMb: last?.pid === pid ? Math.min(last.settledMb, usedMb) : 0 };
     this.#seen.set(sandbox, seen);
     if (last?.pid !== pid || ticks - last.ticks > idleTicks || usedMb - seen.settledMb < minGrowthMb) return;

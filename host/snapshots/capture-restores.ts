@@ -27,7 +27,7 @@ export interface RestoreParts {
 export async function restoreAll(parts: RestoreParts, entry: JournalEntry, taken: Taken): Promise<CaptureOutcome> {
   parts.vms.dropDump(entry.source.vmId);
   const [sourceRuns, children] = await Promise.all([
-    taken.inPlace || restoreSource(parts, entry),
+    taken.hasRunOn || restoreSource(parts, entry),
     Promise.all(entry.call.childIds.map((childId) => startChild(parts, entry, childId))),
   ]);
   const snapshot = { snapshotId: snapshotIdOf(entry), hostId: parts.hostId, takenAt: taken.takenAt };

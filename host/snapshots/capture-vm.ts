@@ -17,7 +17,7 @@ import type { StorageClient } from '../../storage/daemon/client.js';
 import { namedPin, type Pin } from '../../storage/daemon/protocol.js';
 import type { CrashPoint } from '../crash-points.js';
 import type { Guest } from '../guest/guest.js';
-import { megabytesIn } from '../sandboxes/admission.js';
+import { privateMbOf } from '../memory-use.js';
 import type { Frozen } from '../vmm/driver.js';
 import type { Vms } from '../vmm/vms.js';
 
@@ -50,8 +50,8 @@ export interface NewSnapshot {
 
 export interface Taken {
   readonly takenAt: number;
-  /** Whether the VM runs on in the same VMM. */
-  readonly inPlace: boolean;
+  /** Whether the VM has run on since, and so must not be restored from this snapshot. */
+  readonly hasRunOn: boolean;
 }
 
 /** Only a sandbox's capture has these: a build's would skew the metrics, and use up a test's crash point. */
@@ -71,15 +71,19 @@ export function ifDaemonIsOlder(error: unknown): undefined {
   return undefined;
 }
 
+/** Rules out a large VM without a scan of its page table, and without stopping it. */
+export const mayBeCopied = (pid: number | undefined, upToMb: number): boolean =>
+  upToMb > 0 && privateMbOf(pid) <= upToMb + vmmOwnMb;
+
+export const tooDirtyToCopy = (): CoppiceError => new CoppiceError('Busy', 'The VM has too much dirty to be copied');
+
 async function tryToCopy(
   storage: StorageClient,
   vmId: string,
   memory: Frozen['memory'],
   { copiesUpToMb: upToMb = 0, diskOnly, resume }: NewSnapshot,
 ): Promise<boolean> {
-  if (diskOnly || upToMb === 0 || !('pid' in memory)) return false;
-  // Spares a large VM one of two scans of its page table.
-  if (megabytesIn(`/proc/${memory.pid}/status`, 'RssAnon') > upToMb + vmmOwnMb) return false;
+  if (diskOnly || !('pid' in memory) || !mayBeCopied(memory.pid, upToMb)) return false;
   const request = { vmId, memory, upToMb, runsOn: resume !== undefined };
   return (await storage.call('copyChanges', request).catch(ifDaemonIsOlder)) ?? false;
 }
@@ -110,7 +114,7 @@ export async function captureVm(
   // If little is dirty, the daemon copies that to its own memory, and needs the VM no longer.
   const isCopied = await probes.timed('copy', tryToCopy(storage, vmId, frozen.memory, snapshot));
   if (isCopied) await resume?.();
-  else if (snapshot.onlyByCopy) throw new CoppiceError('Busy', 'The VM has too much dirty to be copied');
+  else if (snapshot.onlyByCopy) throw tooDirtyToCopy();
   probes.crashPoint('capture-copied');
 
   // The commit. Of a copy, the daemon stores the pages that differ from the VM's last snapshot. Without one, it seals
@@ -121,7 +125,7 @@ export async function captureVm(
 
   // With no better list, the pages that it had mapped are read ahead for the snapshot's first VM.
   if (!diskOnly && !captured?.hasWorkingSet) void vms.workingSets.note(snapshotId, frozen.memory);
-  return { takenAt, inPlace: isCopied && resume !== undefined };
+  return { takenAt, hasRunOn: isCopied && resume !== undefined };
 }
 
 /** For a template's VM, which has no journal and is not restored. The snapshot gets a named pin. */

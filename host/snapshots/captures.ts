@@ -7,7 +7,7 @@ import { stageTimer, timed } from '../../domain/process/metrics.js';
 import { namedPin, type Pin, sandboxPin } from '../../storage/daemon/protocol.js';
 import { type CaptureJournal, type JournalEntry, snapshotIdOf } from './capture-journal.js';
 import { restoreAll, type RestoreParts } from './capture-restores.js';
-import { captureVm, ifDaemonIsOlder, type NewSnapshot, type Taken } from './capture-vm.js';
+import { captureVm, ifDaemonIsOlder, mayBeCopied, type NewSnapshot, type Taken, tooDirtyToCopy } from './capture-vm.js';
 import { hintedPin, type HintedSnapshots } from './hinted-snapshots.js';
 import type { LiveSandbox } from '../sandboxes/live-sandbox.js';
 import type { VmRecord } from '../vmm/vms.js';
@@ -147,7 +147,7 @@ export class Captures {
     sandboxes.checkPlacement(call);
     const { vm } = this.#source(call);
     await Promise.all([this.#pin(call, hinted.takenAt, hinted.snapshotId), hintedSnapshots.drop(call.sandboxId)]);
-    return { entry: this.#begin(call, vm, hinted.snapshotId), taken: { takenAt: hinted.takenAt, inPlace: true } };
+    return { entry: this.#begin(call, vm, hinted.snapshotId), taken: { takenAt: hinted.takenAt, hasRunOn: true } };
   }
 
   /** A new capture waits for room for its holder, and is in the journal before its VM is touched. */
@@ -172,7 +172,7 @@ export class Captures {
       if (room) await within(guestWaitMs, 'Saving earlier snapshots', room);
       if (Date.now() - queuedAt > healthLastsMs) await this.#prepareGuest(call);
       const committed = await this.#beginAndTake(call);
-      if (committed.taken.inPlace) release();
+      if (committed.taken.hasRunOn) release();
       else void storage.call('awaitLocal', call.operationId).catch(ignore).then(release);
       return committed;
     } catch (error) {
@@ -192,8 +192,10 @@ export class Captures {
   }
 
   async #beginAndTake(call: CaptureCall, onlyByCopy = false): Promise<Committed> {
-    const { sandboxes, storage } = this.parts;
-    await storage.call('flushDisk', this.#source(call).vm.vmId).catch(ifDaemonIsOlder);
+    const { sandboxes, storage, vms, inPlaceMb } = this.parts;
+    const { vmId } = this.#source(call).vm;
+    if (onlyByCopy && !mayBeCopied(vms.pidOf(vmId), inPlaceMb)) throw tooDirtyToCopy();
+    await storage.call('flushDisk', vmId).catch(ifDaemonIsOlder);
     sandboxes.checkPlacement(call);
     const entry = this.#begin(call, this.#source(call).vm);
     return { entry, taken: await this.#take(entry, onlyByCopy) };
@@ -229,8 +231,8 @@ export class Captures {
     // To the capture, one that has died since has run on. The reconciler reports its loss.
     const { sandboxId, placement, source } = begun.call;
     const hasDied = source === 'runs on' && fences.isOver(sandboxId, placement.epoch);
-    const inPlace = sandbox !== undefined || begun.adoptedId !== undefined || hasDied;
-    return { entry: begun, taken: { takenAt: taken.takenAt, inPlace } };
+    const hasRunOn = sandbox !== undefined || begun.adoptedId !== undefined || hasDied;
+    return { entry: begun, taken: { takenAt: taken.takenAt, hasRunOn } };
   }
 
   async #take({ call, source }: JournalEntry, onlyByCopy = false): Promise<Taken> {

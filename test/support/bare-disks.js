@@ -1,6 +1,7 @@
 import { writeFileSync } from 'node:fs';
 import { open } from 'node:fs/promises';
 import { join } from 'node:path';
+import { deferred } from '../../dist/domain/async.js';
 import { randomId } from '../../dist/domain/keys.js';
 import { createLogger } from '../../dist/domain/process/log.js';
 import { Fetcher } from '../../dist/storage/remote/fetcher.js';
@@ -68,4 +69,17 @@ export class BareDisks {
 export async function writeAt({ file }, position, data) {
   const handle = await open(file, 'r+');
   await handle.write(data, 0, data.length, position).finally(() => handle.close());
+}
+
+/** Uploads of whole packs wait until `gate` is resolved. `held` resolves when the first does. */
+export function holdLargePuts(store) {
+  const [held, gate] = [deferred(), deferred()];
+  store.put = async (key, data) => {
+    if (data.length > 8 * 2 ** 20) {
+      held.resolve();
+      await gate.promise;
+    }
+    await Object.getPrototypeOf(store).put.call(store, key, data);
+  };
+  return { held, gate };
 }

@@ -16,7 +16,7 @@ import { collectGarbage } from '../../dist/storage/remote/collector.js';
 import { encodeManifest, manifestKey, readManifest, readRoot, tableKey } from '../../dist/storage/remote/manifest.js';
 import { encodeOrigin } from '../../dist/storage/snapshot-file.js';
 import { FolderStore } from '../../dist/storage/stores/folder-store.js';
-import { BareDisks, writeAt } from '../support/bare-disks.js';
+import { BareDisks, holdLargePuts, writeAt } from '../support/bare-disks.js';
 import { scratchFolder } from '../support/processes.js';
 import { seededRandom } from '../support/property.js';
 import { sleep, until } from '../support/wait.js';
@@ -135,15 +135,7 @@ test("a checkpoint's upload overtakes an image's, and one that needs the image w
     await writeAt(disk, 0, randomBytes(4096));
     return host.capture(disk);
   }
-  const held = deferred();
-  const gate = deferred();
-  store.put = async (key, data) => {
-    if (data.length > 8 * mb) {
-      held.resolve();
-      await gate.promise;
-    }
-    await FolderStore.prototype.put.call(store, key, data);
-  };
+  const { held, gate } = holdLargePuts(store);
   const uploads = [host.publisher.publish(image, 'template')];
   await held.promise;
   uploads.push(host.publisher.publish(child, 'checkpoint'));

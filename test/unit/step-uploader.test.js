@@ -5,7 +5,6 @@ import { rmSync, writeFileSync } from 'node:fs';
 import { readFile } from 'node:fs/promises';
 import { join } from 'node:path';
 import { afterEach, beforeEach, test } from 'node:test';
-import { deferred } from '../../dist/domain/async.js';
 import { CoppiceError } from '../../dist/domain/errors.js';
 import { StepUploader } from '../../dist/host/rl/step-uploader.js';
 import { Catalog } from '../../dist/storage/catalog/catalog.js';
@@ -13,7 +12,7 @@ import { collectGarbage } from '../../dist/storage/remote/collector.js';
 import { readRoot } from '../../dist/storage/remote/manifest.js';
 import { stepPinOf } from '../../dist/storage/rl/step-pins.js';
 import { FolderStore } from '../../dist/storage/stores/folder-store.js';
-import { BareDisks, writeAt } from '../support/bare-disks.js';
+import { BareDisks, holdLargePuts, writeAt } from '../support/bare-disks.js';
 import { scratchFolder } from '../support/processes.js';
 import { until } from '../support/wait.js';
 
@@ -100,15 +99,7 @@ test('large checkpoints keep no small one waiting, and few are under way at a ti
     large.push(await capture(sandboxId, 1, disk));
   }
   const small = await captureNoise('small', 1);
-  const held = deferred();
-  const gate = deferred();
-  store.put = async (key, data) => {
-    if (data.length > 8 * mb) {
-      held.resolve();
-      await gate.promise;
-    }
-    await FolderStore.prototype.put.call(store, key, data);
-  };
+  const { held, gate } = holdLargePuts(store);
   const publish = t.mock.method(home.publisher, 'publish');
 
   for (const { name } of large) uploader.pinned(name);
