@@ -73,7 +73,8 @@ export async function writeAt({ file }, position, data) {
 
 /** Uploads of whole packs wait until `gate` is resolved. `held` resolves when the first does. */
 export function holdLargePuts(store) {
-  const [held, gate] = [deferred(), deferred()];
+  const held = deferred();
+  const gate = deferred();
   store.put = async (key, data) => {
     if (data.length > 8 * 2 ** 20) {
       held.resolve();
