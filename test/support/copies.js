@@ -1,5 +1,6 @@
 import { readdirSync, readFileSync } from 'node:fs';
 import { StorageClient } from '../../dist/storage/daemon/client.js';
+import { statOf } from './processes.js';
 
 const sigkillBit = 1n << 8n;
 
@@ -14,11 +15,10 @@ function unlessGone(read) {
 
 /** A letter for each thread, as `ps` has them. Nothing for a process that has been killed, however slowly it exits. */
 function threadStatesOf(pid) {
-  const read = (name) => unlessGone(() => readFileSync(`/proc/${pid}/${name}`, 'utf8'));
-  const status = read('status');
+  const status = unlessGone(() => readFileSync(`/proc/${pid}/status`, 'utf8'));
   if (!status || BigInt(`0x${/^ShdPnd:\s+(\w+)/m.exec(status)[1]}`) & sigkillBit) return '';
   const threads = unlessGone(() => readdirSync(`/proc/${pid}/task`)) ?? [];
-  return threads.map((thread) => read(`task/${thread}/stat`)?.split(') ').at(-1)[0]).join('');
+  return threads.map((thread) => unlessGone(() => statOf(`${pid}/task/${thread}`)[0])).join('');
 }
 
 /** Once one thread has stopped, no other returns from the kernel. */

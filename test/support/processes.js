@@ -64,11 +64,14 @@ export class Child {
 
 export const runToEnd = (command, variables, options) => new Child(command, variables, options).closed;
 
+/** The fields of a process's or a thread's `stat` that follow its name: its state is the first. */
+export const statOf = (pid) => readFileSync(`/proc/${pid}/stat`, 'utf8').split(') ').at(-1).split(' ');
+
 /** Of a service that a supervisor runs. The start time shows that the pid has not been reused. */
 export function supervisedPid(dataDir, name) {
   try {
     const [pid, startedAt] = readFileSync(join(dataDir, 'pids', name), 'utf8').split(' ');
-    const fields = readFileSync(`/proc/${pid}/stat`, 'utf8').split(') ').at(-1).split(' ');
+    const fields = statOf(pid);
     return fields[19] === startedAt && fields[0] !== 'Z' ? Number(pid) : undefined;
   } catch {
     return undefined;

@@ -12,7 +12,7 @@ import { monotonicMs } from '../../dist/storage/daemon/protocol.js';
 import { FolderStore } from '../../dist/storage/stores/folder-store.js';
 import { BareDisks, writeAt } from '../support/bare-disks.js';
 import { isStopped } from '../support/copies.js';
-import { Child, repository, scratchFolder } from '../support/processes.js';
+import { Child, repository, scratchFolder, statOf } from '../support/processes.js';
 import { SmallDisk } from '../support/small-disk.js';
 import { sleep, timeScale, until } from '../support/wait.js';
 
@@ -90,7 +90,7 @@ test("a lapse of the lease stops a guest even while its VMM's first thread waits
   const { pid } = vmm.process;
   const vmFolder = join(disks.host.paths.vms, disk.vmId);
   mkdirSync(vmFolder);
-  const startedAt = readFileSync(`/proc/${pid}/stat`, 'utf8').split(') ').at(-1).split(' ')[19];
+  const startedAt = statOf(pid)[19];
   writeFileSync(join(vmFolder, 'pid'), `${pid} ${startedAt}`);
   await until('the write is held', () => storage.call('isOverQuota', disk.vmId));
   await vmm.awaitOutput(/tick/);

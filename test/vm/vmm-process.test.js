@@ -14,7 +14,7 @@ import { qemuProgram } from '../../dist/host/vmm/qemu.js';
 import { withQmp } from '../../dist/host/vmm/qmp.js';
 import { nativeBuildDirectory } from '../../dist/native/addon.js';
 import { pidOfVm, signalVm } from '../../dist/storage/vm-process.js';
-import { repository, runToEnd, scratchFolder } from '../support/processes.js';
+import { repository, runToEnd, scratchFolder, statOf } from '../support/processes.js';
 import { sleep, timeScale, until } from '../support/wait.js';
 
 const jailed = (...command) => [join(nativeBuildDirectory, 'jail'), 'run', ...command];
@@ -40,8 +40,6 @@ async function startAndDie(folder, command) {
   await runToEnd(['sh', '-c', 'exec "$@" 99</dev/null', 'sh', ...node, folder, JSON.stringify(command)]);
   return until('the VMM runs', () => pidOfVm(folder));
 }
-
-const statOf = (pid) => readFileSync(`/proc/${pid}/stat`, 'utf8').split(') ').at(-1).split(' ');
 
 async function wordsAtExit(folder) {
   await until('the VMM has exited', () => existsSync(join(folder, 'pid')) && !pidOfVm(folder));
