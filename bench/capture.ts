@@ -1,6 +1,7 @@
 /** A pause or a snapshot of a sandbox that has done a lot, against the least that any durable call costs. */
+import assert from 'node:assert/strict';
 import { withEmptyUpdate } from './empty-update.js';
-import { collectGarbage, dirty, run, samplesPerRound, settle, templateWithNoise, withLocal } from './harness.js';
+import { dirty, run, samplesPerRound, settle, templateWithNoise, withLocal } from './harness.js';
 import { type Row, Samples, timed } from './rows.js';
 
 export const benchCapture = (rounds: number): Promise<Row[]> =>
@@ -28,7 +29,8 @@ export const benchCapture = (rounds: number): Promise<Row[]> =>
           if (name === 'snapshot') await cluster.call('DELETE', `/templates/bench-${round}`);
         }
         // Each round would leave gigabytes in the store.
-        await collectGarbage(cluster);
+        const { state, message } = await cluster.collectGarbage();
+        assert.equal(state, 'done', message);
       }
     });
     return ['pause', 'snapshot'].flatMap((name) => [

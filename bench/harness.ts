@@ -30,6 +30,7 @@ export interface Cluster {
   request(method: string, path: string, body: object): Promise<{ status: number }>;
   record(sandbox: Sandbox, wait?: string): Promise<{ hostId: string; checkpoint: { snapshotId: string } }>;
   checkpoint(sandbox: Sandbox, wait?: string): Promise<unknown>;
+  collectGarbage(): Promise<{ state: string; message?: string }>;
   killAll(): Promise<void>;
   destroy(): Promise<void>;
 }
@@ -86,16 +87,6 @@ export async function settle(cluster: LocalCluster): Promise<void> {
   while (Object.keys(await storage.call('unsaved')).length > 0) await sleep(200);
   storage.close();
   await sleep(300);
-}
-
-/** The cluster's grace period must be short. */
-export async function collectGarbage(cluster: Cluster): Promise<void> {
-  await cluster.call('POST', '/coppice/v1/gc');
-  for (;;) {
-    const job = (await cluster.call('GET', '/coppice/v1/gc')) as { state: string };
-    if (job.state !== 'running') return assert.notEqual(job.state, 'failed', JSON.stringify(job));
-    await sleep(200);
-  }
 }
 
 export const dirtyMbOf = (cluster: LocalCluster, { sandboxId }: Sandbox): number =>

@@ -56,8 +56,7 @@ async function assertNothingLeaked(fleet) {
   await until(
     'the store holds only the base template',
     async () => {
-      await fleet.call('POST', '/coppice/v1/gc');
-      await until('the collection ends', async () => (await fleet.call('GET', '/coppice/v1/gc')).state !== 'running');
+      await fleet.collectGarbage();
       const stored = await Promise.all(
         ['manifests/', 'tables/', 'packs/', 'checkpoints/'].map((prefix) => store.list(prefix)),
       );

@@ -1,6 +1,6 @@
 import assert from 'node:assert/strict';
 import { Sandbox } from 'e2b';
-import { timeScale } from './wait.js';
+import { timeScale, until } from './wait.js';
 
 // Should a call ever miss its options, it must still not reach E2B's cloud.
 process.env.E2B_DOMAIN = 'sandbox.invalid';
@@ -59,6 +59,15 @@ export class Client {
 
   checkpoint({ sandboxId }, wait = 'durable') {
     return this.call('POST', `/coppice/v1/sandboxes/${sandboxId}/checkpoint?wait=${wait}`);
+  }
+
+  /** Gives the job once it has ended, whether or not it failed. */
+  async collectGarbage() {
+    await this.call('POST', '/coppice/v1/gc');
+    return until('the collection ends', async () => {
+      const job = await this.call('GET', '/coppice/v1/gc');
+      return job.state !== 'running' && job;
+    });
   }
 
   async killAll() {
