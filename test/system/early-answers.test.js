@@ -26,8 +26,10 @@ describe('a control plane', { skip: !findSeaweed() && withoutSeaweed }, () => {
     host = await fleet.addHost('only', { room: 200, leaseMs: 60_000, more: forking });
   });
   afterEach(async () => {
-    await fleet.killAll();
-    await until('no workflow is left', async () => (await fleet.openSandboxWorkflows()).length === 0);
+    await until('no workflow is left', async () => {
+      await fleet.killAll();
+      return (await fleet.openSandboxWorkflows()).length === 0;
+    });
     // A kill tries its host once. What a busy one misses is its reconciler's to remove, and the stand-in has none.
     host.sandboxes.clear();
   });
