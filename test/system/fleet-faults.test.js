@@ -161,6 +161,8 @@ describe('a fleet', { skip: !findSeaweed() && withoutSeaweed }, () => {
   test('passes over a host that the store refuses', async () => {
     const refused = await fleet.addHost('refused', { room: 1000 });
     refused.before.startSandbox = () => Promise.reject(new CoppiceError('StoreRefused', 'Access Denied'));
+    // Until then the API's choice of a host may be one that the last test stopped.
+    await sleep(1400);
     await until('it is tried', async () => /refused: Access Denied/.test((await fleet.tryCreate()).body.message), 5000);
     await fleet.addHost('allowed');
     for (let count = 0; count < 4; count++) assert.equal((await fleet.tryCreate()).status, 201);
