@@ -252,15 +252,18 @@ test('a checkpoint stores a page anew if it cannot compare it without the store'
   await assertHolds(cold, model);
 });
 
-test('a snapshot awaits no upload if it is only kept for a VM that has a newer one', async () => {
+test('a snapshot awaits no upload if it is only kept because a VM maps it or compares with it', async () => {
   const held = await (await StandIn.start(home, base)).hold();
-  const vm = await StandIn.start(home, held);
-  await home.storage.call('awaitLocal', held.snapshotId);
-  await home.storage.call('unpin', held.snapshotId);
-  const awaitsUpload = async () => held.snapshotId in (await home.storage.call('unsaved'));
-  assert.ok(await awaitsUpload());
-  await vm.checkpoint();
-  await until('it does not count', async () => !(await awaitsUpload()));
+  const last = await (await StandIn.start(home, held)).checkpoint();
+  for (const { snapshotId } of [held, last]) {
+    const awaitsUpload = async () => snapshotId in (await home.storage.call('unsaved'));
+    await home.storage.call('awaitLocal', snapshotId);
+    assert.ok(await awaitsUpload());
+    // A pin counts until its file is gone, which happens in the background.
+    await home.storage.call('unpin', snapshotId);
+    await until('it does not count', async () => !(await awaitsUpload()));
+    assert.equal((await home.storage.call('describe', snapshotId)).level, 'local');
+  }
 });
 
 test('a holder that dies after the commit loses its snapshot, and one that has died before makes none', async () => {
