@@ -15,6 +15,7 @@ import { join } from 'node:path';
 import { setTimeout as sleep } from 'node:timers/promises';
 import { backoffMs, ignore } from '../domain/async.js';
 import { withoutSecrets } from '../domain/process/secrets.js';
+import { statOf } from '../domain/process/stat.js';
 
 const pollMs = 100;
 const maxLogBytes = 64 << 20;
@@ -33,7 +34,7 @@ export interface Service {
 /** A pid with its start time names one process for good. */
 function identityOf(pid: number): string | undefined {
   try {
-    const fields = readFileSync(`/proc/${pid}/stat`, 'utf8').split(') ').at(-1)?.split(' ') ?? [];
+    const fields = statOf(pid);
     const boot = readFileSync('/proc/sys/kernel/random/boot_id', 'utf8').trim();
     return fields[0] === 'Z' && fields[17] === '1' ? undefined : `${pid} ${fields[19] ?? ''} ${boot}`;
   } catch {

@@ -3,6 +3,7 @@ import { readFileSync } from 'node:fs';
 import { join } from 'node:path';
 import { setTimeout as sleep } from 'node:timers/promises';
 import { errnoOf } from '../domain/errors.js';
+import { statOf } from '../domain/process/stat.js';
 import { addon } from '../native/addon.js';
 
 const maxExitWaitMs = 10_000;
@@ -12,8 +13,7 @@ function findProcess(folder: string): { pid: number; isZombie: boolean } | undef
   try {
     const [pid, startedAt] = readFileSync(join(folder, 'pid'), 'utf8').split(' ').map(Number);
     if (pid === undefined || !(pid > 1)) return undefined;
-    const stat = readFileSync(`/proc/${pid}/stat`, 'utf8');
-    const fields = stat.slice(stat.lastIndexOf(')') + 2).split(' ');
+    const fields = statOf(pid);
     return Number(fields[19]) === startedAt ? { pid, isZombie: fields[0] === 'Z' } : undefined;
   } catch {
     return undefined;

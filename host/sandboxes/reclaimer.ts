@@ -1,5 +1,5 @@
-import { readFileSync } from 'node:fs';
 import { ignore, within } from '../../domain/async.js';
+import { statOf } from '../../domain/process/stat.js';
 import { privateMbOf } from '../memory-use.js';
 import type { LiveSandbox } from './live-sandbox.js';
 import type { Sandboxes } from './sandboxes.js';
@@ -16,7 +16,7 @@ const stepMb = 32;
 const root = { uid: 0, gid: 0, home: '/' };
 
 function ticksOf(pid: number): number {
-  const fields = readFileSync(`/proc/${pid}/stat`, 'utf8').split(') ').at(-1)?.split(' ') ?? [];
+  const fields = statOf(pid);
   return Number(fields[11]) + Number(fields[12]);
 }
 

@@ -1,9 +1,10 @@
-import { writeFileSync } from 'node:fs';
+import { mkdirSync, writeFileSync } from 'node:fs';
 import { open } from 'node:fs/promises';
 import { join } from 'node:path';
 import { deferred } from '../../dist/domain/async.js';
 import { randomId } from '../../dist/domain/keys.js';
 import { createLogger } from '../../dist/domain/process/log.js';
+import { statOf } from '../../dist/domain/process/stat.js';
 import { Fetcher } from '../../dist/storage/remote/fetcher.js';
 import { Origins } from '../../dist/storage/remote/origins.js';
 import { Publisher } from '../../dist/storage/remote/publisher.js';
@@ -45,6 +46,14 @@ export class BareDisks {
       const { diskFile, machine } = await this.storage.call('attach', vmId, snapshotId);
       return { vmId, diskMb: machine.diskMb, file: diskFile };
     });
+  }
+
+  /** Makes the daemon take a plain process for the VM's VMM. Gives the VM's folder. */
+  poseAsVmm(vmId, pid) {
+    const folder = join(this.host.paths.vms, vmId);
+    mkdirSync(folder);
+    writeFileSync(join(folder, 'pid'), `${pid} ${statOf(pid)[19]}`);
+    return folder;
   }
 
   /** The snapshot is pinned under its own id, unless a name is given. */

@@ -1,6 +1,6 @@
 import { readdirSync, readFileSync } from 'node:fs';
+import { statOf } from '../../dist/domain/process/stat.js';
 import { StorageClient } from '../../dist/storage/daemon/client.js';
-import { statOf } from './processes.js';
 
 const sigkillBit = 1n << 8n;
 

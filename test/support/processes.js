@@ -4,6 +4,7 @@ import { existsSync, mkdtempSync, readdirSync, readFileSync, rmSync } from 'node
 import { tmpdir } from 'node:os';
 import { join } from 'node:path';
 import { fileURLToPath } from 'node:url';
+import { statOf } from '../../dist/domain/process/stat.js';
 import { standbyMark } from '../../dist/host/vmm/vms.js';
 import { clearRemains } from '../../dist/storage/daemon/server.js';
 import { hostPaths } from '../../dist/storage/host-paths.js';
@@ -63,9 +64,6 @@ export class Child {
 }
 
 export const runToEnd = (command, variables, options) => new Child(command, variables, options).closed;
-
-/** The fields of a process's or a thread's `stat` that follow its name: its state is the first. */
-export const statOf = (pid) => readFileSync(`/proc/${pid}/stat`, 'utf8').split(') ').at(-1).split(' ');
 
 /** Of a service that a supervisor runs. The start time shows that the pid has not been reused. */
 export function supervisedPid(dataDir, name) {

@@ -2,7 +2,7 @@
 import assert from 'node:assert/strict';
 import { spawn } from 'node:child_process';
 import { randomBytes } from 'node:crypto';
-import { mkdirSync, readdirSync, readFileSync, rmSync, statSync, writeFileSync } from 'node:fs';
+import { readdirSync, readFileSync, rmSync, statSync, writeFileSync } from 'node:fs';
 import { open, readFile } from 'node:fs/promises';
 import { join } from 'node:path';
 import { createInterface } from 'node:readline';
@@ -74,10 +74,7 @@ class StandIn {
     mappers.push(vm.process);
     vm.lines = createInterface({ input: vm.process.stdout })[Symbol.asyncIterator]();
     const address = Number((await vm.lines.next()).value);
-    vm.folder = join(disks.host.paths.vms, vm.vmId);
-    mkdirSync(vm.folder);
-    const startedAt = readFileSync(`/proc/${vm.process.pid}/stat`, 'utf8').split(' ')[21];
-    writeFileSync(join(vm.folder, 'pid'), `${vm.process.pid} ${startedAt}`);
+    vm.folder = disks.poseAsVmm(vm.vmId, vm.process.pid);
     writeFileSync(join(vm.folder, 'memory.json'), JSON.stringify([{ page: 0, pages: memoryMb * 256, address }]));
     vm.unmapped = Buffer.from(from.memory);
     return vm;

@@ -1,7 +1,7 @@
 /** The storage daemon on a disk that fills. The test reads and writes the files that a VMM would. */
 import assert from 'node:assert/strict';
 import { randomBytes } from 'node:crypto';
-import { closeSync, mkdirSync, openSync, readFileSync, rmSync, truncateSync, writeFileSync } from 'node:fs';
+import { closeSync, openSync, readFileSync, rmSync, truncateSync } from 'node:fs';
 import { readFile } from 'node:fs/promises';
 import { join } from 'node:path';
 import { after, afterEach, before, test } from 'node:test';
@@ -12,7 +12,7 @@ import { monotonicMs } from '../../dist/storage/daemon/protocol.js';
 import { FolderStore } from '../../dist/storage/stores/folder-store.js';
 import { BareDisks, writeAt } from '../support/bare-disks.js';
 import { isStopped } from '../support/copies.js';
-import { Child, repository, scratchFolder, statOf } from '../support/processes.js';
+import { Child, repository, scratchFolder } from '../support/processes.js';
 import { SmallDisk } from '../support/small-disk.js';
 import { sleep, timeScale, until } from '../support/wait.js';
 
@@ -88,10 +88,7 @@ test("a lapse of the lease stops a guest even while its VMM's first thread waits
   const renew = (ms) => storage.call('renewLease', monotonicMs() + ms);
   t.after(() => Promise.all([renew(24 * 3600_000), storage.call('detach', disk.vmId), vmm.kill()]));
   const { pid } = vmm.process;
-  const vmFolder = join(disks.host.paths.vms, disk.vmId);
-  mkdirSync(vmFolder);
-  const startedAt = statOf(pid)[19];
-  writeFileSync(join(vmFolder, 'pid'), `${pid} ${startedAt}`);
+  disks.poseAsVmm(disk.vmId, pid);
   await until('the write is held', () => storage.call('isOverQuota', disk.vmId));
   await vmm.awaitOutput(/tick/);
 

@@ -5,6 +5,7 @@ import { createReadStream, existsSync, readdirSync, readFileSync, rmSync, statSy
 import { constants } from 'node:os';
 import { join } from 'node:path';
 import { test } from 'node:test';
+import { statOf } from '../../dist/domain/process/stat.js';
 import { within } from '../../dist/domain/async.js';
 import { isGuestsDoing } from '../../dist/domain/sandbox/faults.js';
 import { findOnPath } from '../../dist/host/find-on-path.js';
@@ -14,7 +15,7 @@ import { qemuProgram } from '../../dist/host/vmm/qemu.js';
 import { withQmp } from '../../dist/host/vmm/qmp.js';
 import { nativeBuildDirectory } from '../../dist/native/addon.js';
 import { pidOfVm, signalVm } from '../../dist/storage/vm-process.js';
-import { repository, runToEnd, scratchFolder, statOf } from '../support/processes.js';
+import { repository, runToEnd, scratchFolder } from '../support/processes.js';
 import { sleep, timeScale, until } from '../support/wait.js';
 
 const jailed = (...command) => [join(nativeBuildDirectory, 'jail'), 'run', ...command];
