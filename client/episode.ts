@@ -1,7 +1,8 @@
 import { randomUUID } from 'node:crypto';
 import type { Durability } from '../domain/fleet/machine.js';
 import type { Trajectory } from '../domain/rl/atif.js';
-import type { Decision, EpisodeView, Grade, StepResult } from '../domain/rl/episode.js';
+import type { Decision } from '../domain/rl/decision.js';
+import type { EpisodeView, Grade, StepResult } from '../domain/rl/episode.js';
 import { ApiError, type Connection } from './connection.js';
 
 export const newKey = (): Record<string, string> => ({ 'idempotency-key': randomUUID() });

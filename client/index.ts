@@ -12,7 +12,8 @@ import { type AddedTask, requireAdded, sendTasks } from './tasks/send.js';
 import { readTasks, type Remark } from './tasks/tasks.js';
 
 export type { Trajectory } from '../domain/rl/atif.js';
-export type { Decision, EpisodeView, Grade, Outcome, StepResult } from '../domain/rl/episode.js';
+export type { Decision } from '../domain/rl/decision.js';
+export type { EpisodeView, Grade, Outcome, StepResult } from '../domain/rl/episode.js';
 export type { PolicyInput } from '../domain/rl/messages.js';
 export type { Result, RolloutRequest, RolloutView } from '../domain/rl/rollout.js';
 export { ApiError } from './connection.js';

@@ -4,6 +4,7 @@ import { join } from 'node:path';
 import { becomeRoot } from './support/isolate.js';
 import { runJobs, testJob } from './support/jobs.js';
 import { installLongTools, installPackage } from './support/long-tools.js';
+import { installOwnTools } from './support/own-tools.js';
 import { repository } from './support/processes.js';
 import { installTools } from './support/tools.js';
 
@@ -32,6 +33,7 @@ const isWhole = named.length === 0;
 const files = (isWhole ? defaultSuites : named).flatMap((name) => (suites.includes(name) ? filesOf(name) : name));
 await installTools();
 if (files.some((file) => file.includes('long/'))) await installLongTools();
+await installOwnTools(files);
 await becomeRoot();
 if (files.some((file) => file.endsWith('package.test.js'))) await installPackage();
 const jobs = files.map((file) => testJob(file, flags));

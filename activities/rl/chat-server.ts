@@ -6,7 +6,7 @@ import { setTimeout as sleep } from 'node:timers/promises';
 import { ignore } from '../../domain/async.js';
 import { CoppiceError, messageOf } from '../../domain/errors.js';
 import type { Fields } from '../../domain/rl/messages.js';
-import type { ChatPolicy } from '../../domain/rl/rollout.js';
+import type { Model } from '../../domain/rl/model.js';
 import { wellFormed } from '../../domain/text.js';
 import { isObject, parseBody } from './chat-json.js';
 import { withTokenLimit } from './chat-request.js';
@@ -59,7 +59,7 @@ export class ChatServer {
   readonly #timeoutMs: number;
 
   constructor(
-    private readonly policy: ChatPolicy,
+    private readonly policy: Model,
     private readonly apiKey: string | undefined,
     /** What is left of the agent's time. */
     private readonly budgetMs: number,

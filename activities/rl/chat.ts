@@ -2,7 +2,7 @@
 import { CoppiceError } from '../../domain/errors.js';
 import type { Turn } from '../../domain/rl/actions.js';
 import type { Fields } from '../../domain/rl/messages.js';
-import type { ChatPolicy } from '../../domain/rl/rollout.js';
+import type { ChatPolicy } from '../../domain/rl/policy.js';
 import { type Answer, garbledCall, readAnswer } from './chat-answer.js';
 import { without } from './chat-json.js';
 import { type Refusal, refusalOf, sizesIn } from './chat-refusals.js';

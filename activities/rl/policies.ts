@@ -6,7 +6,7 @@ import { resultOf } from '../../domain/rl/actions.js';
 import { excerpt } from '../../domain/rl/excerpts.js';
 import { rlLimits } from '../../domain/rl/limits.js';
 import { type EpisodeRecord, type ModelTurn, type PolicyInput, trajectoryPath } from '../../domain/rl/messages.js';
-import type { ChatPolicy } from '../../domain/rl/rollout.js';
+import type { ChatPolicy } from '../../domain/rl/policy.js';
 import { wellFormed } from '../../domain/text.js';
 import { pathOf, type RlCatalog } from '../../storage/rl/rl-catalog.js';
 import { ChatServer, EndlessReply, ServerBusy } from './chat-server.js';

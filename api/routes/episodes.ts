@@ -4,6 +4,7 @@ import { CoppiceError, hasType, problemOf } from '../../domain/errors.js';
 import { randomId } from '../../domain/keys.js';
 import { resultOf } from '../../domain/rl/actions.js';
 import { toAtif } from '../../domain/rl/atif.js';
+import { stepRequestSchema } from '../../domain/rl/decision.js';
 import {
   branchRequestSchema,
   checkpointRequestSchema,
@@ -11,7 +12,6 @@ import {
   gradeRequestSchema,
   gradeSchema,
   resetSchema,
-  stepRequestSchema,
   stepResultSchema,
 } from '../../domain/rl/episode.js';
 import { rlLimits } from '../../domain/rl/limits.js';

@@ -1,7 +1,8 @@
 import { CoppiceError } from '../errors.js';
 import { checked } from '../checked.js';
 import { jsonBytes } from '../json.js';
-import { decisionSchema, type Observation, type StepResult } from './episode.js';
+import { decisionSchema } from './decision.js';
+import type { Observation, StepResult } from './episode.js';
 import { excerpt } from './excerpts.js';
 import { rlLimits } from './limits.js';
 import type { Action } from './messages.js';

@@ -4,9 +4,10 @@ import type { Durability, SnapshotRef } from '../fleet/machine.js';
 import type { Egress } from '../sandbox/network.js';
 import type { Pacing } from '../sandbox/sandbox.js';
 import type { SandboxOrigin } from '../sandbox/start.js';
-import type { Decision, EpisodeOptions, EpisodeView, Grade, Outcome, Reset, StepResult } from './episode.js';
+import type { Decision } from './decision.js';
+import type { EpisodeOptions, EpisodeView, Grade, Observation, Outcome, Reset, StepResult } from './episode.js';
 import type { ActionSource } from './policy-messages.js';
-import type { Policy } from './rollout.js';
+import type { Policy } from './policy.js';
 
 export type * from './policy-messages.js';
 export type * from './rollout-messages.js';
@@ -85,8 +86,8 @@ export interface Prepared {
 export interface EpisodeRecord {
   readonly view: EpisodeView;
   readonly segments: readonly Segment[];
-  /** The policy's type, and its model. */
-  readonly agent: { readonly name: string; readonly model?: string };
+  /** The policy's type, and its model. An agent in the guest also has its exit, once it has ended. */
+  readonly agent: { readonly name: string; readonly model?: string; readonly exit?: Observation };
   /** The store's name for the system prompt. */
   readonly promptId?: string;
 }

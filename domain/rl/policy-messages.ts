@@ -1,5 +1,6 @@
 /** What policies are given, and what they give back. */
-import type { Decision, StepResult } from './episode.js';
+import type { Decision } from './decision.js';
+import type { StepResult } from './episode.js';
 import type { Position } from './messages.js';
 
 /** One use of a tool. A malformed one has no command, and is answered with its `fault`. */
@@ -32,6 +33,11 @@ export interface Action extends Omit<Decision, 'command'> {
   readonly calls: readonly ToolCall[];
   readonly usage?: { readonly promptTokens?: number; readonly completionTokens?: number };
   readonly echo?: Echo;
+  /**
+   * Of an agent in the guest: the messages that it sent, in OpenAI's form. They are the first `shared` of its last call's
+   * messages and reply, and then `added`. Such a step has no observations, since the next call holds them.
+   */
+  readonly conversation?: { readonly shared: number; readonly added: readonly Fields[] };
 }
 
 export type ActionSource =
@@ -56,4 +62,6 @@ export interface ModelTurn {
   readonly source?: ActionSource;
   readonly thinkingMs: number;
   readonly ending?: 'truncated' | 'agent_timeout';
+  /** What the user should hear of at once, such as a server that gives no token ids. */
+  readonly warning?: string;
 }

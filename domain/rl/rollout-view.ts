@@ -1,4 +1,5 @@
-import type { Policy, RolloutPlan, RolloutView } from './rollout.js';
+import type { Policy } from './policy.js';
+import type { RolloutPlan, RolloutView } from './rollout.js';
 
 const noOutcomes: RolloutView['progress']['outcomes'] = {
   completed: 0,

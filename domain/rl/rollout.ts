@@ -1,71 +1,15 @@
 /** What callers send to a rollout and get from it. */
 import { z } from 'zod';
-import { jsonBytes } from '../json.js';
 import { idSchema } from '../fleet/machine.js';
-import { sealedSchema } from '../templates/template.js';
 import { episodeOptionsSchema, outcomeSchema, timingsSchema } from './episode.js';
 import { rlLimits } from './limits.js';
-import { secondsSchema, taskIdSchema, textSchema } from './task.js';
-
-/** A policy is in the input of each episode, and one workflow task starts many of those. */
-const maxPromptBytes = 64 << 10;
-const fitsAsJson = z.refine(
-  (given) => jsonBytes(given) <= maxPromptBytes,
-  `may have at most ${maxPromptBytes} bytes as JSON`,
-);
-const ownParameters = ['messages', 'model', 'tools', 'stream', 'n'];
-
-/** `apiKey` is plain in a request, and sealed from then on. */
-function policyWith<Key extends z.ZodType>(apiKey: Key) {
-  /** How long the policy may keep failing before its episode does. */
-  const patienceSeconds = secondsSchema.default(900);
-  return z.discriminatedUnion('type', [
-    z.strictObject({ type: z.literal('oracle') }),
-    z.strictObject({ type: z.literal('noop') }),
-    z.strictObject({
-      type: z.literal('chat'),
-      /** Up to `/chat/completions`. */
-      baseUrl: z
-        .url({ protocol: /^https?$/, error: 'must be an http or https URL' })
-        .max(2000)
-        .regex(/^\w+:\/\/[^/@?#]+(\/[^?#]*)?$/, 'may hold no password or query; give a key as apiKey'),
-      model: z.string().min(1).max(400),
-      apiKey: apiKey.optional(),
-      systemPrompt: textSchema(maxPromptBytes).check(fitsAsJson).optional(),
-      /** Added to each request. Null takes out one of Coppice's own. */
-      parameters: z
-        .record(z.string(), z.unknown())
-        .refine((given) => !ownParameters.some((name) => name in given), `may not set ${ownParameters.join(', ')}`)
-        .check(fitsAsJson)
-        .default({}),
-      /** For one request, which is then sent again. */
-      timeoutSeconds: secondsSchema.optional(),
-      patienceSeconds,
-    }),
-    z.strictObject({
-      type: z.literal('activity'),
-      // A workflow that names one of these fails its task for ever.
-      taskQueue: z
-        .string()
-        .min(1)
-        .max(200)
-        .regex(/^(?!\/_sys\/|temporal-sys-)/, "may not be one of Temporal's own queues"),
-      activity: z.string().min(1).max(200).default('act'),
-      /** For one call. A worker that dies is noticed only after this long. */
-      timeoutSeconds: secondsSchema.default(300),
-      patienceSeconds,
-    }),
-  ]);
-}
-
-export const policySchema = policyWith(sealedSchema);
-export type Policy = z.infer<typeof policySchema>;
-export type ChatPolicy = Extract<Policy, { type: 'chat' }>;
+import { policyRequestSchema, policySchema } from './policy.js';
+import { taskIdSchema, textSchema } from './task.js';
 
 export const rolloutRequestSchema = z.strictObject({
   name: textSchema(200).optional(),
   tasks: z.array(taskIdSchema).min(1).max(rlLimits.tasksPerRollout),
-  policy: policyWith(z.string().regex(/^[\x21-\x7e]{1,8192}$/, 'must be printable, with no spaces')),
+  policy: policyRequestSchema,
   groupSize: z.int().min(1).max(rlLimits.groupSize).default(1),
   /** Set-ups and episodes at once. */
   concurrency: z.int().min(1).max(rlLimits.concurrency).default(4),

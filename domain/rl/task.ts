@@ -69,6 +69,8 @@ function taskWith<Variables extends z.ZodType>(variables: Variables) {
   return z.strictObject({
     name: nameSchema,
     instruction: textSchema(rlLimits.instructionBytes),
+    /** The user's own. Trajectories and sequences carry it. */
+    metadata: z.unknown().optional(),
     environment,
     agent: z
       .strictObject({ user: userSchema.optional(), timeoutSeconds: secondsSchema.optional(), network })

@@ -25,10 +25,10 @@ export async function downloadRelease(url: string, checksumsUrl: string, folder:
 }
 
 /** A conda environment cannot be moved, so a marker says when it is whole. */
-export async function installFromCondaForge(prefix: string, name: string): Promise<void> {
+export async function installFromCondaForge(prefix: string, ...names: string[]): Promise<void> {
   const marker = join(prefix, 'installed');
   if (existsSync(marker)) return;
-  await step(`Installing ${name} from conda-forge`, async () => {
+  await step(`Installing ${names.join(', ')} from conda-forge`, async () => {
     rmSync(prefix, { recursive: true, force: true });
     await run([
       'micromamba',
@@ -40,7 +40,7 @@ export async function installFromCondaForge(prefix: string, name: string): Promi
       '--override-channels',
       '-c',
       'conda-forge',
-      name,
+      ...names,
     ]);
     await run(['touch', marker]);
   });

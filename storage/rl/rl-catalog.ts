@@ -4,7 +4,7 @@ import { sha256 } from '../../domain/keys.js';
 import { idSchema } from '../../domain/fleet/machine.js';
 import { unreadableRecords } from '../../domain/process/metrics.js';
 import type { Story } from '../../domain/rl/atif.js';
-import { episodeViewSchema } from '../../domain/rl/episode.js';
+import { episodeViewSchema, observationSchema } from '../../domain/rl/episode.js';
 import { rlLimits } from '../../domain/rl/limits.js';
 import type { Action, ActionSource, EpisodeRecord, Path, Prepared } from '../../domain/rl/messages.js';
 import { type Result, resultSchema, type RolloutView, rolloutViewSchema } from '../../domain/rl/rollout.js';
@@ -21,7 +21,7 @@ import { StepStore } from './step-store.js';
 const episodeRecordSchema = z.object({
   view: episodeViewSchema,
   segments: z.array(z.object({ episodeId: idSchema, generation: z.int(), from: z.int(), nonce: idSchema })).readonly(),
-  agent: z.object({ name: z.string(), model: z.string().optional() }),
+  agent: z.object({ name: z.string(), model: z.string().optional(), exit: observationSchema.optional() }),
   promptId: z.string().optional(),
 });
 

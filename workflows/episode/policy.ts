@@ -17,7 +17,7 @@ import { CoppiceError, hasType, problemOf } from '../../domain/errors.js';
 import type { Outcome } from '../../domain/rl/episode.js';
 import { rlLimits } from '../../domain/rl/limits.js';
 import type { ModelTurn, StepDone } from '../../domain/rl/messages.js';
-import type { Policy } from '../../domain/rl/rollout.js';
+import type { Policy } from '../../domain/rl/policy.js';
 import { model, optionsOfPolicy, rlControl } from '../shared/activity-options.js';
 import { checkpointIfDue } from './checkpoints.js';
 import type { Episode } from './episode.js';

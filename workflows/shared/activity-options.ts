@@ -11,7 +11,7 @@ import type { HostActivities as SandboxHostActivities } from '../../activities/h
 import type { RlControlActivities } from '../../activities/rl/control.js';
 import type { RlHostActivities } from '../../activities/rl/host.js';
 import { backoffMs } from '../../domain/async.js';
-import type { Policy } from '../../domain/rl/rollout.js';
+import type { Policy } from '../../domain/rl/policy.js';
 import { buildLimits } from '../../domain/templates/limits.js';
 import { hostQueue } from '../../domain/temporal/names.js';
 
