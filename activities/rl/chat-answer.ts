@@ -7,9 +7,8 @@ import { commandSchema } from '../../domain/rl/task.js';
 import { wellFormed } from '../../domain/text.js';
 import { isObject, parseJson, portable, without } from './chat-json.js';
 import { ownCallId } from './chat-request.js';
+import { optional, readTokens } from './chat-tokens.js';
 
-/** What vLLM and OpenAI give for a token that could not have been chosen. */
-const leastLogprob = -9999;
 const keptLength = 64 << 10;
 const reasoningNames = ['reasoning_content', 'reasoning'];
 const standardNames = ['role', 'content', 'tool_calls', 'function_call', 'refusal', 'annotations', 'audio'];
@@ -18,30 +17,14 @@ const abortedFinish = /^(abort|error|network_error|insufficient_system_resource)
 const cutFinish = /length|max_tokens|context_window|repetition|content_filter/i;
 const garbledFinish = /malformed_function_call|unexpected_tool_call/i;
 
-/** A part that is missing or odd is left out, and the episode goes on without it. */
-const optional = <Schema extends z.ZodType>(schema: Schema) => schema.optional().catch(undefined);
-const ids = optional(z.array(z.int()));
-const logprob = z.custom<number>((value) => typeof value === 'number' && value < Infinity);
-
 const choiceSchema = z
   .object({
     finish_reason: optional(z.string()),
     native_finish_reason: optional(z.string()),
     message: optional(z.custom<Fields>(isObject)),
-    token_ids: ids,
-    response_token_ids: ids,
-    prompt_token_ids: ids,
-    logprobs: optional(z.object({ content: z.array(z.object({ logprob })) })),
-    meta_info: optional(
-      z.object({ output_token_logprobs: z.array(z.tuple([z.unknown(), z.int()]).rest(z.unknown())) }),
-    ),
   })
   .refine(({ message, finish_reason: finish }) => message ?? finish);
-const completionSchema = z.object({
-  choices: z.tuple([choiceSchema]).rest(z.unknown()),
-  prompt_token_ids: ids,
-  usage: optional(z.object({ prompt_tokens: optional(z.int()), completion_tokens: optional(z.int()) })),
-});
+const completionSchema = z.object({ choices: z.tuple([choiceSchema]).rest(z.unknown()) });
 
 export interface Answer {
   readonly action?: Action;
@@ -107,38 +90,32 @@ function readMessage(message: Fields, index: number): Action {
   };
 }
 
-function readTokens({ choices: [choice], usage, prompt_token_ids: promptIds }: z.infer<typeof completionSchema>) {
-  const sampled = choice.meta_info?.output_token_logprobs;
-  const logprobs =
-    choice.logprobs?.content.map((token) => token.logprob) ??
-    optional(z.array(logprob)).parse(sampled?.map(([value]) => value));
-  return {
-    promptTokenIds: promptIds ?? choice.prompt_token_ids,
-    completionTokenIds: choice.token_ids ?? choice.response_token_ids ?? sampled?.map(([, id]) => id),
-    logprobs: logprobs?.map((value) => Math.max(value, leastLogprob)),
-    usage: { promptTokens: usage?.prompt_tokens, completionTokens: usage?.completion_tokens },
-  };
-}
-
 /** Stands for a call that the server could not parse. `said` is all that is known of it. */
 export function garbledCall(said: string, index: number): ToolCall {
   const fault = `Your tool call could not be parsed. Call ${toolName} with a JSON object that has a string "command".`;
   return { id: ownCallId(index, 0), name: toolName, arguments: said, fault, isGarbled: true };
 }
 
-/** Gives nothing if the body is no completion, or one that the server gave up on. */
-export function readAnswer(body: unknown, index: number): Answer | undefined {
+/** Gives nothing if the body is no completion, or one that the server gave up on. `remarks` go into the action. */
+export function readAnswer(
+  body: unknown,
+  index: number,
+  remarks: Partial<Action> = readTokens(body),
+): Answer | undefined {
   const { data: completion } = completionSchema.safeParse(body);
   if (!completion) return undefined;
   const [{ message = {}, finish_reason: finish = '', native_finish_reason: nativeFinish = '' }] = completion.choices;
-  const action = { ...readMessage(portable(message) as Fields, index), ...readTokens(completion) };
+  const action = { ...readMessage(portable(message) as Fields, index), ...remarks };
   if (Buffer.byteLength(JSON.stringify(action)) > rlLimits.actionBytes) {
     const start = wellFormed(action.message?.slice(0, keptLength) ?? '');
-    return { action: { message: start, calls: [], usage: action.usage }, isCut: true };
+    const { usage, finishReason, weightsVersion } = action;
+    return { action: { message: start, calls: [], usage, finishReason, weightsVersion }, isCut: true };
   }
   const garbled = garbledFinish.exec(`${finish} ${nativeFinish}`);
   if (garbled) return { action: { ...action, calls: [garbledCall(garbled[0], index)] }, isCut: false };
   if (abortedFinish.test(finish)) return undefined;
+  if (!cutFinish.test(finish)) return { action, isCut: false };
   // Half a command is not what the model meant.
-  return cutFinish.test(finish) ? { action: { ...action, calls: [] }, isCut: true } : { action, isCut: false };
+  const unrunCalls = action.calls.map(({ id, name, arguments: text }) => ({ id, name, arguments: text }));
+  return { action: { ...action, calls: [], ...(unrunCalls.length > 0 && { unrunCalls }) }, isCut: true };
 }

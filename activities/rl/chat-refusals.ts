@@ -94,3 +94,6 @@ export function sizesIn({ words }: Refusal): { window: number; prompt: number } 
   if (!found) return undefined;
   return { window: Number(found.window), prompt: Number(found.prompt ?? Number(found.total) - Number(found.output)) };
 }
+
+export const mentions = (words: string, name: string): boolean =>
+  words.toLowerCase().split(/\W+/).includes(name.toLowerCase());

@@ -31,8 +31,10 @@ export const tokenLimitOf = (parameters: Fields): number | undefined =>
 
 /** Under the name that is in use, since some servers know only one. */
 export function withTokenLimit(parameters: Fields, limit: number | undefined): Fields {
-  const name = limitNames.find((name) => name in parameters) ?? 'max_tokens';
-  const rest = without(parameters, [...limitNames, 'min_tokens']);
+  const name = limitNames.find((name) => name in without(parameters, [])) ?? 'max_tokens';
+  const rest = Object.fromEntries(
+    Object.entries(parameters).filter(([key]) => ![...limitNames, 'min_tokens'].includes(key)),
+  );
   return limit === undefined ? rest : { ...rest, [name]: limit };
 }
 

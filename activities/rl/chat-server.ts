@@ -69,6 +69,11 @@ export class ChatServer {
     this.#timeoutMs = Math.ceil(Math.min(1000 * (policy.timeoutSeconds ?? Infinity), maxRequestMs));
   }
 
+  /** The same for all who ask this model there. */
+  get name(): string {
+    return `${this.#url} ${this.policy.model}`;
+  }
+
   /** The start of a reply, for a message. Some servers repeat the key in their refusal. */
   quote({ text }: Reply): string {
     return wellFormed((this.apiKey ? text.replaceAll(this.apiKey, '…') : text).slice(0, quotedLength));

@@ -4,8 +4,7 @@ import type { Turn } from '../../domain/rl/actions.js';
 import type { Fields } from '../../domain/rl/messages.js';
 import type { ChatPolicy } from '../../domain/rl/policy.js';
 import { type Answer, garbledCall, readAnswer } from './chat-answer.js';
-import { without } from './chat-json.js';
-import { type Refusal, refusalOf, sizesIn } from './chat-refusals.js';
+import { mentions, type Refusal, refusalOf, sizesIn } from './chat-refusals.js';
 import {
   bashTool,
   blanked,
@@ -15,18 +14,14 @@ import {
   tokenLimitOf,
   withTokenLimit,
 } from './chat-request.js';
+import { remarksOf, sample } from './chat-sample.js';
 import { type ChatServer, type Reply, ServerBusy } from './chat-server.js';
+
+export const systemPromptOf = (policy: ChatPolicy): string => policy.systemPrompt ?? defaultSystemPrompt;
 
 export const defaultSystemPrompt =
   'You are working in a Linux sandbox. Use the bash tool to do the task. When it is done, reply without calling a tool.';
 
-/** vLLM reads the second, and SGLang the last three. A server that refuses one is asked again without it. */
-const tokenParameters = {
-  logprobs: true,
-  return_token_ids: true,
-  return_prompt_token_ids: true,
-  return_meta_info: true,
-};
 const maxRounds = 16;
 const maxRefits = 3;
 /** No model that is worth asking is slower than this. The rest of a wait was the server's. */
@@ -48,8 +43,6 @@ export interface TimedAnswer extends Answer {
 const cutShort: TimedAnswer = { isCut: true, thinkingMs: 0 };
 const thinkingMsOf = ({ tookMs }: Reply, tokens: number): number =>
   Math.min(tookMs, slowest.startMs + tokens * slowest.tokenMs);
-const mentions = (words: string, name: string): boolean =>
-  words.toLowerCase().split(/\W+/).includes(name.toLowerCase());
 
 /** One turn. Each refusal changes the request, ends the episode with a grade, or is somebody else's fault. */
 class Asking {
@@ -58,17 +51,21 @@ class Asking {
   #refits = 0;
 
   constructor(private readonly question: Question) {
-    this.#parameters = without({ ...tokenParameters, ...question.policy.parameters }, []);
+    this.#parameters = question.policy.parameters;
   }
 
   get #isFirstTurn(): boolean {
     return this.question.turns.length === 0;
   }
 
+  get #settings(): Fields {
+    return { ...this.#parameters, model: this.question.policy.model, tools: [bashTool] };
+  }
+
   #send(turns = this.question.turns, style = this.#style): Promise<Reply> {
     const { server, policy, instruction } = this.question;
-    const messages = messagesOf(policy.systemPrompt ?? defaultSystemPrompt, instruction, turns, style);
-    return server.send({ ...this.#parameters, model: policy.model, messages, tools: [bashTool] });
+    const messages = messagesOf(systemPromptOf(policy), instruction, turns, style);
+    return sample(server, { ...this.#settings, messages });
   }
 
   #complaint(reply: Reply): string {
@@ -85,7 +82,8 @@ class Asking {
 
   #read(reply: Reply): TimedAnswer {
     if (reply.isTooLarge && /^\s*\{/.test(reply.text)) return cutShort;
-    const answer = readAnswer(reply.body, this.question.turns.length);
+    const { policy, turns } = this.question;
+    const answer = readAnswer(reply.body, turns.length, remarksOf(policy, this.#settings, reply));
     if (!answer) {
       throw new ServerBusy(`The chat server's answer is no finished completion: ${this.question.server.quote(reply)}`);
     }
@@ -120,14 +118,7 @@ class Asking {
 
   /** Follows a refusal that names a field. Returns false if it names none that is Coppice's to change. */
   #adapt({ words }: Refusal): boolean {
-    const { policy, turns } = this.question;
-    const unwanted = Object.keys(tokenParameters).filter(
-      (name) => name in this.#parameters && !(name in policy.parameters) && mentions(words, name),
-    );
-    if (unwanted.length > 0) {
-      this.#parameters = without(this.#parameters, unwanted);
-      return true;
-    }
+    const { turns } = this.question;
     const { omitted, needsReasoning } = this.#style;
     if (/\bmissing\b|must be passed back/i.test(words)) {
       if (needsReasoning || !mentions(words, 'reasoning_content')) return false;

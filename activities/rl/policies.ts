@@ -9,6 +9,7 @@ import { type EpisodeRecord, type ModelTurn, type PolicyInput, trajectoryPath } 
 import type { ChatPolicy } from '../../domain/rl/policy.js';
 import { wellFormed } from '../../domain/text.js';
 import { pathOf, type RlCatalog } from '../../storage/rl/rl-catalog.js';
+import { missingTokens } from './chat-sample.js';
 import { ChatServer, EndlessReply, ServerBusy } from './chat-server.js';
 import { ask } from './chat.js';
 
@@ -29,7 +30,7 @@ export const policyActivities = (rl: RlCatalog, keys: Keys) => ({
   /** Effect: a large action is in the store. Time lost to failures is not held against the agent. */
   async askModel(policy: ChatPolicy, record: EpisodeRecord, budgetMs: number): Promise<ModelTurn> {
     if (budgetMs <= 0) return { thinkingMs: 0, ending: 'agent_timeout' };
-    const { info, cancellationSignal } = Context.current();
+    const { info, cancellationSignal, log } = Context.current();
     const { instruction, turns } = await rl.storyOf(record);
     const apiKey = policy.apiKey && keys.unseal(policy.apiKey).apiKey;
     // One long reply can outlast the patience, and a first failure after it still deserves a second try.
@@ -39,7 +40,12 @@ export const policyActivities = (rl: RlCatalog, keys: Keys) => ({
     try {
       const { action, isCut, thinkingMs } = await ask({ server, policy, instruction, turns, isPatienceOver });
       if (thinkingMs >= budgetMs) return { thinkingMs: budgetMs, ending: 'agent_timeout' };
-      return { source: action && (await rl.sourceOf(action)), thinkingMs, ending: isCut ? 'truncated' : undefined };
+      // Only a completion has `sampling`. A call that the server could not parse says nothing about its tokens.
+      const lack = action?.sampling && missingTokens(policy, action);
+      const warning = turns.some((turn) => turn.sampling) ? undefined : lack;
+      if (warning) log.warn(warning);
+      const source = action && (await rl.sourceOf(action));
+      return { source, thinkingMs, ending: isCut ? 'truncated' : undefined, warning };
     } catch (error) {
       if (error instanceof EndlessReply) {
         return { thinkingMs: Math.min(budgetMs, error.waitedMs), ending: 'agent_timeout' };

@@ -34,10 +34,14 @@ export const modelFields = {
   patienceSeconds: patienceSecondsSchema,
   /** Recorded with each turn, unless the server names its own. */
   weightsVersion: weightsVersionSchema.optional(),
+  /** A turn without token ids and logprobs then fails its episode, where it would give a warning. */
+  requireTokens: z.boolean().optional(),
 };
 export type Model = z.infer<z.ZodObject<typeof modelFields>>;
 
 export const chatFields = {
   ...modelFields,
+  /** How the model gives a command. By default, `tool`. */
+  commands: z.enum(['tool', 'fenced']).optional(),
   systemPrompt: textSchema(maxPromptBytes).check(fitsAsJson).optional(),
 };

@@ -31,6 +31,8 @@ export interface Echo {
 
 export interface Action extends Omit<Decision, 'command'> {
   readonly calls: readonly ToolCall[];
+  /** Those of a reply that was cut off. */
+  readonly unrunCalls?: readonly ToolCall[];
   readonly usage?: { readonly promptTokens?: number; readonly completionTokens?: number };
   readonly echo?: Echo;
   /**

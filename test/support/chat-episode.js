@@ -8,6 +8,7 @@ export async function chatEpisode(t, script, settings) {
   const chat = await startChatServer(script);
   t.after(chat.stop);
   const turns = [];
+  const logged = [];
   const rl = { storyOf: async () => ({ instruction: 'Act.', turns }), sourceOf: async (action) => ({ action }) };
   const keys = { unseal: (apiKey) => ({ apiKey }) };
   const policy = { ...chat.policy, parameters: {}, patienceSeconds: 900, ...settings };
@@ -16,6 +17,7 @@ export async function chatEpisode(t, script, settings) {
   async function takeTurn({ budgetMs = 1e7, failingForMs = 0, attempt = failingForMs > 0 ? 2 : 1, signal } = {}) {
     const context = {
       info: { attempt, scheduledTimestampMs: Date.now() - failingForMs },
+      log: { warn: (text) => logged.push(text) },
       cancellationSignal: signal ?? new AbortController().signal,
     };
     const turn = await asyncLocalStorage.run(context, () => policyActivities(rl, keys).askModel(policy, {}, budgetMs));
@@ -24,5 +26,5 @@ export async function chatEpisode(t, script, settings) {
     if (action) turns.push({ ...action, observations: action.calls.map(observe) });
     return { ...turn, action };
   }
-  return { takeTurn, turns, requests: chat.requests };
+  return { takeTurn, turns, logged, requests: chat.requests };
 }

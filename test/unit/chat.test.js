@@ -204,7 +204,7 @@ test('a stall that ends is not charged as thinking', async () => {
   const thinkingMsOf = async (tokens) => {
     const usage = tokens && { completion_tokens: tokens };
     const reply = { ...completion({ content: 'Hi.' }, {}, { usage }), text: 'ten chars.', tookMs: 600_000 };
-    const server = { send: async () => reply };
+    const server = { name: 'stalling', send: async () => reply };
     return (await ask({ server, policy: { parameters: {} }, instruction: 'Act.', turns: [] })).thinkingMs;
   };
   assert.deepEqual(await Promise.all([5, 20_000, undefined].map(thinkingMsOf)), [65_000, 600_000, 70_000]);
