@@ -1,0 +1,1 @@
+export { installLlama as default } from '../support/llama.js';
