@@ -35,5 +35,5 @@ export function pythonEnvironment(name, { conda = [], pip }) {
 /** PyPI's torch brings gigabytes of CUDA with it. */
 export const trainerPython = pythonEnvironment('python-trainer', {
   conda: ['pytorch-cpu'],
-  pip: [['trl==1.20.0', 'httpx']],
+  pip: [['trl==1.20.0', 'httpx', 'pydantic']],
 });
