@@ -37,6 +37,8 @@ type Headers = Readonly<Record<string, string>>;
 
 const passingStatuses = new Set([0, 429, 502, 503, 504]);
 
+export const isPassing = (error: unknown): boolean => error instanceof ApiError && passingStatuses.has(error.status);
+
 function jsonIn(body: string): unknown {
   try {
     return JSON.parse(body);
@@ -110,7 +112,7 @@ export class Connection {
         return await call();
       } catch (error) {
         deadline ??= Date.now() + this.#patienceMs;
-        const mayPass = error instanceof ApiError && passingStatuses.has(error.status) && this.#hasAnswered;
+        const mayPass = isPassing(error) && this.#hasAnswered;
         if (!mayPass || Date.now() >= deadline) throw error;
         await sleep(backoffMs(attempt, 100, 5000));
       }

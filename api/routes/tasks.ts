@@ -1,17 +1,21 @@
 import { z } from 'zod';
 import { CoppiceError } from '../../domain/errors.js';
 import { taskIdSchema, taskRequestSchema } from '../../domain/rl/task.js';
+import { addedSetSchema } from '../../domain/rl/task-set.js';
 import { withUnreadBodies } from '../bodies.js';
+import { whenCallerLeaves } from '../callers.js';
 import type { Api } from '../declarations.js';
 import { readArchive } from '../rl/task-archive.js';
+import { TaskSets } from '../rl/task-sets.js';
 import type { Services } from '../services.js';
 import { uploadIdleMs, UploadQueue } from '../upload-queue.js';
 
 const uploadsAtOnce = 4;
 const uploadsWaiting = 256;
 
-export function taskRoutes(app: Api, { catalog: { rl, templates }, keys }: Services): void {
+export function taskRoutes(app: Api, { catalog: { rl, templates }, keys, config }: Services): void {
   const uploads = new UploadQueue(uploadsAtOnce, uploadsWaiting);
+  const taskSets = new TaskSets(config.port);
 
   withUnreadBodies(app, (scope) => {
     scope.post('/coppice/v1/task-files', {
@@ -27,6 +31,19 @@ export function taskRoutes(app: Api, { catalog: { rl, templates }, keys }: Servi
           return rl.bundles.put(await readArchive(raw));
         });
         return reply.code(201).send({ id });
+      },
+    });
+
+    scope.post('/coppice/v1/task-sets', {
+      schema: {
+        summary: 'Add the tasks of a folder or a JSON Lines file, and build their environments',
+        takesArchive: true,
+        response: { 200: addedSetSchema },
+      },
+      async handler({ raw }, reply) {
+        const json = await taskSets.add(raw, whenCallerLeaves(reply));
+        // It may be large, so it is passed on as the reader wrote it.
+        return reply.type('application/json').send(json as never);
       },
     });
   });

@@ -1,9 +1,10 @@
-import { existsSync, lstatSync, readdirSync, readFileSync, readlinkSync, realpathSync } from 'node:fs';
+import { existsSync, lstatSync, readdirSync, readFileSync, realpathSync } from 'node:fs';
 import { dirname, isAbsolute, join, relative, resolve } from 'node:path';
 import { gzipSync } from 'node:zlib';
 import { Header, Pax } from 'tar';
 import { rlLimits } from '../../domain/rl/limits.js';
 import { notAFile, requireFile } from '../file-kinds.js';
+import { isPresent, linkTextOf } from '../links.js';
 import { HarborIgnore, isWithin } from './harbor-ignore.js';
 
 const scripts = { tests: 'test.sh', solution: 'solve.sh', environment: undefined };
@@ -27,7 +28,7 @@ function withUnixLines(content: Buffer): Buffer {
 
 /** Where a link leads, even if nothing is there. */
 const targetOf = (link: string): string =>
-  existsSync(link) ? realpathSync(link) : resolve(realpathSync(dirname(link)), readlinkSync(link));
+  existsSync(link) ? realpathSync(link) : resolve(realpathSync(dirname(link)), linkTextOf(link));
 
 /** One folder of a task, listed at once and read when it is sent. Bytes, modes and links stay as they are. */
 export class TaskFolder {
@@ -47,7 +48,7 @@ export class TaskFolder {
     this.#task = realpathSync(task);
     this.#top = join(this.#task, name);
     this.#ignored = new HarborIgnore(this.#task);
-    if (!existsSync(this.#top)) return;
+    if (!isPresent(this.#top)) return;
     if (name !== 'environment' && !isWithin(this.#task, realpathSync(this.#top))) {
       throw new Error(`${name} is a link that leaves the task`);
     }
@@ -73,7 +74,7 @@ export class TaskFolder {
 
   #addLink(path: string, name: string): void {
     const target = targetOf(path);
-    const linkpath = readlinkSync(path);
+    const linkpath = linkTextOf(path);
     if (this.name !== 'environment') {
       if (!isWithin(this.#task, target)) throw new Error(`${this.name}/${name} is a link that leaves the task`);
       if (this.#ignored.excludes(target)) return;
@@ -117,7 +118,7 @@ export class TaskFolder {
   }
 
   has(name: string): boolean {
-    return this.#found.some((found) => found.name === name && existsSync(found.path));
+    return this.#found.some((found) => found.name === name && isPresent(found.path));
   }
 
   #contentOf({ path, name, type }: Found): Buffer {

@@ -1,6 +1,7 @@
 import { existsSync, statSync } from 'node:fs';
 import { basename, dirname, join, relative } from 'node:path';
 import ignore from 'ignore';
+import { isPresent } from '../links.js';
 import { readText } from '../text-files.js';
 
 const ignoreName = '.harborignore';
@@ -20,7 +21,7 @@ export class HarborIgnore {
   #rulesIn(folder: string): ReturnType<typeof ignore> | undefined {
     if (!this.#rules.has(folder)) {
       const file = join(folder, ignoreName);
-      this.#rules.set(folder, existsSync(file) ? ignore({ ignorecase: false }).add(readText(file)) : undefined);
+      this.#rules.set(folder, isPresent(file) ? ignore({ ignorecase: false }).add(readText(file)) : undefined);
     }
     return this.#rules.get(folder);
   }

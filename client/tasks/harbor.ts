@@ -1,15 +1,16 @@
 /** Reads a Harbor task's folder. Nothing here talks to a server. */
-import { existsSync } from 'node:fs';
 import { basename, join, posix, resolve } from 'node:path';
 import { parse } from 'smol-toml';
 import { checked } from '../../domain/checked.js';
 import type { TaskRequest } from '../../domain/rl/task.js';
+import { storableMetadata } from '../../domain/rl/task-metadata.js';
+import { isPresent } from '../links.js';
 import { readText } from '../text-files.js';
 import { hasBuildFile, readRecipe, type Recipe } from './recipe.js';
 import { TaskFolder } from './folders.js';
 import type { ReadOptions } from './options.js';
 import { overridden, scaledSeconds } from './overrides.js';
-import { egressOf, type EnvironmentTable, resolveVariables, taskTomlSchema } from './task-toml.js';
+import { egressOf, type EnvironmentTable, resolveVariables, taskTomlSchema, type VariableSource } from './task-toml.js';
 
 /** Turns what is on this machine into names on a server. */
 export interface Sender {
@@ -19,6 +20,7 @@ export interface Sender {
 
 export interface LocalTask {
   readonly name: string;
+  readonly instruction: string;
   /** Its folder, or its line. */
   readonly where: string;
   readonly hasSolution: boolean;
@@ -30,7 +32,7 @@ export interface LocalTask {
 const canaryLine = /^(<!--.*canary.*-->|#.*canary.*)$/i;
 
 function readInstruction(folder: string): string {
-  if (!existsSync(join(folder, 'instruction.md'))) throw new Error('there is no instruction.md');
+  if (!isPresent(join(folder, 'instruction.md'))) throw new Error('there is no instruction.md');
   const lines = readText(join(folder, 'instruction.md')).split('\n');
   while (canaryLine.test(lines[0]?.trim() ?? '')) lines.shift();
   while (lines[0]?.trim() === '') lines.shift();
@@ -40,17 +42,17 @@ function readInstruction(folder: string): string {
 interface Reading {
   readonly task: string;
   readonly options: ReadOptions;
-  readonly onUnset?: (name: string) => void;
+  readonly variables: VariableSource;
 }
 
 async function readEnvironment(
-  { task, options, onUnset }: Reading,
+  { task, options, variables }: Reading,
   context: 'environment' | 'tests',
   field: string,
   table: EnvironmentTable,
 ) {
-  const env = resolveVariables(`${field}.env`, table.env, onUnset);
-  const recipe = await readRecipe(join(task, context), overridden(table, options), options.builder);
+  const env = resolveVariables(`${field}.env`, table.env, variables);
+  const recipe = await readRecipe(join(task, context), overridden(table, options), options);
   const files =
     context === 'environment' && !hasBuildFile(join(task, context)) ? new TaskFolder(task, context) : undefined;
   const { workdir, healthcheck: check } = table;
@@ -74,16 +76,17 @@ async function readEnvironment(
 }
 
 export async function readHarborTask(folder: string, options: ReadOptions): Promise<LocalTask> {
-  const toml = checked(taskTomlSchema, parse(readText(join(folder, 'task.toml'))));
+  const toml = checked(taskTomlSchema, parse(readText(join(folder, 'task.toml')), { integersAsBigInt: 'asNeeded' }));
   const { environment, agent, verifier } = toml;
   const name = toml.task?.name ?? basename(resolve(folder));
   const instruction = readInstruction(folder);
   const tests = new TaskFolder(folder, 'tests');
   const solution = new TaskFolder(folder, 'solution');
-  const notes = new Set([...tests.notes, ...solution.notes]);
+  const { metadata, notes: metadataNotes } = storableMetadata(toml.metadata);
+  const notes = new Set([...tests.notes, ...solution.notes, ...metadataNotes]);
   const noteUnset = (variable: string) => void notes.add(`it needs the variable ${variable}, which is not set`);
-  const onUnset = options.purpose === 'check' ? noteUnset : undefined;
-  const reading = { task: folder, options, onUnset };
+  const variables = { given: options.variables, onUnset: options.purpose === 'check' ? noteUnset : undefined };
+  const reading = { task: folder, options, variables };
   const agentsEnvironment = await readEnvironment(reading, 'environment', 'environment', environment);
 
   const isSeparate = verifier.environment_mode === 'separate' || verifier.environment !== undefined;
@@ -99,20 +102,22 @@ export async function readHarborTask(folder: string, options: ReadOptions): Prom
     : undefined;
   if (!hasOwnImage && !tests.has('test.sh')) throw new Error('there is no tests/test.sh');
 
-  const verifierEnv = resolveVariables('verifier.env', verifier.env, onUnset);
+  const verifierEnv = resolveVariables('verifier.env', verifier.env, variables);
   const hasSolution = options.purpose !== 'agent' && solution.has('solve.sh');
   // Harbor's oracle sets the first.
   const solutionTable = hasSolution ? { DEBIAN_FRONTEND: 'noninteractive', ...toml.solution.env } : {};
-  const solutionEnv = resolveVariables('solution.env', solutionTable, onUnset);
+  const solutionEnv = resolveVariables('solution.env', solutionTable, variables);
   const agentSeconds = agent.timeout_sec === undefined ? undefined : scaledSeconds(agent.timeout_sec, 'agent', options);
   return {
     name,
+    instruction,
     where: folder,
     hasSolution,
     notes: [...notes],
     request: async (sender) => ({
       name,
       instruction,
+      metadata,
       environment: await agentsEnvironment(sender),
       agent: { user: agent.user, timeoutSeconds: agentSeconds, network: egressOf(agent, environment) },
       solution: hasSolution

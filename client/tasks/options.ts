@@ -1,5 +1,6 @@
 /** Which tasks of a set are taken, and what is changed in them. The names are those of Harbor's flags. */
 import { z } from 'zod';
+import type { Variables } from '../../domain/process/config.js';
 import { builders } from '../templates/plan.js';
 
 const multiplier = z.number().positive().optional();
@@ -30,4 +31,6 @@ export type ReadOptions = z.output<typeof taskOptionsSchema> & {
    * does not need the solution's variables.
    */
   readonly purpose?: 'check' | 'oracle' | 'agent';
+  /** Those of whoever adds the tasks, for `${NAME}` and a registry's login. */
+  readonly variables: Variables;
 };

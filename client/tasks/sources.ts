@@ -4,6 +4,7 @@ import { basename, dirname, join, resolve } from 'node:path';
 import { minimatch } from 'minimatch';
 import { messageOf } from '../../domain/errors.js';
 import type { LightTask } from '../../domain/rl/task.js';
+import { behindCutLink, isBehindCutLink } from '../links.js';
 import { readNamedText } from '../text-files.js';
 import type { ReadOptions } from './options.js';
 
@@ -31,12 +32,15 @@ function sourceOfLine(where: string, line: string): Source {
 /** `above` holds the real paths of the folders that led here, since a link may lead back. */
 function sourcesInFolder(path: string, above: readonly string[]): Source[] {
   const place = { where: path, label: basename(resolve(path)) };
+  const toml = join(path, 'task.toml');
+  if (existsSync(toml)) return [{ ...place, folder: path }];
+  if (above.length > 0 && place.label.startsWith('.')) return [];
+  if (isBehindCutLink(toml)) return [{ ...place, fault: `it ${behindCutLink}` }];
   const real = realpathSync(path);
-  if (existsSync(join(path, 'task.toml'))) return [{ ...place, folder: path }];
-  if (above.includes(real) || (above.length > 0 && place.label.startsWith('.'))) return [];
+  if (above.includes(real)) return [];
   if (above.length > maxDepth) return [{ ...place, fault: `it is more than ${maxDepth} folders deep` }];
   const inside = readdirSync(path, { withFileTypes: true })
-    .filter((entry) => entry.isDirectory() || (entry.isSymbolicLink() && isFolder(join(path, entry.name))))
+    .filter((entry) => entry.isDirectory() || (entry.isSymbolicLink() && mayBeFolder(join(path, entry.name))))
     .map(({ name }) => name)
     .sort()
     .flatMap((name) => sourcesInFolder(join(path, name), [...above, real]));
@@ -47,6 +51,8 @@ function sourcesInFolder(path: string, above: readonly string[]): Source[] {
 function isFolder(path: string): boolean {
   return existsSync(path) && statSync(path).isDirectory();
 }
+
+const mayBeFolder = (path: string): boolean => isFolder(path) || isBehindCutLink(path);
 
 function sourcesAt(path: string): Source[] {
   if (!existsSync(path)) throw new Error(`There is no file or folder ${path}`);

@@ -1,5 +1,6 @@
 /** Harbor's task.toml. Unknown keys are ignored, as Harbor ignores them; what would change a result is refused. */
 import { z } from 'zod';
+import type { Variables } from '../../domain/process/config.js';
 import { type Egress, everywhere } from '../../domain/sandbox/network.js';
 
 const refused = (what: string, isHarmless: (value: unknown) => boolean = () => false) =>
@@ -112,6 +113,7 @@ const artifactSchema = z.union([
 
 export const taskTomlSchema = z.object({
   task: z.object({ name: z.string().optional() }).optional(),
+  metadata: z.unknown().optional(),
   steps: refused('tasks of several steps', isEmpty),
   artifacts: z
     .array(artifactSchema.pipe(z.object({ source: z.string(), exclude: z.array(z.string()), service: mainService })))
@@ -151,19 +153,24 @@ export function egressOf(...tables: readonly NetworkKeys[]): { allowOut: string[
     : ({ allowOut: table?.allowed_hosts ?? [], denyOut: [everywhere] } satisfies Egress);
 }
 
+export interface VariableSource {
+  readonly given: Variables;
+  readonly onUnset?: (name: string) => void;
+}
+
 /**
- * A value that is all `${NAME}` or `${NAME:-default}` comes from this process, and so never from a server.
+ * A value that is all `${NAME}` or `${NAME:-default}` comes from the caller's variables, never from a server's.
  * With `onUnset`, a variable that is not set is no error, and is empty.
  */
 export function resolveVariables(
   field: string,
   table: Readonly<Record<string, string>>,
-  onUnset?: (name: string) => void,
+  { given, onUnset }: VariableSource,
 ): Record<string, string> | undefined {
   const entries = Object.entries(table).map(([key, text]) => {
     const [, name, fallback] = /^\$\{([^}:]+)(?::-(.*))?\}$/.exec(text) ?? [];
     if (name === undefined) return [key, text] as const;
-    const value = process.env[name] ?? fallback;
+    const value = Object.hasOwn(given, name) ? given[name] : fallback;
     if (value === undefined && !onUnset) {
       throw new Error(`${field}.${key}: set the variable ${name} where you run this`);
     }

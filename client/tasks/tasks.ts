@@ -9,6 +9,7 @@ import {
   requestOfLightTask,
   taskRequestSchema,
 } from '../../domain/rl/task.js';
+import { storableMetadata } from '../../domain/rl/task-metadata.js';
 import { type LocalTask, readHarborTask, type Sender } from './harbor.js';
 import { type ReadOptions, type TaskOptions, taskOptionsSchema } from './options.js';
 import { scaledSeconds } from './overrides.js';
@@ -30,14 +31,17 @@ export interface TaskSet {
   readonly refused: Remark[];
 }
 
-type RequestedOptions = TaskOptions & Pick<ReadOptions, 'purpose'>;
+type RequestedOptions = TaskOptions & Partial<Pick<ReadOptions, 'purpose' | 'variables'>>;
 
 function readLightTask(where: string, light: unknown, options: ReadOptions): LocalTask {
-  const asGiven = requestOfLightTask(checked(lightTaskSchema, light));
+  const task = checked(lightTaskSchema, light);
+  const asGiven = requestOfLightTask(task);
   const timeoutSeconds = scaledSeconds(defaultVerifierSeconds, 'verifier', options);
   const request = { ...asGiven, verifier: { ...asGiven.verifier, timeoutSeconds } };
   const hasSolution = request.solution !== undefined;
-  return { name: request.name, where, hasSolution, notes: [], request: () => Promise.resolve(request) };
+  const { name, instruction } = request;
+  const { notes } = storableMetadata(task.metadata);
+  return { name, instruction, where, hasSolution, notes, request: () => Promise.resolve(request) };
 }
 
 async function readSource(source: Source, options: ReadOptions): Promise<LocalTask> {
@@ -73,8 +77,8 @@ export async function checkTasks(
   from: string | readonly LightTask[],
   requested: RequestedOptions = {},
 ): Promise<TaskSet> {
-  const { purpose, ...given } = requested;
-  const options = { ...checked(taskOptionsSchema, given), purpose };
+  const { purpose, variables = process.env, ...given } = requested;
+  const options = { ...checked(taskOptionsSchema, given), purpose, variables };
   const accepted: LocalTask[] = [];
   const refused: Remark[] = [];
   const linesByName = new Map<string, string>();

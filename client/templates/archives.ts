@@ -1,20 +1,12 @@
 /** The archives that `coppice template` uploads: build contexts, the files of a COPY, and local images. */
 import { createHash } from 'node:crypto';
-import {
-  createReadStream,
-  existsSync,
-  lstatSync,
-  readdirSync,
-  readlinkSync,
-  realpathSync,
-  type Stats,
-  statSync,
-} from 'node:fs';
+import { createReadStream, existsSync, lstatSync, readdirSync, realpathSync, type Stats, statSync } from 'node:fs';
 import { createRequire } from 'node:module';
 import { basename, dirname, join, posix } from 'node:path';
 import { minimatch } from 'minimatch';
-import { create } from 'tar';
+import { create, type WriteEntry } from 'tar';
 import { isSpecial, notAFile, requireFile } from '../file-kinds.js';
+import { isPresent, linkTextOf, uncutLink } from '../links.js';
 import { readText } from '../text-files.js';
 import { NotQuick } from './quick.js';
 
@@ -44,17 +36,22 @@ async function hashOf(cwd: string, paths: readonly string[], nameOf = (path: str
   for (const path of paths) {
     const facts = lstatSync(join(cwd, path));
     if (isSpecial(facts)) throw new Error(notAFile(join(cwd, path), facts));
-    const link = facts.isSymbolicLink() ? readlinkSync(join(cwd, path)) : '';
+    const link = facts.isSymbolicLink() ? linkTextOf(join(cwd, path)) : '';
     hash.update(JSON.stringify([nameOf(path), facts.mode, facts.isFile() ? facts.size : 0, link]));
     if (facts.isFile()) for await (const data of createReadStream(join(cwd, path))) hash.update(data as Buffer);
   }
   return hash.digest('hex');
 }
 
+function restoreLink(entry: WriteEntry): void {
+  entry.linkpath &&= uncutLink(entry.linkpath);
+}
+
 async function archiveOf(cwd: string, paths: readonly string[], gzip: boolean): Promise<Archive> {
   // The prefix keeps a name that starts with @ from meaning "the entries of this archive".
   const names = paths.map((path) => `./${path}`);
-  const open = () => create({ cwd, gzip, strict: true, noDirRecurse: true, linkCache: new NoLinks() }, names);
+  const options = { cwd, gzip, strict: true, noDirRecurse: true, onWriteEntry: restoreLink };
+  const open = () => create({ ...options, linkCache: new NoLinks() }, names);
   return { hash: await hashOf(cwd, paths), open };
 }
 
@@ -68,7 +65,7 @@ export class BuildContext {
 
   constructor(folder: string, dockerfile = join(folder, 'Dockerfile')) {
     this.#folder = realpathSync(folder);
-    const file = [`${dockerfile}.dockerignore`, join(folder, '.dockerignore')].find(existsSync);
+    const file = [`${dockerfile}.dockerignore`, join(folder, '.dockerignore')].find(isPresent);
     const patterns = file === undefined ? '' : readText(file);
     this.#ignorer.add(patterns);
     this.#hasExceptions = /^\s*!/m.test(patterns);

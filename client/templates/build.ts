@@ -1,5 +1,6 @@
 /** Drives one build through the same routes as E2B's SDKs. */
 import { setTimeout as sleep } from 'node:timers/promises';
+import type { Variables } from '../../domain/process/config.js';
 import { parseImageName } from '../../domain/templates/image-name.js';
 import type { Connection } from '../connection.js';
 import { type Archive, imageArchive } from './archives.js';
@@ -14,6 +15,8 @@ export interface BuildOptions {
   readonly readyCmd?: string;
   readonly cache: boolean;
   readonly request?: object;
+  /** Where a registry's login is looked for. By default, this process's. */
+  readonly variables?: Variables;
   readonly onLine?: (line: string) => void;
 }
 
@@ -32,12 +35,12 @@ const registryOf = (image: string): string => parseImageName(image).registry;
 const isPulled = (from: string): boolean => !isLocalImage(from) && !from.startsWith('template:');
 
 /** From variables, since `ps` would show a flag. `all` are the build's sources: a login goes to only one registry. */
-function credentialsFor(image: string, all: readonly string[]) {
+function credentialsFor(image: string, all: readonly string[], variables: Variables) {
   const {
     COPPICE_REGISTRY: named,
     COPPICE_REGISTRY_USERNAME: username,
     COPPICE_REGISTRY_PASSWORD: password,
-  } = process.env;
+  } = variables;
   if (!username && !password) return undefined;
   if (!username || !password) throw new Error('Set both COPPICE_REGISTRY_USERNAME and COPPICE_REGISTRY_PASSWORD');
   const registries = new Set(named ? [registryOf(`${named}/image`)] : all.filter(isPulled).map(registryOf));
@@ -48,12 +51,10 @@ function credentialsFor(image: string, all: readonly string[]) {
 }
 
 /** The request that starts the build, less its options, and the archives that it names. */
-async function requestOf({
-  from,
-  steps,
-  buildKit,
-  docker,
-}: BuildPlan): Promise<{ request: object; archives: Archive[] }> {
+async function requestOf(
+  { from, steps, buildKit, docker }: BuildPlan,
+  variables: Variables,
+): Promise<{ request: object; archives: Archive[] }> {
   const archives = [...steps.flatMap(({ archive }) => archive ?? []), ...(buildKit?.context ?? [])];
   const all = [...new Set([from ?? [], (buildKit?.images ?? []).map((image) => image.from)].flat())];
   const sources = new Map<string | undefined, object>();
@@ -63,7 +64,7 @@ async function requestOf({
       archives.push(image);
       sources.set(source, { fromImageUpload: image.hash });
     } else if (isPulled(source)) {
-      sources.set(source, { fromImage: source, fromImageRegistry: credentialsFor(source, all) });
+      sources.set(source, { fromImage: source, fromImageRegistry: credentialsFor(source, all, variables) });
     } else sources.set(source, { fromTemplate: source.slice('template:'.length) });
   }
   const request = {
@@ -102,7 +103,7 @@ export async function startBuild(
   plan: BuildPlan,
   options: BuildOptions,
 ): Promise<{ path: string; reference: string }> {
-  const { request, archives } = await requestOf(plan);
+  const { request, archives } = await requestOf(plan, options.variables ?? process.env);
   const { tag: tags, cpus: cpuCount, memoryMb: memoryMB, freeDiskMb: minFreeDiskMb, startCmd, readyCmd } = options;
   const asked = await api.call<{ templateID: string; buildID: string; names: string[]; tags: string[] }>(
     'POST',

@@ -5,6 +5,7 @@ import { limits } from '../limits.js';
 import { egressSchema } from '../sandbox/network.js';
 import { sealedSchema } from '../templates/template.js';
 import { rlLimits } from './limits.js';
+import { metadataBytes, storableMetadata } from './task-metadata.js';
 
 export const defaultVerifierSeconds = 600;
 
@@ -31,6 +32,10 @@ const variablesSchema = z
   .refine((map) => jsonBytes(map) <= limits.environmentBytes, {
     error: `may have at most ${limits.environmentBytes} bytes`,
   });
+
+const metadataSchema = z
+  .unknown()
+  .refine((value) => jsonBytes(value ?? null) <= metadataBytes, `may have at most ${metadataBytes} bytes`);
 
 const healthcheckSchema = z.strictObject({
   command: commandSchema,
@@ -70,7 +75,7 @@ function taskWith<Variables extends z.ZodType>(variables: Variables) {
     name: nameSchema,
     instruction: textSchema(rlLimits.instructionBytes),
     /** The user's own. Trajectories and sequences carry it. */
-    metadata: z.unknown().optional(),
+    metadata: metadataSchema.optional(),
     environment,
     agent: z
       .strictObject({ user: userSchema.optional(), timeoutSeconds: secondsSchema.optional(), network })
@@ -105,7 +110,7 @@ export type Artifact = z.infer<typeof artifactSchema>;
 
 /** One line of a JSON Lines file. It holds no variables, so it may travel in a history. */
 export const lightTaskSchema = z.strictObject({
-  /** The user's own, and ignored. */
+  /** The user's own. Whatever it is, the task is taken. */
   metadata: z.unknown().optional(),
   id: z.union([nameSchema, z.int().transform(String)], 'must be a text or a whole number'),
   template: nameSchema.default('base'),
@@ -119,6 +124,7 @@ export type LightTask = z.input<typeof lightTaskSchema>;
 export const requestOfLightTask = (task: z.output<typeof lightTaskSchema>): TaskRequest => ({
   name: task.id,
   instruction: task.instruction,
+  metadata: storableMetadata(task.metadata).metadata,
   environment: { template: task.template, setup: task.setup },
   solution: task.solution === undefined ? undefined : { command: task.solution },
   verifier: { command: task.verify, scoresExitCode: true },
