@@ -144,7 +144,8 @@ class Course:
             return
         lost = [self._taken.get(at) for at in range(index, self.next_index)]
         if self.on_loss == "replay" and index <= self.next_index and all(taken and taken.request for taken in lost):
-            self._behind = len(lost)
+            # A replayed step may have outlived this loss too, and its result has yet to be compared.
+            self._behind = max(self._behind, len(lost))
             return
         self._behind, self.next_index, self._unanswered = 0, index, None
         self.divergences = [each for each in self.divergences if each.seen.index < index]

@@ -176,7 +176,7 @@ class AsyncEpisode:
         if not view.grade:
             return view
         warn_once(view.grade.warning)
-        return view.model_copy(update={"grade": self._unless_diverged(view.grade, view.grade.step)})
+        return view.model_copy(update={"grade": self._unless_diverged(view.grade)})
 
     async def __aenter__(self) -> Self:
         return self

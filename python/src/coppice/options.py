@@ -13,7 +13,7 @@ TaskLike = Task | str | Mapping[str, Any]
 ABANDON_SECONDS = 3600
 """The `abandon_seconds` of `starts` and of the adapters: longer than a trainer's update or a slow model's turn."""
 
-BASH_TOOL_DESCRIPTION = "Runs a command in a shell, and gives its output."
+BASH_TOOL_DESCRIPTION = "Runs a command. The working directory and variables persist. Start servers in the background."
 """For adapters that offer `observe` to a model as a tool."""
 
 # The values of all other fields are the user's own, and keep their keys.
