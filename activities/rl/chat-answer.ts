@@ -5,6 +5,7 @@ import { rlLimits } from '../../domain/rl/limits.js';
 import type { Action, Fields, ToolCall } from '../../domain/rl/messages.js';
 import { commandSchema } from '../../domain/rl/task.js';
 import { wellFormed } from '../../domain/text.js';
+import { fencedAdvice, fencedCalls } from './chat-fences.js';
 import { isObject, parseJson, portable, without } from './chat-json.js';
 import { ownCallId } from './chat-request.js';
 import { optional, readTokens } from './chat-tokens.js';
@@ -74,14 +75,15 @@ function callsOf(given: unknown, index: number): ToolCall[] {
   });
 }
 
-function readMessage(message: Fields, index: number): Action {
+function readMessage(message: Fields, index: number, isFenced: boolean): Action {
   const parts = listOf(message.content);
   const reasoningFields = reasoningNames.filter((name) => typeof message[name] === 'string');
   const thoughts = [...reasoningFields.map((name) => message[name]), parts.filter(isThought)].map(textOf);
+  const text = textOf(parts.filter((part) => !isThought(part))) || textOf(message.refusal);
   return {
-    message: textOf(parts.filter((part) => !isThought(part))) || textOf(message.refusal),
+    message: text,
     reasoning: thoughts.find((text) => text !== '') ?? (reasoningFields.length > 0 ? '' : undefined),
-    calls: callsOf(message.tool_calls, index),
+    calls: isFenced ? fencedCalls(text, index) : callsOf(message.tool_calls, index),
     echo: {
       extras: without(message, [...standardNames, ...reasoningFields]),
       reasoningFields,
@@ -91,8 +93,10 @@ function readMessage(message: Fields, index: number): Action {
 }
 
 /** Stands for a call that the server could not parse. `said` is all that is known of it. */
-export function garbledCall(said: string, index: number): ToolCall {
-  const fault = `Your tool call could not be parsed. Call ${toolName} with a JSON object that has a string "command".`;
+export function garbledCall(said: string, index: number, isFenced: boolean): ToolCall {
+  const fault = isFenced
+    ? `Your reply could not be parsed. ${fencedAdvice}`
+    : `Your tool call could not be parsed. Call ${toolName} with a JSON object that has a string "command".`;
   return { id: ownCallId(index, 0), name: toolName, arguments: said, fault, isGarbled: true };
 }
 
@@ -101,21 +105,24 @@ export function readAnswer(
   body: unknown,
   index: number,
   remarks: Partial<Action> = readTokens(body),
+  isFenced = false,
 ): Answer | undefined {
   const { data: completion } = completionSchema.safeParse(body);
   if (!completion) return undefined;
   const [{ message = {}, finish_reason: finish = '', native_finish_reason: nativeFinish = '' }] = completion.choices;
-  const action = { ...readMessage(portable(message) as Fields, index), ...remarks };
+  const action = { ...readMessage(portable(message) as Fields, index, isFenced), ...remarks };
   if (Buffer.byteLength(JSON.stringify(action)) > rlLimits.actionBytes) {
     const start = wellFormed(action.message?.slice(0, keptLength) ?? '');
     const { usage, finishReason, weightsVersion } = action;
     return { action: { message: start, calls: [], usage, finishReason, weightsVersion }, isCut: true };
   }
   const garbled = garbledFinish.exec(`${finish} ${nativeFinish}`);
-  if (garbled) return { action: { ...action, calls: [garbledCall(garbled[0], index)] }, isCut: false };
+  if (garbled) return { action: { ...action, calls: [garbledCall(garbled[0], index, isFenced)] }, isCut: false };
   if (abortedFinish.test(finish)) return undefined;
   if (!cutFinish.test(finish)) return { action, isCut: false };
   // Half a command is not what the model meant.
-  const unrunCalls = action.calls.map(({ id, name, arguments: text }) => ({ id, name, arguments: text }));
+  const unrunCalls = isFenced
+    ? []
+    : action.calls.map(({ id, name, arguments: text }) => ({ id, name, arguments: text }));
   return { action: { ...action, calls: [], ...(unrunCalls.length > 0 && { unrunCalls }) }, isCut: true };
 }

@@ -22,6 +22,8 @@ export interface Style {
   readonly needsReasoning?: boolean;
   /** Nothing of its own, ids included, and no empty text. */
   readonly isPlain?: boolean;
+  /** The model has no tools. Its command is in its text, and the output comes from the user. */
+  readonly isFenced?: boolean;
 }
 
 const limitNames = ['max_completion_tokens', 'max_tokens'];
@@ -63,7 +65,7 @@ export function optionalFieldsOf(turns: readonly Turn[]): string[] {
   return [...new Set(all.flatMap((fields) => Object.keys(fields)))];
 }
 
-function messagesOfTurn(turn: Turn, index: number, { omitted, needsReasoning, isPlain }: Style): object[] {
+function messagesOfTurn(turn: Turn, index: number, { omitted, needsReasoning, isPlain, isFenced }: Style): object[] {
   const kept = (fields: Fields | undefined): Fields => (isPlain ? {} : without(fields, omitted));
   const assistant = { role: 'assistant', ...(needsReasoning && { reasoning_content: '' }), ...kept(extrasOf(turn)) };
   const garbled = turn.calls.find(({ isGarbled }) => isGarbled);
@@ -74,6 +76,12 @@ function messagesOfTurn(turn: Turn, index: number, { omitted, needsReasoning, is
       { role: 'user', content: garbled.fault },
     ];
   }
+  const text = wellFormed(turn.message ?? '');
+  const content = isPlain ? text.trim() || null : (turn.echo?.parts ?? text);
+  const outputs = turn.observations.map(
+    (seen) => wellFormed(observationText(seen)) || (isPlain || isFenced ? '(no output)' : ''),
+  );
+  if (isFenced) return [{ ...assistant, content }, ...outputs.map((output) => ({ role: 'user', content: output }))];
   const calls = turn.calls.map((call, at) => ({
     ...kept(call.extras),
     id: isPlain ? ownCallId(index, at) : call.id,
@@ -84,13 +92,7 @@ function messagesOfTurn(turn: Turn, index: number, { omitted, needsReasoning, is
       arguments: argumentsOf(call),
     },
   }));
-  const results = turn.observations.map((seen, at) => ({
-    role: 'tool',
-    tool_call_id: calls[at]?.id,
-    content: wellFormed(observationText(seen)) || (isPlain ? '(no output)' : ''),
-  }));
-  const text = wellFormed(turn.message ?? '');
-  const content = isPlain ? text.trim() || null : (turn.echo?.parts ?? text);
+  const results = outputs.map((output, at) => ({ role: 'tool', tool_call_id: calls[at]?.id, content: output }));
   return [{ ...assistant, content, ...(calls.length > 0 && { tool_calls: calls }) }, ...results];
 }
 

@@ -4,6 +4,7 @@ import { CoppiceError } from '../../domain/errors.js';
 import type { Action, Fields } from '../../domain/rl/messages.js';
 import type { Model } from '../../domain/rl/model.js';
 import { isObject, portable, without } from './chat-json.js';
+import { isFromLlama, sampleLlama } from './chat-llama.js';
 import { mentions, refusalOf } from './chat-refusals.js';
 import type { ChatServer, Reply } from './chat-server.js';
 import { entropyOf, readTokens } from './chat-tokens.js';
@@ -17,8 +18,14 @@ const tokenParameters: Fields = {
 };
 const notSampling = ['model', 'messages', 'tools', 'stream', 'stream_options', ...Object.keys(tokenParameters)];
 
-/** Those of `tokenParameters` that each server has refused. It is forgotten in time, as a server may be replaced. */
-const refusedBy = new LRUCache<string, readonly string[]>({ max: 1024, ttl: 600_000 });
+interface Habits {
+  /** Those of `tokenParameters` that it has refused. */
+  readonly refused: readonly string[];
+  readonly isLlama: boolean;
+}
+
+/** They are forgotten in time, as a server may be replaced. */
+const habitsOf = new LRUCache<string, Habits>({ max: 1024, ttl: 600_000 });
 
 export type TurnRemarks = Omit<Action, 'calls' | 'message' | 'reasoning' | 'echo' | 'conversation' | 'extra'>;
 
@@ -27,16 +34,20 @@ export type TurnRemarks = Omit<Action, 'calls' | 'message' | 'reasoning' | 'echo
  * A refusal comes back as it came, unless it names one of those.
  */
 export async function sample(server: ChatServer, body: Fields): Promise<Reply> {
-  const known = refusedBy.get(server.name) ?? [];
-  let refused = known;
+  const known = habitsOf.get(server.name) ?? { refused: [], isLlama: false };
+  let { refused } = known;
   for (;;) {
     const own = without(tokenParameters, [...refused, ...Object.keys(body)]);
-    const reply = await server.send(without({ ...own, ...body }, []));
+    const request = without({ ...own, ...body }, []);
+    const wantsTokens = request.logprobs === true;
+    const reply = await (known.isLlama && wantsTokens ? sampleLlama(server, request) : server.send(request));
     const refusal = refusalOf(reply);
     if (!refusal) {
+      const isLlama = isFromLlama(reply);
       // Only now is it sure that they were the cause. A refusal can quote any word of a conversation.
-      if (refused !== known) refusedBy.set(server.name, refused);
-      return reply;
+      if (refused !== known.refused || isLlama || known.isLlama) habitsOf.set(server.name, { refused, isLlama });
+      // That reply had no seed. It is dropped whatever it says, or only some kinds of reply would be.
+      return isLlama && !known.isLlama && wantsTokens ? sampleLlama(server, request) : reply;
     }
     const named = Object.keys(own).filter((name) => refusal.kind === 'rejected' && mentions(refusal.words, name));
     if (named.length === 0) return reply;
@@ -47,20 +58,13 @@ export async function sample(server: ChatServer, body: Fields): Promise<Reply> {
 /** What a turn keeps besides its text. `request` is what `sample` was given. */
 export function remarksOf(model: Model, request: Fields, { body }: Reply): TurnRemarks {
   const { weightsVersion = model.weightsVersion, ...tokens } = readTokens(body);
-  const { top_logprobs: alternatives } = request;
+  const { tools, top_logprobs: alternatives } = request;
   return {
     ...tokens,
-    ...requestRemarksOf(request),
+    tools: portable([tools].flat().filter(isObject)) as Fields[],
+    sampling: portable(without(request, notSampling)) as Fields,
     weightsVersion,
     entropy: typeof alternatives === 'number' && alternatives > 0 ? entropyOf(body) : undefined,
-  };
-}
-
-function requestRemarksOf(request: Fields): Pick<TurnRemarks, 'tools' | 'sampling'> {
-  const { tools } = request;
-  return {
-    tools: Array.isArray(tools) ? (portable(tools.filter(isObject)) as Fields[]) : undefined,
-    sampling: portable(without(request, notSampling)) as Fields,
   };
 }
 

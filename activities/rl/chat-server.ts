@@ -80,14 +80,14 @@ export class ChatServer {
   }
 
   /** Not with `fetch`, which gives up on an answer after five minutes. */
-  async #post(body: Fields, signal: AbortSignal): Promise<Reply> {
+  async #post(url: string, body: Fields, signal: AbortSignal): Promise<Reply> {
     const startedAt = Date.now();
     const headers = {
       'content-type': 'application/json',
       ...(this.apiKey !== undefined && { authorization: `Bearer ${this.apiKey}` }),
     };
-    const client = this.#url.startsWith('https:') ? https : http;
-    const request = client.request(this.#url, { method: 'POST', headers, signal });
+    const client = url.startsWith('https:') ? https : http;
+    const request = client.request(url, { method: 'POST', headers, signal });
     request.on('socket', (socket) => socket.setKeepAlive(true, 30_000)).on('error', ignore);
     request.end(JSON.stringify(body));
     const [response] = (await once(request, 'response')) as [http.IncomingMessage];
@@ -139,13 +139,13 @@ export class ChatServer {
   }
 
   /** Gives nothing if the time runs out. */
-  async #postWithin(ms: number, body: Fields, done: AbortSignal): Promise<Reply | undefined> {
+  async #postWithin(ms: number, body: Fields, done: AbortSignal, url = this.#url): Promise<Reply | undefined> {
     const late = AbortSignal.timeout(Math.ceil(ms));
     try {
-      return await this.#post(body, AbortSignal.any([done, late]));
+      return await this.#post(url, body, AbortSignal.any([done, late]));
     } catch (error) {
       if (late.aborted) return undefined;
-      throw new ServerBusy(`The chat server at ${this.#url} does not answer: ${messageOf(error)}`);
+      throw new ServerBusy(`The chat server at ${url} does not answer: ${messageOf(error)}`);
     }
   }
 
@@ -169,6 +169,16 @@ export class ChatServer {
     } finally {
       finished.abort();
     }
+  }
+
+  /** To a route of the server's own, which lies beside /v1. */
+  async sendTo(route: string, body: Fields): Promise<Reply> {
+    const url = this.policy.baseUrl.replace(/(\/v1)?\/*$/, '') + route;
+    const reply = await this.#postWithin(this.#timeoutMs, body, this.cancelled, url).finally(() => {
+      this.cancelled.throwIfAborted();
+    });
+    if (!reply) throw new ServerBusy(`The chat server at ${url} does not answer within ${this.#timeoutMs / 1000} s`);
+    return reply;
   }
 
   /** Waits past the end of the agent's time, since only a reply shows that it was the model that used it. */

@@ -1,7 +1,6 @@
 /** Reads a completion's tokens, wherever its server puts them. */
 import { z } from 'zod';
-import { longList } from '../../domain/long-lists.js';
-import { isTokenId } from '../../domain/rl/decision.js';
+import { tokenIdsSchema } from '../../domain/rl/decision.js';
 import type { Action } from '../../domain/rl/messages.js';
 import { weightsVersionSchema } from '../../domain/rl/model.js';
 
@@ -12,7 +11,7 @@ const unnamedVersion = 'default';
 
 /** A part that is missing or odd is left out, and the episode goes on without it. */
 export const optional = <Schema extends z.ZodType>(schema: Schema) => schema.optional().catch(undefined);
-const ids = optional(longList<number>(isTokenId));
+const ids = optional(tokenIdsSchema);
 const logprob = z.custom<number>((value) => typeof value === 'number' && value < Infinity);
 const version = optional(weightsVersionSchema.refine((name) => name !== unnamedVersion));
 const firstChoice = <Schema extends z.ZodType>(choice: Schema) => z.tuple([choice]).rest(z.unknown());

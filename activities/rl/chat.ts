@@ -1,9 +1,10 @@
-/** The policy that asks an OpenAI-compatible chat endpoint, and gives it one tool: bash. */
+/** The policy that asks an OpenAI-compatible chat endpoint, and runs the commands that it gives. */
 import { CoppiceError } from '../../domain/errors.js';
 import type { Turn } from '../../domain/rl/actions.js';
 import type { Fields } from '../../domain/rl/messages.js';
 import type { ChatPolicy } from '../../domain/rl/policy.js';
 import { type Answer, garbledCall, readAnswer } from './chat-answer.js';
+import { fencedSystemPrompt } from './chat-fences.js';
 import { mentions, type Refusal, refusalOf, sizesIn } from './chat-refusals.js';
 import {
   bashTool,
@@ -17,7 +18,8 @@ import {
 import { remarksOf, sample } from './chat-sample.js';
 import { type ChatServer, type Reply, ServerBusy } from './chat-server.js';
 
-export const systemPromptOf = (policy: ChatPolicy): string => policy.systemPrompt ?? defaultSystemPrompt;
+export const systemPromptOf = (policy: ChatPolicy): string =>
+  policy.systemPrompt ?? (policy.commands === 'fenced' ? fencedSystemPrompt : defaultSystemPrompt);
 
 export const defaultSystemPrompt =
   'You are working in a Linux sandbox. Use the bash tool to do the task. When it is done, reply without calling a tool.';
@@ -47,11 +49,14 @@ const thinkingMsOf = ({ tookMs }: Reply, tokens: number): number =>
 /** One turn. Each refusal changes the request, ends the episode with a grade, or is somebody else's fault. */
 class Asking {
   #parameters: Fields;
-  #style: Style = { omitted: [] };
+  #style: Style;
+  readonly #isFenced: boolean;
   #refits = 0;
 
   constructor(private readonly question: Question) {
     this.#parameters = question.policy.parameters;
+    this.#isFenced = question.policy.commands === 'fenced';
+    this.#style = { omitted: [], isFenced: this.#isFenced };
   }
 
   get #isFirstTurn(): boolean {
@@ -59,7 +64,7 @@ class Asking {
   }
 
   get #settings(): Fields {
-    return { ...this.#parameters, model: this.question.policy.model, tools: [bashTool] };
+    return { ...this.#parameters, model: this.question.policy.model, tools: this.#isFenced ? undefined : [bashTool] };
   }
 
   #send(turns = this.question.turns, style = this.#style): Promise<Reply> {
@@ -83,7 +88,7 @@ class Asking {
   #read(reply: Reply): TimedAnswer {
     if (reply.isTooLarge && /^\s*\{/.test(reply.text)) return cutShort;
     const { policy, turns } = this.question;
-    const answer = readAnswer(reply.body, turns.length, remarksOf(policy, this.#settings, reply));
+    const answer = readAnswer(reply.body, turns.length, remarksOf(policy, this.#settings, reply), this.#isFenced);
     if (!answer) {
       throw new ServerBusy(`The chat server's answer is no finished completion: ${this.question.server.quote(reply)}`);
     }
@@ -168,7 +173,7 @@ class Asking {
       if (kind === 'denied' && reply.status !== 403) throw this.#failure(reply);
       if (kind === 'busy' || ((kind === 'crashed' || kind === 'crowded') && !isPatienceOver())) throw this.#busy(reply);
       if (kind === 'garbled') {
-        const action = { calls: [garbledCall(server.quote(reply), turns.length)] };
+        const action = { calls: [garbledCall(server.quote(reply), turns.length, this.#isFenced)] };
         return { action, isCut: false, thinkingMs: thinkingMsOf(reply, tokenLimitOf(this.#parameters) ?? Infinity) };
       }
       if (kind === 'promptFiltered' && this.#isFirstTurn) throw this.#failure(reply, 'The first prompt was filtered');

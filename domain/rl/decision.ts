@@ -4,22 +4,22 @@ import { longList } from '../long-lists.js';
 import { weightsVersionSchema } from './model.js';
 import { commandSchema, secondsSchema } from './task.js';
 
-const numbers = (what: string, isValid: (item: unknown) => boolean, items: object) =>
+export const numberList = (what: string, isValid: (item: unknown) => boolean, items: object) =>
   longList<number>(isValid, `must be a list of ${what}`).meta({ type: 'array', items });
 
-export const isTokenId = (id: unknown): boolean => Number.isSafeInteger(id) && (id as number) >= 0;
-const tokenIds = numbers('whole numbers from 0', isTokenId, { type: 'integer', minimum: 0 });
+const isTokenId = (id: unknown): boolean => Number.isSafeInteger(id) && (id as number) >= 0;
+export const tokenIdsSchema = numberList('whole numbers from 0', isTokenId, { type: 'integer', minimum: 0 });
 const fields = z.record(z.string(), z.unknown());
 
 /** What a model said besides its command. It goes into the trajectory, and changes nothing else. */
 export const remarksSchema = z.strictObject({
   message: z.string().optional(),
   reasoning: z.string().optional(),
-  promptTokenIds: tokenIds.optional(),
-  completionTokenIds: tokenIds.optional(),
-  logprobs: numbers('numbers', Number.isFinite, { type: 'number' }).optional(),
+  promptTokenIds: tokenIdsSchema.optional(),
+  completionTokenIds: tokenIdsSchema.optional(),
+  logprobs: numberList('numbers', Number.isFinite, { type: 'number' }).optional(),
   finishReason: z.string().max(200).optional(),
-  /** Those that the model was offered. */
+  /** Those that the model was offered. By default, the same as in the step before. */
   tools: z.array(fields).readonly().optional(),
   /** Such as the temperature. */
   sampling: fields.readonly().optional(),
@@ -27,7 +27,10 @@ export const remarksSchema = z.strictObject({
   /** The mean over the completion's tokens, in nats. */
   entropy: z.number().min(0).optional(),
   /** The user's own. */
-  extra: fields.readonly().optional(),
+  extra: fields
+    .refine((given) => !('coppice' in given), 'may not have the key coppice, under which trajectories add to it')
+    .readonly()
+    .optional(),
 });
 
 function requireAligned(
