@@ -4,6 +4,7 @@ import { Rollout } from '../client/rollout.js';
 import type { RolloutRequest, RolloutView } from '../domain/rl/rollout.js';
 import { decimal, examples, whole } from './flags.js';
 import { print, printTable } from './output.js';
+import { addExportCommand } from './rollout-export.js';
 import { follow, openResults, progressOf } from './rollout-report.js';
 import { apiOf, withServerFlags } from './settings.js';
 import { attemptsFlag, concurrencyFlag, readAsFlagged, sendForRollout, withSendingFlags } from './task-flags.js';
@@ -26,6 +27,9 @@ interface Options {
   readonly parameters?: string;
   readonly requestTimeout?: number;
   readonly patience?: number;
+  readonly weightsVersion?: string;
+  readonly requireTokens?: true;
+  readonly commands?: string;
   readonly taskQueue?: string;
   readonly activity?: string;
   readonly out?: string;
@@ -34,7 +38,17 @@ interface Options {
 }
 
 const flagsOfPolicy = {
-  chat: ['baseUrl', 'model', 'systemPrompt', 'parameters', 'requestTimeout', 'patience'],
+  chat: [
+    'baseUrl',
+    'model',
+    'systemPrompt',
+    'parameters',
+    'requestTimeout',
+    'patience',
+    'weightsVersion',
+    'requireTokens',
+    'commands',
+  ],
   activity: ['taskQueue', 'activity'],
 } as const;
 const flagOf = (key: string): string => `--${key.replace(/[A-Z]/g, '-$&').toLowerCase()}`;
@@ -64,6 +78,9 @@ function chatPolicyOf(options: Options): unknown {
       parameters,
       timeoutSeconds: options.requestTimeout,
       patienceSeconds: options.patience,
+      weightsVersion: options.weightsVersion,
+      requireTokens: options.requireTokens,
+      commands: options.commands,
       apiKey: process.env.COPPICE_CHAT_API_KEY || undefined,
     };
   } catch (cause) {
@@ -144,6 +161,14 @@ export function addRolloutCommands(program: Command): void {
     .option('--parameters <json>', 'chat: added to each request')
     .option('--request-timeout <seconds>', 'chat: then a request is sent again (default: 3600)', whole)
     .option('--patience <seconds>', 'chat: how long the server may keep failing (default: 900)', whole)
+    .option('--weights-version <name>', 'chat: recorded with each turn, unless the server names its own')
+    .option('--require-tokens', 'chat: fail an episode whose server gives no token ids or logprobs')
+    .addOption(
+      new Option('--commands <form>', 'chat: how the model gives a command (default: tool)').choices([
+        'tool',
+        'fenced',
+      ]),
+    )
     .option('--task-queue <name>', "activity: where your policy's worker listens")
     .option('--activity <name>', 'activity: its name (default: act)')
     .option(...outFlag)
@@ -166,6 +191,8 @@ export function addRolloutCommands(program: Command): void {
       await attached.describe();
       await follow(attached, openResults(out, 'w'), json ?? false);
     });
+
+  addExportCommand(subcommand('export <id>'));
 
   subcommand('ls')
     .description('show the rollouts, newest first')

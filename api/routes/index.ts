@@ -12,6 +12,7 @@ import { listRoutes } from './list.js';
 import { networkRoutes } from './network.js';
 import { observationRoutes } from './observation.js';
 import { rolloutRoutes } from './rollouts.js';
+import { sequenceRoutes } from './sequences.js';
 import { snapshotRoutes } from './snapshots.js';
 import { taskRoutes } from './tasks.js';
 import { templateBuildRoutes } from './template-builds.js';
@@ -41,6 +42,7 @@ export const routeGroups: readonly ((app: Api, services: Services) => void)[] = 
   taskRoutes,
   episodeRoutes,
   rolloutRoutes,
+  sequenceRoutes,
   consoleRoutes,
   unsupportedRoutes,
 ];

@@ -14,7 +14,10 @@ export function actionOf(decision: unknown, index: number): Action {
   return { ...remarks, calls: command === undefined ? [] : [{ id: `call-${index}`, name: toolName, command }] };
 }
 
-/** A step as it is stored. Its prompt is the first `shared` tokens of the last prompt and completion, and then `added`. */
+/**
+ * A step as it is stored. Its prompt is the first `shared` tokens of the last prompt and completion, and then `added`.
+ * It has `tools` only if they have changed.
+ */
 export interface Turn extends Omit<Action, 'promptTokenIds'> {
   readonly generation: number;
   readonly at: number;

@@ -1,53 +1,48 @@
 /** Trajectories in Harbor's Agent Trajectory Interchange Format. */
 import { CoppiceError } from '../errors.js';
-import { observationText, Tokens, type Turn } from './actions.js';
+import { Tokens, type Turn } from './actions.js';
+import { type AtifStep, AtifSteps, stepOfTurn } from './atif-steps.js';
 import { rlLimits } from './limits.js';
 import type { EpisodeRecord } from './messages.js';
 
 export interface Story {
   readonly record: EpisodeRecord;
   readonly instruction: string;
+  /** The task's. */
+  readonly metadata?: unknown;
   readonly systemPrompt?: string;
   readonly turns: readonly Turn[];
 }
 
-function agentStep(turn: Turn, promptTokenIds: number[] | undefined) {
-  const { calls, observations, prompt, usage, completionTokenIds, logprobs } = turn;
-  const metrics = {
-    prompt_tokens: usage?.promptTokens ?? (prompt && prompt.shared + prompt.added.length),
-    completion_tokens: usage?.completionTokens ?? completionTokenIds?.length,
-    prompt_token_ids: promptTokenIds,
-    completion_token_ids: completionTokenIds,
-    logprobs,
-    extra: prompt && !promptTokenIds ? { prompt } : undefined,
-  };
-  const results = observations.map((observation, at) => ({
-    source_call_id: calls[at]?.id,
-    content: observationText(observation),
-    extra: { exit_code: observation.exitCode, timed_out: observation.timedOut, duration_ms: observation.durationMs },
-  }));
-  return {
-    source: 'agent',
-    timestamp: new Date(turn.at).toISOString(),
-    message: turn.message ?? '',
-    reasoning_content: turn.reasoning,
-    ...(calls.length > 0 && {
-      tool_calls: calls.map(({ id, name, command, arguments: unparsed }) => ({
-        tool_call_id: id,
-        function_name: name,
-        arguments: command === undefined ? { unparsed } : { command },
-      })),
-      observation: { results },
-    }),
-    metrics: Object.values(metrics).some((value) => value !== undefined) ? metrics : undefined,
-  };
+/** An agent in the guest writes its own first messages, and may change its history. */
+function stepsOf({ instruction, systemPrompt, turns }: Story, prompts: 'whole' | 'compact'): AtifStep[] {
+  const steps = new AtifSteps();
+  if (!turns[0]?.conversation) {
+    if (systemPrompt !== undefined) steps.add({ source: 'system', message: systemPrompt });
+    steps.add({ source: 'user', message: instruction });
+  }
+  const tokens = new Tokens();
+  let messageCount = 0;
+  for (const [index, turn] of turns.entries()) {
+    const { shared = messageCount, added = [] } = turn.conversation ?? {};
+    for (const message of added) steps.addMessage(message);
+    const promptTokenIds = turn.prompt && prompts === 'whole' ? tokens.first(tokens.advance(turn)) : undefined;
+    steps.add(
+      stepOfTurn(turn, promptTokenIds, {
+        tools: index === 0 ? undefined : turn.tools,
+        rewritten_history:
+          shared < messageCount ? { kept_messages: shared, dropped_messages: messageCount - shared } : undefined,
+      }),
+    );
+    messageCount = shared + added.length + 1;
+  }
+  return steps.all;
 }
 
 /** Whole prompts grow with the square of the steps, so they are made on request and never stored. */
-export function toAtif(
-  { record: { view, agent }, instruction, systemPrompt, turns }: Story,
-  prompts: 'whole' | 'compact',
-) {
+export function toAtif(story: Story, prompts: 'whole' | 'compact') {
+  const { record, metadata, turns } = story;
+  const { view, agent } = record;
   const total = turns.reduce((sum, { prompt }) => sum + (prompt ? prompt.shared + prompt.added.length : 0), 0);
   if (prompts === 'whole' && total > rlLimits.expandedTokenIds) {
     const limit = `more than ${rlLimits.expandedTokenIds}`;
@@ -56,23 +51,22 @@ export function toAtif(
       `The prompts add up to ${total} token ids, ${limit}; ask with ?prompts=compact`,
     );
   }
-  const tokens = new Tokens();
-  const steps = [
-    ...(systemPrompt === undefined ? [] : [{ source: 'system', message: systemPrompt }]),
-    { source: 'user', message: instruction },
-    ...turns.map((turn) =>
-      agentStep(turn, turn.prompt && prompts === 'whole' ? tokens.first(tokens.advance(turn)) : undefined),
-    ),
-  ];
+  const steps = stepsOf(story, prompts);
   return {
     schema_version: 'ATIF-v1.8',
     session_id: view.rootId,
     trajectory_id: view.episodeId,
-    agent: { name: agent.name, version: '1', model_name: agent.model },
+    agent: { name: agent.name, version: '1', model_name: agent.model, tool_definitions: turns[0]?.tools },
     steps: steps.map((step, at) => ({ step_id: at + 1, ...step })),
     final_metrics: { total_steps: steps.length },
     extra: {
       task: view.task,
+      metadata,
+      agent_exit: agent.exit && {
+        exit_code: agent.exit.exitCode,
+        timed_out: agent.exit.timedOut,
+        output: agent.exit.output,
+      },
       outcome: view.grade?.outcome ?? null,
       reward: view.grade?.reward ?? null,
       rewards: view.grade?.rewards ?? null,

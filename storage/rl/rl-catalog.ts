@@ -123,11 +123,11 @@ export class RlCatalog {
   }
 
   async storyOf(record: EpisodeRecord): Promise<Story> {
-    const [{ instruction }, turns, systemPrompt] = await Promise.all([
+    const [{ instruction, metadata }, turns, systemPrompt] = await Promise.all([
       this.tasks.get(record.view.taskId),
       this.steps.all(pathOf(record)),
       record.promptId === undefined ? undefined : this.#prompts.get(record.promptId),
     ]);
-    return { record, instruction, turns, systemPrompt };
+    return { record, instruction, metadata, turns, systemPrompt };
   }
 }

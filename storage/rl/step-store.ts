@@ -1,3 +1,4 @@
+import { isDeepStrictEqual } from 'node:util';
 import { LRUCache } from 'lru-cache';
 import { z } from 'zod';
 import { mapLimited } from '../../domain/async.js';
@@ -55,9 +56,19 @@ export class StepStore {
   /** Returns what is stored, which is an earlier writer's if there was one. */
   async append(path: Path, { promptTokenIds, ...action }: Action, observations: Turn['observations']): Promise<Turn> {
     const tokens = new Tokens();
-    if (promptTokenIds) for (const turn of await this.all(path)) tokens.advance(turn);
+    const earlier = (promptTokenIds ?? action.tools) ? await this.all(path) : [];
+    for (const turn of earlier) tokens.advance(turn);
+    const lastTools = earlier.findLast((turn) => turn.tools)?.tools ?? [];
+    const tools = isDeepStrictEqual(action.tools, lastTools) ? undefined : action.tools;
     const prompt = promptTokenIds && tokens.shorten(promptTokenIds);
-    const turn = { ...action, generation: path.segments.at(-1)?.generation ?? 0, at: Date.now(), prompt, observations };
+    const turn = {
+      ...action,
+      tools,
+      generation: path.segments.at(-1)?.generation ?? 0,
+      at: Date.now(),
+      prompt,
+      observations,
+    };
     const stored = await this.#records.update(turnId(path, path.length), (current) => current ?? turn);
     this.#cache.set(turnId(path, path.length), stored);
     return stored;
