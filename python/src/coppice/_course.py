@@ -35,6 +35,7 @@ class Course:
     api: Connection
     path: str
     on_loss: OnLoss
+    has_policy: bool
     sandbox_id: str | None
     generation: int
     next_index: int
@@ -74,7 +75,9 @@ class Course:
         """For a call that acts on the episode as this client knows it."""
 
         def send() -> Awaitable[Any]:
-            return self.api.call("POST", self.path + path, {**request, "generation": self.generation}, creates=creates)
+            # A policy deals with losses by itself.
+            position = {} if self.has_policy else {"generation": self.generation}
+            return self.api.call("POST", self.path + path, request | position, creates=creates)
 
         async with self._turns.get():
             await self._despite_losses(self._settle)

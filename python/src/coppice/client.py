@@ -68,6 +68,8 @@ class AsyncCoppice:
 
     def starts(self, *, max_kept: int = 64, on_loss: OnLoss = "raise", **options: Unpack[ResetOptions]) -> AsyncStarts:
         """Set-ups to fork groups from. Members get these options, and by default are abandoned after an hour."""
+        if "policy" in options:
+            raise TypeError("A start takes no policy. For groups that a policy drives, use start_rollout")
         options.setdefault("abandon_seconds", ABANDON_SECONDS)
         # A start takes no steps, so its loss costs nothing.
         reset = functools.partial(self.reset, on_loss="replay", **options)

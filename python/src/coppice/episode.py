@@ -11,7 +11,7 @@ from ._open_episodes import open_episodes
 from ._runtime import on_own_loop, undo_if_cancelled
 from .errors import BadRequest, CoppiceError, EpisodeOver, warn_once
 from .models import EpisodeView, Grade, StepResult, TokenSequence
-from .options import OnLoss, StepOptions, request_of
+from .options import Inherited, OnLoss, StepOptions, request_of
 
 Rewarded = TypeVar("Rewarded", Grade, TokenSequence)
 
@@ -28,30 +28,28 @@ async def close_all(episodes: list["AsyncEpisode"]) -> None:
 class AsyncEpisode:
     """Calls that change an episode take turns, so threads and tasks may share it."""
 
-    def __init__(self, view: EpisodeView, course: Course, instruction: str, *, closes_at_exit: bool) -> None:
+    def __init__(self, view: EpisodeView, course: Course, instruction: str, *, is_new: bool) -> None:
         self.episode_id = view.episode_id
         self.instruction = instruction
         """Empty for an episode that was looked up by its id."""
         self._course = course
         self._api = course.api
-        self._has_policy = False
-        if closes_at_exit:
+        if is_new and not course.has_policy:
             open_episodes.get()[self.episode_id] = self._api
 
     @classmethod
     def _of(cls, api: Connection, answer: Any, on_loss: OnLoss, *, is_new: bool, has_policy: bool = False) -> Self:
         view = EpisodeView.model_validate(answer)
-        course = Course(api, episode_path(view.episode_id), on_loss, view.sandbox_id, view.generation, view.next_index)
-        episode = cls(view, course, answer.get("instruction", ""), closes_at_exit=is_new and not has_policy)
-        episode._has_policy = has_policy
-        return episode
+        path = episode_path(view.episode_id)
+        course = Course(api, path, on_loss, has_policy, view.sandbox_id, view.generation, view.next_index)
+        return cls(view, course, answer.get("instruction", ""), is_new=is_new)
 
     def __repr__(self) -> str:
         return f"<Episode {self.episode_id} at step {self.next_index}>"
 
     @property
     def next_index(self) -> int:
-        """How many steps it has taken."""
+        """How many steps it has taken. Those of a policy show only in `describe`."""
         return self._course.next_index
 
     @property
@@ -102,8 +100,7 @@ class AsyncEpisode:
         branches = []
         for view in views:
             course = self._course.of_branch(view, episode_path(view.episode_id), on_loss)
-            branches.append(AsyncEpisode(view, course, self.instruction, closes_at_exit=not self._has_policy))
-            branches[-1]._has_policy = self._has_policy
+            branches.append(AsyncEpisode(view, course, self.instruction, is_new=True))
         if failed := next((view for view in views if view.state == "failed"), None):
             await close_all(branches)
             raise CoppiceError(f"Branch {failed.episode_id} did not start: {failed.reason}")
@@ -149,10 +146,9 @@ class AsyncEpisode:
         """In ATIF, as the server has it."""
         return dict(await self._api.call("GET", f"{self._course.path}/trajectory?prompts={quote(prompts)}"))
 
-    async def sequences(self) -> list[TokenSequence]:
+    async def sequences(self, inherited: Inherited = "keep") -> list[TokenSequence]:
         """Token ids, loss mask, logprobs and the newest reward, split wherever a prompt does not extend the last."""
-        answer = await self._api.call("GET", f"{self._course.path}/sequences")
-        warn_once(answer.get("warning"))
+        answer = await self._api.call("GET", f"{self._course.path}/sequences?inherited={quote(inherited)}")
         return [self._unless_diverged(TokenSequence.model_validate(each)) for each in answer["sequences"]]
 
     async def close(self) -> None:

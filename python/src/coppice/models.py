@@ -16,7 +16,7 @@ class Model(BaseModel):
 class Task(Model):
     task_id: str
     name: str
-    instruction: str = ""
+    instruction: str
 
 
 class StepResult(Model):
@@ -146,9 +146,9 @@ class Turn(Model):
     step: int
     start: int
     end: int
-    finish_reason: str | None = None
-    weights_version: str | int | None = None
-    extra: Any = None
+    finish_reason: str | None
+    weights_version: str | None
+    extra: dict[str, Any] | None
     is_inherited: bool
 
 
@@ -160,7 +160,7 @@ class TokenSequence(Model):
     part: int
     token_ids: list[int]
     loss_mask: list[int]
-    logprobs: list[float | None] | None
+    logprobs: list[float]
     reward: float | None
     rewards: dict[str, float] | None
     outcome: str | None

@@ -7,6 +7,8 @@ from typing import Any, Literal, TypedDict
 from .models import Task
 
 OnLoss = Literal["raise", "replay"]
+Inherited = Literal["keep", "mask"]
+"""Whether the turns that a branch has from its parent count in its loss."""
 TaskLike = Task | str | Mapping[str, Any]
 """A task that was added, its id, or a light task."""
 
@@ -62,7 +64,7 @@ class StepOptions(TypedDict, total=False):
     finish_reason: str | None
     tools: Sequence[Mapping[str, Any]] | None
     sampling: Mapping[str, Any] | None
-    weights_version: str | int | None
+    weights_version: str | None
     entropy: float | None
     extra: Mapping[str, Any] | None
 

@@ -7,7 +7,7 @@ from urllib.parse import quote
 from ._connection import POLL_SECONDS, Connection
 from .errors import CoppiceError, warn_once
 from .models import Result, RolloutView, TokenSequence
-from .options import request_of
+from .options import Inherited, request_of
 
 
 class AsyncRollout:
@@ -28,10 +28,10 @@ class AsyncRollout:
         """Its state and progress."""
         return await self._view("GET")
 
-    async def _groups_of(self, kind: str, cursor: int) -> AsyncIterator[list[Any]]:
+    async def _groups_of(self, kind: str, cursor: int, query: str = "") -> AsyncIterator[list[Any]]:
         unread: list[str] = []
         while True:
-            page = await self._api.call("GET", f"{self._path}/{kind}?cursor={cursor:d}&wait={POLL_SECONDS}")
+            page = await self._api.call("GET", f"{self._path}/{kind}?cursor={cursor:d}&wait={POLL_SECONDS}{query}")
             view = await self.describe()
             unread += page.get("errors", [])
             groups: dict[int, list[Any]] = {}
@@ -46,16 +46,18 @@ class AsyncRollout:
         if view.state == "failed":
             raise CoppiceError(f"Rollout {self.rollout_id} failed: {view.error}")
         if unread:
-            raise CoppiceError(f"{len(unread)} of the rollout's {kind} cannot be read: {'; '.join(unread[:5])}")
+            raise CoppiceError(
+                f"The {kind} of {len(unread)} group(s) or episode(s) are missing: {'; '.join(unread[:5])}"
+            )
 
     async def groups(self, skip: int = 0) -> AsyncIterator[list[Result]]:
         """Each group as it finishes, but for the first `skip`. Any failure is raised after all that can be read."""
         async for group in self._groups_of("results", skip):
             yield [Result.model_validate(each) for each in group]
 
-    async def sequence_groups(self, skip: int = 0) -> AsyncIterator[list[TokenSequence]]:
-        """As `groups`, with each group's sequences. A group that has no token ids is left out."""
-        async for group in self._groups_of("sequences", skip):
+    async def sequence_groups(self, skip: int = 0, inherited: Inherited = "keep") -> AsyncIterator[list[TokenSequence]]:
+        """As `groups`, with each group's sequences. An episode that lacks token ids is such a failure."""
+        async for group in self._groups_of("sequences", skip, f"&inherited={quote(inherited)}"):
             yield [TokenSequence.model_validate(each) for each in group]
 
     async def results(self) -> list[Result]:
@@ -63,16 +65,16 @@ class AsyncRollout:
         results = [result async for group in self.groups() for result in group]
         return sorted(results, key=lambda result: (result.group, result.member))
 
-    async def sequences(self) -> list[TokenSequence]:
+    async def sequences(self, inherited: Inherited = "keep") -> list[TokenSequence]:
         """Waits for the end, and gives every sequence, by group, member and part."""
-        sequences = [sequence async for group in self.sequence_groups() for sequence in group]
+        sequences = [sequence async for group in self.sequence_groups(0, inherited) for sequence in group]
         return sorted(sequences, key=lambda sequence: (sequence.group, sequence.member, sequence.part))
 
     async def pause(self) -> RolloutView:
         """Nothing new starts, and running episodes stop before they next ask the policy."""
         return await self._view("POST", "/pause")
 
-    async def resume(self, weights_version: str | int | None = None) -> RolloutView:
+    async def resume(self, weights_version: str | None = None) -> RolloutView:
         """Turns from now on are recorded with `weights_version`."""
         return await self._view("POST", "/resume", request_of({"weights_version": weights_version}))
 

@@ -8,7 +8,7 @@ import sys
 
 import pytest
 
-from coppice import ApiError, AsyncCoppice, BadRequest, Coppice, CoppiceWarning
+from coppice import ApiError, AsyncCoppice, BadRequest, Coppice, CoppiceError, CoppiceWarning
 
 TASK = {
     "id": "count",
@@ -32,6 +32,7 @@ def test_steps_checkpoints_branches_and_sequences():
         episode.step("echo b >> log", prompt_token_ids=[1, 2, 3, 4], completion_token_ids=[5], logprobs=[-1])
         assert 2 in episode.checkpoint("durable").checkpoints
         with episode.branch(1, step=1)[0] as branch:
+            assert [branch.sequences(each)[0].loss_mask for each in ("keep", "mask")] == [[0, 0, 1], [0, 0, 0]]
             assert branch.step("cat log").output == "a\n"
             assert branch.step("sleep 600", timeout_seconds=1).timed_out
             assert branch.describe().parent.episode_id == episode.episode_id
@@ -105,8 +106,8 @@ def test_a_tree():
 
 def test_a_model_server_with_no_ids_is_warned_of():
     rollout = coppice.start_rollout([TASK], {**CHAT, "base_url": os.environ["BARE_URL"]})
-    with pytest.warns(CoppiceWarning, match="token ids"):
-        assert rollout.sequences() == []
+    with pytest.warns(CoppiceWarning, match="token ids"), pytest.raises(CoppiceError, match="no promptTokenIds"):
+        rollout.sequences()
 
 
 def test_a_rollout_is_cancelled():

@@ -76,7 +76,7 @@ def test_options_change_their_case_and_the_users_own_keys_do_not(server, client)
     own = {"top_p": 1, "policy": {"a_b": None}}
     server.canned["/rollouts"] = ROLLOUT
     client.start_rollout(
-        [Task(task_id="added", name="n"), {"id": "light", "setup": None, "metadata": own}],
+        [Task(task_id="added", name="n", instruction=""), {"id": "light", "setup": None, "metadata": own}],
         {"type": "agent", "base_url": "u", "apiKey": "k", "parameters": own, "env": own},
         episode={"max_steps": 3},
         tree={"branch_at": {"task_queue": "q"}},
@@ -159,10 +159,11 @@ def test_a_task_set_goes_whole_with_only_the_variables_that_it_names(server, cli
     monkeypatch.setenv("NAMED", "sent")
     monkeypatch.setenv("UNNAMED", "kept")
     skipped = [{"where": "own", "message": "No task.toml"}]
-    server.canned["/task-sets"] = {"tasks": [{"taskId": "i", "name": "linked"}], "skipped": skipped, "notes": []}
+    task = {"taskId": "i", "name": "linked", "instruction": "Do it."}
+    server.canned["/task-sets"] = {"tasks": [task], "skipped": skipped, "notes": []}
     server.before = once("/task-sets", Refusal(429, "Busy"))
     with pytest.warns(CoppiceWarning, match="Skipped own"):
-        assert client.add_tasks(tmp_path / "set", skip_invalid=True) == [Task(task_id="i", name="linked")]
+        assert client.add_tasks(tmp_path / "set", skip_invalid=True) == [Task(**task)]
     with tarfile.open(fileobj=io.BytesIO(server.requests[-1][2])) as archive:
         inside = ["", "/linked", "/linked/task.toml", "/own", "/own/link"]
         assert archive.getnames() == [*(f"source/set{name}" for name in inside), "options.json"]

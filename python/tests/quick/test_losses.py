@@ -53,7 +53,7 @@ def test_a_replay_that_differs_withholds_the_reward_of_all_that_follows_it(serve
 
     sequence = dict.fromkeys(["group", "member", "metadata"]) | {"episode": "e", "task": "t", "part": 0, "turns": []}
     sequence |= {"tokenIds": [1], "lossMask": [1], "logprobs": [0], "reward": 1, "rewards": {}, "outcome": "completed"}
-    server.canned[f"/episodes/{guest.id}/sequences"] = {"sequences": [sequence]}
+    server.canned[f"/episodes/{guest.id}/sequences?inherited=keep"] = {"sequences": [sequence]}
     assert episode.sequences()[0].reward is None
     guest.outcome = "agent_error"
     assert episode.grade().reward == 1
