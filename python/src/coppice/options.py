@@ -64,7 +64,7 @@ class StepOptions(TypedDict, total=False):
     finish_reason: str | None
     tools: Sequence[Mapping[str, Any]] | None
     sampling: Mapping[str, Any] | None
-    weights_version: str | None
+    weights_version: str | int | None
     entropy: float | None
     extra: Mapping[str, Any] | None
 

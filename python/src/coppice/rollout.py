@@ -74,7 +74,7 @@ class AsyncRollout:
         """Nothing new starts, and running episodes stop before they next ask the policy."""
         return await self._view("POST", "/pause")
 
-    async def resume(self, weights_version: str | None = None) -> RolloutView:
+    async def resume(self, weights_version: str | int | None = None) -> RolloutView:
         """Turns from now on are recorded with `weights_version`."""
         return await self._view("POST", "/resume", request_of({"weights_version": weights_version}))
 
