@@ -42,7 +42,8 @@ export const policyActivities = (rl: RlCatalog, keys: Keys) => ({
       if (thinkingMs >= budgetMs) return { thinkingMs: budgetMs, ending: 'agent_timeout' };
       // Only a completion has `sampling`. A call that the server could not parse says nothing about its tokens.
       const lack = action?.sampling && missingTokens(policy, action);
-      const warning = turns.some((turn) => turn.sampling) ? undefined : lack;
+      const isSaid = turns.some((turn) => turn.sampling && !(turn.prompt && turn.completionTokenIds && turn.logprobs));
+      const warning = isSaid ? undefined : lack;
       if (warning) log.warn(warning);
       const source = action && (await rl.sourceOf(action));
       return { source, thinkingMs, ending: isCut ? 'truncated' : undefined, warning };
