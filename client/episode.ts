@@ -80,6 +80,14 @@ export class Episode {
     return this.#call('GET', '');
   }
 
+  /** For one that follows a policy. It then has its grade. */
+  async awaitEnd(): Promise<EpisodeView> {
+    for (;;) {
+      const view = await this.#call<EpisodeView>('GET', '?wait=30');
+      if (view.endedAt !== null) return view;
+    }
+  }
+
   trajectory(prompts: 'whole' | 'compact' = 'whole'): Promise<Trajectory> {
     return this.#call('GET', `/trajectory?prompts=${prompts}`);
   }

@@ -14,7 +14,7 @@ import { readTasks, type Remark } from './tasks/tasks.js';
 export type { Trajectory } from '../domain/rl/atif.js';
 export type { Decision } from '../domain/rl/decision.js';
 export type { EpisodeView, Grade, Outcome, StepResult } from '../domain/rl/episode.js';
-export type { PolicyInput } from '../domain/rl/messages.js';
+export type { BranchPoint, BranchQuestion, PolicyInput } from '../domain/rl/messages.js';
 export type { Result, RolloutRequest, RolloutView } from '../domain/rl/rollout.js';
 export { ApiError } from './connection.js';
 export { type AddedTask, type ConnectionOptions, Episode, type LightTask, type Remark, Rollout };
@@ -25,6 +25,9 @@ export interface AddTasksOptions extends TaskOptions, TaskBuildOptions {
   /** Hears what there is to know of a task that is taken, such as a script whose line ends are changed. */
   readonly onNote?: (remark: Remark) => void;
 }
+
+const asSent = (task: AddedTask | Reset['task']): Reset['task'] =>
+  typeof task === 'object' && 'taskId' in task ? task.taskId : task;
 
 export class Coppice {
   readonly #api: Connection;
@@ -50,9 +53,9 @@ export class Coppice {
     return requireAdded(sent, taskOptions.skipInvalid, onSkip);
   }
 
-  /** Returns once the task is set up. */
+  /** Returns once the task is set up. With a `policy`, the episode then runs by itself. */
   async reset(task: AddedTask | Reset['task'], options: Omit<Reset, 'task'> = {}): Promise<Episode> {
-    const body = { ...options, task: typeof task === 'object' && 'taskId' in task ? task.taskId : task };
+    const body = { ...options, task: asSent(task) };
     const key = newKey();
     const view = await this.#api.patiently(() =>
       this.#api.call<EpisodeView & { instruction: string }>('POST', '/coppice/v1/episodes', body, key),
@@ -66,9 +69,9 @@ export class Coppice {
   }
 
   async startRollout(
-    request: Omit<RolloutRequest, 'tasks'> & { readonly tasks: readonly (AddedTask | string)[] },
+    request: Omit<RolloutRequest, 'tasks'> & { readonly tasks: readonly (AddedTask | Reset['task'])[] },
   ): Promise<Rollout> {
-    const body = { ...request, tasks: request.tasks.map((task) => (typeof task === 'string' ? task : task.taskId)) };
+    const body = { ...request, tasks: request.tasks.map(asSent) };
     const key = newKey();
     const view = await this.#api.patiently(() =>
       this.#api.call<RolloutView>('POST', '/coppice/v1/rollouts', body, key),

@@ -11,9 +11,9 @@ export class Rollout {
     readonly rolloutId: string,
   ) {}
 
-  #call<Value>(method: string, path = ''): Promise<Value> {
+  #call<Value>(method: string, path = '', body?: object): Promise<Value> {
     return this.api.patiently(() =>
-      this.api.call<Value>(method, `/coppice/v1/rollouts/${encodeURIComponent(this.rolloutId)}${path}`),
+      this.api.call<Value>(method, `/coppice/v1/rollouts/${encodeURIComponent(this.rolloutId)}${path}`, body),
     );
   }
 
@@ -50,8 +50,9 @@ export class Rollout {
     return this.#call('POST', '/pause');
   }
 
-  resume(): Promise<RolloutView> {
-    return this.#call('POST', '/resume');
+  /** Later turns are recorded with `weightsVersion`. */
+  resume(weightsVersion?: string | number): Promise<RolloutView> {
+    return this.#call('POST', '/resume', { weightsVersion });
   }
 
   cancel(): Promise<RolloutView> {

@@ -8,7 +8,7 @@ CFLAGS := -std=gnu17 -O2 -D_GNU_SOURCE $(WARNINGS)
 OBJECTS := $(patsubst addon/%.cc,$(OUT)/%.o,$(wildcard addon/*.cc))
 
 .DELETE_ON_ERROR:
-all: $(OUT)/coppice.node $(OUT)/agent $(OUT)/jail $(OUT)/read_only_memory.so $(OUT)/keeper $(OUT)/hook.so
+all: $(OUT)/coppice.node $(OUT)/agent $(OUT)/jail $(OUT)/read_only_memory.so $(OUT)/keeper $(OUT)/hook.so $(OUT)/relay
 
 $(OUT)/%.o: addon/%.cc $(wildcard addon/*.h) Makefile
 	$(CXX) $(CXXFLAGS) -c $< -o $@.partial && mv $@.partial $@
@@ -27,6 +27,9 @@ $(OUT)/read_only_memory.so: jail/read_only_memory.c Makefile
 
 $(OUT)/keeper: $(wildcard keeper/*.c keeper/*.h) hook/mailbox.h Makefile
 	$(CC) $(CFLAGS) $(SANITIZE) $(STATIC) $(filter %.c,$^) -o $@.partial && mv $@.partial $@
+
+$(OUT)/relay: relay/relay.c Makefile
+	$(CC) $(CFLAGS) $(SANITIZE) $(STATIC) $< -o $@.partial && mv $@.partial $@
 
 # It gets every symbol from the bash that loads it, whichever C library that has.
 $(OUT)/hook.so: hook/hook.c hook/mailbox.h Makefile

@@ -1,5 +1,6 @@
 import { once } from 'node:events';
 import { createHostActivities } from '../activities/host.js';
+import { Gateway } from '../activities/rl/gateway/gateway.js';
 import { createRlHostActivities } from '../activities/rl/host.js';
 import { within } from '../domain/async.js';
 import type { Config } from '../domain/process/config.js';
@@ -11,6 +12,7 @@ import { bootImage } from '../host/templates/base-template.js';
 import { ClusterServices } from '../host/network/services.js';
 import { hearHint } from '../host/sandboxes/hints.js';
 import { reclaimEveryMs, Reclaimer } from '../host/sandboxes/reclaimer.js';
+import { InsideAgents } from '../host/rl/inside-agents.js';
 import { TaskRunner } from '../host/rl/runner.js';
 import { StepCheckpoints } from '../host/rl/step-checkpoints.js';
 import { createHostServer } from '../host/server/server.js';
@@ -72,9 +74,13 @@ async function serveHttp(host: HostParts, baseState: () => BaseState): Promise<v
 
 function activitiesOf(host: HostParts) {
   const bootBase = bootImage.bind(undefined, host, guestFiles(host.config));
+  const { keys, catalog } = host;
+  const checkpoints = new StepCheckpoints(host);
+  const runner = new TaskRunner(host.sandboxes, catalog.rl, keys, checkpoints);
+  const gateway = new Gateway(new InsideAgents(runner, keys), catalog.rl.steps, checkpoints, keys);
   return {
     ...createHostActivities({ ...host, bootBase }),
-    ...createRlHostActivities(new TaskRunner(host.sandboxes, host.catalog.rl, host.keys, new StepCheckpoints(host))),
+    ...createRlHostActivities(runner, gateway),
     ...buildHostActivities(host, host.buildLoad),
   };
 }

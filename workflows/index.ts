@@ -5,6 +5,7 @@ export { drainHost } from './fleet/drain.js';
 export { removeHost } from './fleet/remove.js';
 export { watchHost } from './fleet/workflow.js';
 export { buildTask } from './rollout/build-task.js';
+export { growTree } from './rollout/grow-tree.js';
 export { prepareTask } from './rollout/prepare-task.js';
 export { rollout } from './rollout/workflow.js';
 export { sandbox } from './sandbox/workflow.js';

@@ -29,6 +29,9 @@ export function blameActivities(rl: RlCatalog, isOpen: (workflowId: string) => P
     settleBaseline: (plan: TaskPlan, workflowId: string, baseline: Baseline | null) =>
       rl.baselines.settle(plan, workflowId, baseline ?? undefined),
 
+    /** Changes nothing. Whether the step that follows the path is in the store. */
+    hasStep: async (path: Path) => (await rl.steps.find(path, path.length)) !== undefined,
+
     /** Effect: the step that its guest did not outlive is in the store, so that a trainer sees what earned the reward. */
     async recordFatalStep(taskId: string, path: Path, source: ActionSource): Promise<void> {
       if (await rl.steps.find(path, path.length)) return;

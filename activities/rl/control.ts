@@ -12,6 +12,7 @@ import { blameActivities } from './blame.js';
 import { episodeActivities } from './episodes.js';
 import { policyActivities } from './policies.js';
 import { rolloutActivities } from './rollouts.js';
+import { treeActivities } from './trees.js';
 
 /** The other workflows, as seen through a Temporal client. */
 export interface RlWorkflows {
@@ -36,6 +37,7 @@ export function createRlControlActivities(catalog: Catalog, workflows: RlWorkflo
       ...blameActivities(catalog.rl, (workflowId) => workflows.isOpen(workflowId)),
       ...policyActivities(catalog.rl, keys),
       ...rolloutActivities(catalog.rl),
+      ...treeActivities(catalog.rl),
 
       /** Changes nothing. Fails as the sandbox's start did. */
       async awaitSandbox(sandboxId: string) {

@@ -5,21 +5,26 @@ import { CoppiceError } from '../../domain/errors.js';
 import type { Keys } from '../../domain/keys.js';
 import { resultOf, withinPayload } from '../../domain/rl/actions.js';
 import { toAtif } from '../../domain/rl/atif.js';
-import { type EpisodeOptions, resetSchema } from '../../domain/rl/episode.js';
+import { type EpisodeOptions, sealedResetSchema } from '../../domain/rl/episode.js';
 import { rlLimits } from '../../domain/rl/limits.js';
-import type {
-  EnvironmentPlan,
-  EpisodeInput,
-  EpisodeRecord,
-  Path,
-  Prepared,
-  TaskPlan,
+import {
+  type BranchPoint,
+  type EnvironmentPlan,
+  type EpisodeCheckpoint,
+  type EpisodeInput,
+  type EpisodeRecord,
+  leafHoldId,
+  type Path,
+  type Prepared,
+  type TaskPlan,
 } from '../../domain/rl/messages.js';
+import { installOf, withInstall } from '../../domain/rl/policy-facts.js';
+import type { Policy } from '../../domain/rl/policy.js';
 import { type Environment, requestOfLightTask, taskRequestSchema } from '../../domain/rl/task.js';
 import { originOfBuild } from '../../domain/sandbox/start.js';
 import type { Catalog } from '../../storage/catalog/catalog.js';
 import { manifestKey } from '../../storage/remote/manifest.js';
-import { defaultSystemPrompt } from './chat.js';
+import { systemPromptOf } from './chat.js';
 
 /** A rollout's episodes wait for room, where a caller who is waiting would rather be told. */
 const rolloutQueueMs = 600_000;
@@ -29,6 +34,10 @@ export interface Opened {
   readonly plan: TaskPlan;
   readonly prepared?: Prepared;
   readonly promptId?: string;
+  /** Its own. A rollout's is in its input. */
+  readonly policy?: Policy;
+  /** Of a leaf of a tree. It starts from the last of the checkpoints. */
+  readonly parent?: { readonly record: EpisodeRecord; readonly checkpoints: readonly EpisodeCheckpoint[] };
 }
 
 export function episodeActivities({ rl, templates, store }: Catalog, keys: Keys, config: Config) {
@@ -70,13 +79,20 @@ export function episodeActivities({ rl, templates, store }: Catalog, keys: Keys,
     };
   }
 
+  /** Gives nothing if that has been damaged. The leaf then starts at the set-up, and its lineage shows it. */
+  async function parentAt({ episode, step }: BranchPoint): Promise<Opened['parent']> {
+    const record = await rl.episodes.getIfReadable(episode);
+    const kept = (await rl.holds.getIfReadable(leafHoldId(episode)))?.prepared?.checkpoints;
+    return record && kept && { record, checkpoints: kept.filter((checkpoint) => checkpoint.step <= step) };
+  }
+
   return {
     /** Changes nothing. Fails if the task or a template of it is unknown. */
     planTask,
 
     /** Checks the input. Effect: a task that was given inline is in the store. */
     async openEpisode({ reset, rollout }: EpisodeInput): Promise<Opened> {
-      const { task, ...given } = checked(resetSchema, reset);
+      const { task, policy: ownPolicy, ...given } = checked(sealedResetSchema, reset);
       // Whoever has turned periodic checkpoints off wants none.
       const options = {
         ...given,
@@ -88,10 +104,11 @@ export function episodeActivities({ rl, templates, store }: Catalog, keys: Keys,
           : await rl.tasks.add(checked(taskRequestSchema, requestOfLightTask(task)), keys);
       // Without it, the episode sets the task up by itself.
       const prepared = rollout && (await rl.holds.getIfReadable(rollout.preparedId))?.prepared;
-      const { policy } = rollout ?? {};
-      const promptId =
-        policy?.type === 'chat' ? await rl.addPrompt(policy.systemPrompt ?? defaultSystemPrompt) : undefined;
-      return { options, plan: prepared?.plan ?? (await planTask(taskId, rollout !== undefined)), prepared, promptId };
+      const policy = rollout?.policy ?? ownPolicy;
+      const promptId = policy?.type === 'chat' ? await rl.addPrompt(systemPromptOf(policy)) : undefined;
+      const plan = prepared?.plan ?? withInstall(await planTask(taskId, rollout !== undefined), installOf(policy));
+      const from = rollout?.leaf?.from;
+      return { options, plan, prepared, promptId, policy: ownPolicy, parent: from && (await parentAt(from)) };
     },
 
     /** Changes nothing. */

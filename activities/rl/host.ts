@@ -1,13 +1,16 @@
 import { setTimeout as sleep } from 'node:timers/promises';
+import { Context } from '@temporalio/activity';
 import { SharedWork } from '../../domain/async.js';
 import { CoppiceError, messageOf } from '../../domain/errors.js';
-import type { StepCall, TaskCall } from '../../domain/rl/messages.js';
+import type { AgentCall, AgentInstall, Path, StepCall, TaskCall } from '../../domain/rl/messages.js';
+import type { AgentPolicy } from '../../domain/rl/policy.js';
 import { guestFaults } from '../../domain/sandbox/faults.js';
 import { isGuestError } from '../../host/guest/agent.js';
 import { GuestProtocolError } from '../../host/guest/fields.js';
 import type { TaskRunner } from '../../host/rl/runner.js';
 import { isGuestsFault } from '../../host/rl/verifier-result.js';
 import { asActivities } from '../failures.js';
+import type { Gateway } from './gateway/gateway.js';
 
 /** What an agent can do to its guest must not pass for a failure of the cluster, which would leave it no reward. */
 const namingGuest =
@@ -21,7 +24,7 @@ const inStep = namingGuest(isGuestError);
 const inGrading = namingGuest(isGuestsFault);
 
 /** On a host's queue. Each needs that epoch running here, and gives nothing if its work outlasts `waitMs`. */
-export function createRlHostActivities(runner: TaskRunner) {
+export function createRlHostActivities(runner: TaskRunner, gateway: Gateway) {
   const running = new SharedWork<unknown>();
 
   async function join<Value>(call: TaskCall, what: string, work: () => Promise<Value>): Promise<Value | undefined> {
@@ -44,6 +47,30 @@ export function createRlHostActivities(runner: TaskRunner) {
        * uploaded and kept while the episode is open. On failure: commands may still be running.
        */
       runStep: (call: StepCall) => join(call, `step ${call.path.length}`, () => runner.step(call).catch(inStep)),
+
+      /** Effect: the gateway's files are in the guest, and the agent's installation has run once. */
+      installAgent: (call: TaskCall, install: AgentInstall) =>
+        join(call, 'install', () => gateway.agents.install(call, install)),
+
+      /** Effect: the agent has been started. If there is a `step`, the guest has had it, and the rest is as in `runStep`. */
+      serveAgent: (call: AgentCall) => join(call, `agent ${call.tryId}`, () => gateway.serve(call).catch(inStep)),
+
+      /** Needs no sandbox. Effect: that `serveAgent` sends no further call to the model. */
+      holdAgent(tryId: string): Promise<true> {
+        gateway.hold(tryId);
+        return Promise.resolve(true);
+      },
+
+      /** Needs no sandbox. False while the model thinks. Effect: its answer is in the store, if that works. */
+      awaitModel: (path: Path, waitMs: number) =>
+        gateway.awaitModel(path, waitMs, Context.current().cancellationSignal),
+
+      /** Effect: the agent has been killed. */
+      stopAgent: (call: TaskCall, policy: AgentPolicy) =>
+        join(call, 'stop', async () => {
+          await (await gateway.agents.open(call, policy)).stop().catch(inStep);
+          return true;
+        }),
 
       /** Effect: the task's collect commands have run once, and any artifacts are in the store. */
       collectArtifacts: (call: TaskCall) => join(call, 'collect', () => runner.collect(call).catch(inGrading)),

@@ -1,18 +1,24 @@
 import { ignore, mapLimited } from '../../domain/async.js';
 import { checked } from '../../domain/checked.js';
 import { shortMessage } from '../../domain/rl/excerpts.js';
-import { type FinishedGroup, trajectoryPath } from '../../domain/rl/messages.js';
+import { type FinishedGroup, leafHoldId, trajectoryPath } from '../../domain/rl/messages.js';
 import { type Result, type RolloutPlan, rolloutPlanSchema, type RolloutView } from '../../domain/rl/rollout.js';
+import { lineageOf, nodesOf } from '../../domain/rl/tree-shape.js';
+import { requireSoundTree } from '../../domain/rl/tree.js';
 import type { RlCatalog } from '../../storage/rl/rl-catalog.js';
 import { asUnreadable, UnreadableRecord } from '../../storage/stores/records.js';
 import { findUnbuilt, taskBuildActivities } from './task-builds.js';
+import { leafOf } from './trees.js';
 
 export function rolloutActivities(rl: RlCatalog) {
-  async function resultsOf({ group, taskId, members, error, failedBuild }: FinishedGroup): Promise<Result[]> {
+  async function resultsOf({ group, taskId, members, error, failedBuild, isTree }: FinishedGroup): Promise<Result[]> {
     const task = (await rl.tasks.getIfReadable(taskId))?.name ?? taskId;
     const groupsCause = failedBuild ? shortMessage(await rl.tasks.builds.causeOf(failedBuild)) : error;
-    return mapLimited(members, 8, async ({ member, episodeId, attempts }) => {
-      const record = await rl.episodes.get(episodeId).catch(asUnreadable);
+    const records = await mapLimited(members, 8, ({ episodeId }) => rl.episodes.get(episodeId).catch(asUnreadable));
+    const leaves = records.flatMap((record) => (!record || record instanceof UnreadableRecord ? [] : leafOf(record)));
+    return members.map(({ member, episodeId, attempts }, at) => {
+      const record = records[at];
+      const leaf = leaves.find(({ episode }) => episode === episodeId);
       const [view, damage] = record instanceof UnreadableRecord ? [undefined, record.message] : [record?.view];
       const cause = view?.reason ?? damage ?? groupsCause ?? 'Its workflow ended without a result';
       // A grade that somebody asked for midway is not the result of an episode that then failed.
@@ -38,6 +44,7 @@ export function rolloutActivities(rl: RlCatalog) {
         sandboxId: view?.sandboxId ?? null,
         steps: view?.nextIndex ?? 0,
         timings: view?.timings ?? { setupMs: 0, agentMs: 0, gradeMs: 0, totalMs: 0 },
+        ...(isTree && { lineage: leaf ? lineageOf(leaf.path) : [], nodes: leaf ? nodesOf(leaves, leaf) : [] }),
       };
     });
   }
@@ -48,6 +55,7 @@ export function rolloutActivities(rl: RlCatalog) {
     /** Effect: the recipes that it needs are kept for another while. Fails, and names the task, if the rollout could not run one. */
     async checkRollout(input: unknown): Promise<RolloutPlan & { unbuilt?: number[][] }> {
       const plan = checked(rolloutPlanSchema, input);
+      requireSoundTree(plan);
       await rl.tasks.requireRunnable(plan);
       return { ...plan, unbuilt: await findUnbuilt(rl.tasks, plan.tasks) };
     },
@@ -63,7 +71,8 @@ export function rolloutActivities(rl: RlCatalog) {
       const published = await mapLimited([...groups.entries()], 4, async ([at, group]) => {
         const results = await resultsOf(group);
         // The collector drops a hold that is left.
-        const freeing = rl.holds.delete(group.preparedId).catch(ignore);
+        const ofLeaves = group.isTree ? group.members.map(({ episodeId }) => leafHoldId(episodeId)) : [];
+        const freeing = mapLimited([group.preparedId, ...ofLeaves], 8, (id) => rl.holds.delete(id).catch(ignore));
         await Promise.all([rl.groups.put(`${rolloutId}/${cursor + at}`, results), freeing]);
         return results.map(({ outcome, reward }) => ({ outcome, reward }));
       });

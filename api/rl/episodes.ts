@@ -2,11 +2,13 @@ import { setTimeout as sleep } from 'node:timers/promises';
 import type { z } from 'zod';
 import { ignore, mapLimited } from '../../domain/async.js';
 import { CoppiceError, hasType, problemOf } from '../../domain/errors.js';
+import type { Keys } from '../../domain/keys.js';
 import { actionOf, resultOf } from '../../domain/rl/actions.js';
 import type { stepRequestSchema } from '../../domain/rl/decision.js';
 import type { EpisodeView, Grade, resetSchema, StepResult } from '../../domain/rl/episode.js';
 import type { EpisodeRecord, EpisodeUpdates } from '../../domain/rl/messages.js';
 import { finalAgentError, withFinalGrade } from '../../domain/rl/outcomes.js';
+import { sealedPolicy } from '../../domain/rl/policy.js';
 import type { Idempotency } from '../../domain/sandbox/sandbox.js';
 import type { Catalog } from '../../storage/catalog/catalog.js';
 import { pathOf } from '../../storage/rl/rl-catalog.js';
@@ -14,6 +16,7 @@ import { needsOf } from '../../storage/rl/task-builds.js';
 import { type RlDescription, RlWorkflows } from '../temporal/rl-workflows.js';
 import { type WorkflowClient, writeWaitMs } from '../temporal/workflow-client.js';
 import { notFound } from './ids.js';
+import { taskIdsOf } from './inline-tasks.js';
 
 /** Set-ups, steps and verifiers have deadlines of their own, and a call lasts as long as they do. */
 const waitMs = 24 * 3600_000;
@@ -84,21 +87,21 @@ export class Episodes {
     throw new CoppiceError('WrongState', `Episode ${episodeId} has ended${reason ? `: ${reason}` : ''}`);
   }
 
-  /** Its workflow checks this too, but only after it has stored the task. */
-  async #requireTemplates({ task }: Reset): Promise<void> {
+  /** Gives the task's id. Its workflow checks the templates too, but a refusal here leaves no workflow behind. */
+  async #requireTask({ task }: Reset, keys: Keys): Promise<string | undefined> {
     const { rl, templates } = this.catalog;
-    const needs = typeof task === 'string' ? needsOf(await rl.tasks.get(task)) : [task];
+    const needs = typeof task === 'string' ? needsOf(await rl.tasks.get(task)) : [];
     for (const { template } of needs) await templates.resolve(template);
+    return (await taskIdsOf([task], this.catalog, keys))[0];
   }
 
   /** A call that is refused does not use its key up. */
-  async open(episodeId: string, reset: Reset, idempotency: Idempotency | undefined): Promise<void> {
+  async open(episodeId: string, reset: Reset, keys: Keys, idempotency: Idempotency | undefined): Promise<void> {
     const earlier = idempotency && (await this.#workflows.describe(episodeId));
     const replacesFailed = earlier !== undefined && neverStarted(earlier);
-    if (!earlier || replacesFailed) await this.#requireTemplates(reset);
-    // Nothing reads a task's metadata, and it has no limit of its own.
-    const task = typeof reset.task === 'string' ? reset.task : { ...reset.task, metadata: undefined };
-    const input = { ...reset, task };
+    // A repeat starts nothing, and only has its key checked.
+    const task = !earlier || replacesFailed ? await this.#requireTask(reset, keys) : earlier.memo.view?.taskId;
+    const input = { ...reset, task, policy: reset.policy && sealedPolicy(reset.policy, keys) };
     await this.#workflows.start(episodeId, { input, summary: 'Episode', idempotency, replacesFailed });
   }
 
@@ -108,7 +111,19 @@ export class Episodes {
     } catch (error) {
       // One that failed before anyone waited for it left its cause as the workflow's result.
       if (hasType(error, 'WrongState', 'NotFound')) await this.#workflows.throwFailureOf(episodeId);
-      throw error;
+      // One that follows a policy may have ended by itself.
+      const view = hasType(error, 'WrongState') ? (await this.read(episodeId)).view : undefined;
+      if (view?.policy === undefined) throw error;
+      return { ...view, instruction: (await this.catalog.rl.tasks.get(view.taskId)).instruction };
+    }
+  }
+
+  /** While it is open and `mayWait` holds, waits for its end. */
+  async viewAtEnd(episodeId: string, mayWait: () => boolean): Promise<EpisodeView> {
+    for (;;) {
+      const { view } = await this.read(episodeId);
+      if (view.endedAt !== null || !mayWait()) return view;
+      await sleep(pollMs);
     }
   }
 

@@ -15,7 +15,7 @@ import { notFound } from './ids.js';
 const resultsPerPage = 1000;
 const pollMs = 250;
 
-type RolloutUpdates = Record<RolloutUpdateName, { request: undefined; result: undefined }>;
+type RolloutUpdates = Record<RolloutUpdateName, { request: { weightsVersion?: string }; result: undefined }>;
 
 /** Rollouts, from outside: their workflows while Temporal has them, and the store afterwards. */
 export class Rollouts {
@@ -53,8 +53,12 @@ export class Rollouts {
     return this.read(rolloutId).catch(() => view);
   }
 
-  async send(rolloutId: string, name: RolloutUpdateName): Promise<RolloutView> {
-    await this.#workflows.update(rolloutId, name, undefined);
+  async send(
+    rolloutId: string,
+    name: RolloutUpdateName,
+    request: { weightsVersion?: string } = {},
+  ): Promise<RolloutView> {
+    await this.#workflows.update(rolloutId, name, request);
     const view = await this.read(rolloutId);
     if (name === 'cancel' || view.state === 'running' || view.state === 'paused') return view;
     throw new CoppiceError('WrongState', `Rollout ${rolloutId} is ${view.state}`);

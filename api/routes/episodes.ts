@@ -20,6 +20,7 @@ import { whenCallEnds } from '../callers.js';
 import type { Api } from '../declarations.js';
 import { idempotencyOf } from '../idempotency.js';
 import { episodeParams } from '../rl/ids.js';
+import { mayWaitFor, waitSecondsSchema } from '../rl/waiting.js';
 import type { Services } from '../services.js';
 import { requireValid } from '../validation.js';
 import { errorView } from '../views.js';
@@ -46,7 +47,7 @@ export function episodeRoutes(app: Api, { episodes, keys, catalog: { rl } }: Ser
         if (hasCallerLeft || reply.statusCode >= 500) episodes.close(episodeId).catch(ignore);
       };
       try {
-        await episodes.open(episodeId, request.body, idempotency);
+        await episodes.open(episodeId, request.body, keys, idempotency);
       } finally {
         // With no key, a caller who has left or was refused can never learn the episode's id.
         if (!idempotency) whenCallEnds(reply, closeUnlessAnswered);
@@ -64,8 +65,13 @@ export function episodeRoutes(app: Api, { episodes, keys, catalog: { rl } }: Ser
   });
 
   app.get('/coppice/v1/episodes/:id', {
-    schema: { summary: 'An episode', params: episodeParams, response: { 200: episodeViewSchema } },
-    handler: async ({ params }) => (await episodes.read(params.id)).view,
+    schema: {
+      summary: 'An episode, after waiting a while for its end',
+      params: episodeParams,
+      querystring: z.object({ wait: waitSecondsSchema }),
+      response: { 200: episodeViewSchema },
+    },
+    handler: ({ params, query }, reply) => episodes.viewAtEnd(params.id, mayWaitFor(query.wait, reply)),
   });
 
   app.delete('/coppice/v1/episodes/:id', {

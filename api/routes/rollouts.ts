@@ -1,33 +1,31 @@
 import { z } from 'zod';
 import { mapLimited } from '../../domain/async.js';
-import type { Keys } from '../../domain/keys.js';
+import { sealedPolicy } from '../../domain/rl/policy.js';
 import { isRolloutOver } from '../../domain/rl/rollout-states.js';
 import {
   resultsPageSchema,
-  type RolloutPlan,
+  resumeRequestSchema,
   rolloutRequestSchema,
   rolloutViewSchema,
 } from '../../domain/rl/rollout.js';
+import { requireSoundTree } from '../../domain/rl/tree.js';
 import type { Api } from '../declarations.js';
 import { idempotencyOf } from '../idempotency.js';
 import { pageOf, pagingSchema } from '../paging.js';
 import { rolloutParams } from '../rl/ids.js';
+import { taskIdsOf } from '../rl/inline-tasks.js';
+import { mayWaitFor, waitSecondsSchema } from '../rl/waiting.js';
 import type { Services } from '../services.js';
 import { requireValid } from '../validation.js';
 
 const resultsQuerySchema = z.object({
   cursor: z.coerce.number().int().min(0).default(0),
-  wait: z.coerce.number().min(0).max(55).default(0),
+  wait: waitSecondsSchema,
 });
 
-/** The request, with its model's key sealed. */
-function planOf(keys: Keys, { policy, ...rest }: z.output<typeof rolloutRequestSchema>): RolloutPlan {
-  if (policy.type !== 'chat') return { ...rest, policy };
-  const apiKey = policy.apiKey === undefined ? undefined : keys.seal({ apiKey: policy.apiKey });
-  return { ...rest, policy: { ...policy, apiKey } };
-}
+export function rolloutRoutes(app: Api, { rollouts, keys, catalog }: Services): void {
+  const { rl } = catalog;
 
-export function rolloutRoutes(app: Api, { rollouts, keys, catalog: { rl } }: Services): void {
   app.post('/coppice/v1/rollouts', {
     schema: {
       summary: 'Start a rollout',
@@ -36,7 +34,13 @@ export function rolloutRoutes(app: Api, { rollouts, keys, catalog: { rl } }: Ser
       response: { 201: rolloutViewSchema },
     },
     async handler(request, reply) {
-      const plan = planOf(keys, request.body);
+      const { body } = request;
+      requireSoundTree(body);
+      const plan = {
+        ...body,
+        tasks: await taskIdsOf(body.tasks, catalog, keys),
+        policy: sealedPolicy(body.policy, keys),
+      };
       await rl.tasks.requireRunnable(plan);
       const view = await rollouts.start(plan, idempotencyOf(keys, request, request.bodyAsSent));
       return reply.code(201).send(view);
@@ -70,15 +74,21 @@ export function rolloutRoutes(app: Api, { rollouts, keys, catalog: { rl } }: Ser
       querystring: resultsQuerySchema,
       response: { 200: resultsPageSchema },
     },
-    handler({ params, query }, reply) {
-      const deadline = Date.now() + 1000 * query.wait;
-      return rollouts.results(params.id, query.cursor, () => Date.now() < deadline && !reply.raw.destroyed);
+    handler: ({ params, query }, reply) => rollouts.results(params.id, query.cursor, mayWaitFor(query.wait, reply)),
+  });
+
+  app.post('/coppice/v1/rollouts/:id/resume', {
+    schema: {
+      summary: 'Resume a rollout',
+      params: rolloutParams,
+      body: resumeRequestSchema,
+      response: { 200: rolloutViewSchema },
     },
+    handler: ({ params, body }) => rollouts.send(params.id, 'resume', body),
   });
 
   for (const [name, summary] of [
     ['pause', 'Pause a rollout'],
-    ['resume', 'Resume a rollout'],
     ['cancel', 'Cancel a rollout'],
   ] as const) {
     app.post(`/coppice/v1/rollouts/:id/${name}`, {

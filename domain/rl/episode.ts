@@ -2,6 +2,7 @@
 import { z } from 'zod';
 import { durabilitySchema, idSchema } from '../fleet/machine.js';
 import { rlLimits } from './limits.js';
+import { policyRequestSchema, policySchema } from './policy.js';
 import { lightTaskSchema, secondsSchema, taskIdSchema } from './task.js';
 
 export const outcomeSchema = z.enum([
@@ -29,18 +30,27 @@ export const episodeOptionsSchema = z.strictObject({
     .optional()
     .describe('A checkpoint after every so many steps; 0 means never. By default 1, or 0 if checkpointSeconds is 0'),
   lifetimeSeconds: secondsSchema.default(7 * 86400),
+  /** Closes an episode that has had no call for so long, and whose sandbox has not been used either. */
+  abandonSeconds: z.number().min(0).max(rlLimits.seconds).optional(),
   /** For an agent that breaks its verifier or its guest. By default, 0. */
   agentErrorReward: z.number().optional(),
 });
 export type EpisodeOptions = z.infer<typeof episodeOptionsSchema>;
 
+export const idOrLightTaskSchema = z.union(
+  [taskIdSchema, lightTaskSchema],
+  'must be the id of a task, or {id, template, instruction, setup, verify}',
+);
+
+/** With a policy, the episode takes its own steps, and then grades and closes itself. */
 export const resetSchema = episodeOptionsSchema.extend({
-  task: z.union(
-    [taskIdSchema, lightTaskSchema],
-    'must be the id of a task, or {id, template, instruction, setup, verify}',
-  ),
+  task: idOrLightTaskSchema,
+  policy: policyRequestSchema.optional(),
 });
 export type Reset = z.input<typeof resetSchema>;
+
+/** The same, as the input of a workflow. */
+export const sealedResetSchema = resetSchema.extend({ policy: policySchema.optional() });
 
 export const observationSchema = z.object({
   /** Standard output and error, as they were written. */
@@ -105,6 +115,10 @@ export const episodeViewSchema = z.object({
   task: z.string(),
   taskId: taskIdSchema,
   rolloutId: idSchema.nullable(),
+  /** The type of the policy that takes its steps, and its model or queue. */
+  policy: z.string().optional(),
+  /** Such as that the model's server gives no token ids. */
+  warning: z.string().optional(),
   sandboxId: idSchema.nullable(),
   /** The episode that it branched from, and how many steps it inherited. */
   parent: z.object({ episodeId: idSchema, step: z.int() }).nullable(),

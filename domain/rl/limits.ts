@@ -9,6 +9,11 @@ export const rlLimits = {
   commandsPerStep: 16,
   /** Linux allows 128 KiB in one variable, which is how a command reaches its shell. */
   commandBytes: 100 << 10,
+  /** Of the policy `agent`, which is in the input of each episode. */
+  agentCommandBytes: 16 << 10,
+  /** Of an agent's calls, by the model's server, in a row. */
+  refusals: 20,
+  messagesPerCall: 20_000,
   instructionBytes: 256 << 10,
   actionBytes: 16 << 20,
   /** A larger action goes through the store, and only its name through Temporal. */

@@ -6,9 +6,11 @@ import type { Pacing } from '../sandbox/sandbox.js';
 import type { SandboxOrigin } from '../sandbox/start.js';
 import type { Decision } from './decision.js';
 import type { EpisodeOptions, EpisodeView, Grade, Observation, Outcome, Reset, StepResult } from './episode.js';
+import type { AgentInstall, AgentRefusal } from './agent-messages.js';
 import type { ActionSource } from './policy-messages.js';
 import type { Policy } from './policy.js';
 
+export type * from './agent-messages.js';
 export type * from './policy-messages.js';
 export type * from './rollout-messages.js';
 
@@ -20,6 +22,9 @@ export const metadataKeys = {
 } as const;
 
 export const trajectoryPath = (episodeId: string): string => `/coppice/v1/episodes/${episodeId}/trajectory`;
+
+/** Of the hold that has a finished leaf's checkpoints, until its tree is whole. */
+export const leafHoldId = (episodeId: string): string => `${episodeId}-leaf`;
 
 /** From step `from` on, the steps are those that this episode took in this generation. */
 export interface Segment {
@@ -52,7 +57,7 @@ export interface TaskPlan {
   readonly taskId: string;
   readonly name: string;
   readonly environment: EnvironmentPlan;
-  readonly agent: { readonly egress?: Egress; readonly timeoutMs?: number };
+  readonly agent: { readonly egress?: Egress; readonly timeoutMs?: number; readonly install?: AgentInstall };
   readonly verifier: {
     readonly egress?: Egress;
     readonly timeoutMs: number;
@@ -80,6 +85,14 @@ export interface Prepared {
   readonly plan: TaskPlan;
   readonly checkpoint: EpisodeCheckpoint;
   readonly setupMs: number;
+  /** In place of the set-up's one, a finished leaf of a tree has all of its own. */
+  readonly checkpoints?: readonly EpisodeCheckpoint[];
+}
+
+/** An episode after so many steps. */
+export interface BranchPoint {
+  readonly episode: string;
+  readonly step: number;
 }
 
 /** What `describe` shows, and what the store keeps once the episode is over. */
@@ -98,6 +111,9 @@ export interface EpisodeState extends EpisodeRecord {
   readonly options: EpisodeOptions;
   readonly checkpoints: readonly EpisodeCheckpoint[];
   readonly storedBytes: number;
+  readonly policy?: Policy;
+  /** Of its agent's calls since its last step: how many were refused, and the last of them. */
+  readonly refused?: AgentRefusal & { readonly count: number };
   /** Its rollout is paused, so its policy waits. */
   readonly isHeld?: boolean;
   /** How often its guest has gone down or hung by itself. Going back does not lower it. */
@@ -107,8 +123,15 @@ export interface EpisodeState extends EpisodeRecord {
 }
 
 export interface EpisodeInput {
+  /** The secrets of its `policy` are sealed. */
   readonly reset: Reset;
-  readonly rollout?: { readonly rolloutId: string; readonly policy: Policy; readonly preparedId: string };
+  readonly rollout?: {
+    readonly rolloutId: string;
+    readonly policy: Policy;
+    readonly preparedId: string;
+    /** It is a leaf of a tree, so its checkpoints outlive it. With no `from`, it starts at the set-up. */
+    readonly leaf?: { readonly from?: BranchPoint };
+  };
   readonly state?: EpisodeState;
 }
 
@@ -141,6 +164,8 @@ export type EpisodeUpdateName = keyof EpisodeUpdates;
 export interface EpisodeSignals {
   /** From its rollout: whether to wait before the policy's next turn. */
   hold: boolean;
+  /** From its rollout: the version of the model's weights from now on. */
+  weights: string;
   /** From its sandbox: somebody else has resumed it. */
   sandboxResumed: undefined;
 }

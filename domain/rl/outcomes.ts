@@ -2,6 +2,7 @@
 import type { EpisodeView, Grade, Outcome } from './episode.js';
 import { shortMessage } from './excerpts.js';
 import type { Baseline, VerifierResult } from './messages.js';
+import { followsPolicy } from './policy-facts.js';
 
 export const gradeOf = (step: number, ending: Outcome, result: VerifierResult): Grade => ({
   step,
@@ -24,8 +25,8 @@ export const agentErrorOf = (step: number, { error, output }: Partial<VerifierRe
 
 /** Gives an episode that was cut short its outcome. A grade that somebody asked for midway is not that. */
 export function withFinalGrade(view: EpisodeView): EpisodeView {
-  const { state, reason, rolloutId, grade, nextIndex } = view;
-  const isCutShort = rolloutId === null ? state === 'failed' && grade?.step !== nextIndex : reason !== null;
+  const { state, reason, grade, nextIndex } = view;
+  const isCutShort = followsPolicy(view) ? reason !== null : state === 'failed' && grade?.step !== nextIndex;
   if (!isCutShort) return view;
   return {
     ...view,

@@ -1,12 +1,16 @@
 /** What a rollout hears from callers and from its children, and hands to its activities. */
 import type { BuildInput, BuildRef } from '../templates/build.js';
+import type { AgentInstall } from './agent-messages.js';
+import type { Outcome } from './episode.js';
+import type { Tree, TreeNode } from './tree.js';
 
-/** The updates of a `rollout` workflow. Each takes nothing and returns nothing. */
+/** The updates of a `rollout` workflow. Only `resume` takes anything, and none returns anything. */
 export const rolloutUpdates = ['pause', 'resume', 'cancel'] as const;
 export type RolloutUpdateName = (typeof rolloutUpdates)[number];
 
 export interface RolloutSignals {
   report: Report;
+  warn: string;
 }
 
 /** A group's episodes, as they are handed over to be published. */
@@ -18,7 +22,11 @@ export interface FinishedGroup {
   /** Why it could not be set up. */
   readonly error?: string;
   readonly failedBuild?: BuildRef;
+  readonly isTree?: boolean;
 }
+
+/** Where a leaf starts: a member of its group, and how many of that one's steps it inherits. Short, since runs carry it. */
+export type LeafStart = readonly [member: number, step: number];
 
 /** Sent by a rollout's children as they end. */
 export interface Report {
@@ -27,12 +35,47 @@ export interface Report {
   readonly mayRetry?: boolean;
   /** Its record has the cause, which may hold secrets and so stays out of histories. */
   readonly failedBuild?: BuildRef;
+  /** From `growTree`: one for each new leaf. Null stands for the set-up. */
+  readonly starts?: readonly (LeafStart | null)[];
 }
 
 export interface PrepareInput {
   readonly rolloutId: string;
   readonly taskId: string;
   readonly preparedId: string;
+  readonly install?: AgentInstall;
+}
+
+export interface GrowInput {
+  readonly rolloutId: string;
+  readonly group: number;
+  readonly tree: Tree;
+  /** The leaves so far, by member. */
+  readonly episodeIds: readonly string[];
+  /** How many to add. */
+  readonly count: number;
+}
+
+/** A place at which a leaf could start. */
+export interface Candidate extends TreeNode {
+  /** For each token of the turns that were sampled there. Null if they have no logprobs. */
+  readonly entropy: number | null;
+  /** How many turns were. */
+  readonly samples: number;
+}
+
+/** The argument of a user's activity that says where a tree branches. It returns from one to `count` of the candidates. */
+export interface BranchQuestion {
+  readonly task: string;
+  readonly group: number;
+  readonly count: number;
+  readonly leaves: readonly {
+    readonly episode: string;
+    readonly outcome: Outcome | null;
+    readonly reward: number | null;
+    readonly steps: number;
+  }[];
+  readonly candidates: readonly Candidate[];
 }
 
 export interface BuildTaskInput {

@@ -1,4 +1,4 @@
-import type { Policy } from './policy.js';
+import { describePolicy } from './policy-facts.js';
 import type { RolloutPlan, RolloutView } from './rollout.js';
 
 const noOutcomes: RolloutView['progress']['outcomes'] = {
@@ -16,16 +16,12 @@ export function withEveryCounter(view: RolloutView): RolloutView {
   return { ...view, progress: { ...view.progress, outcomes: { ...noOutcomes, ...outcomes }, building } };
 }
 
-function describePolicy(policy: Policy): string {
-  if (policy.type === 'chat') return `chat ${policy.model}`;
-  return policy.type === 'activity' ? `activity ${policy.taskQueue}` : policy.type;
-}
-
 export const firstRolloutView = (rolloutId: string, plan: RolloutPlan): RolloutView => ({
   rolloutId,
   name: plan.name ?? null,
   state: 'running',
   policy: describePolicy(plan.policy),
+  weightsVersion: 'model' in plan.policy ? plan.policy.weightsVersion : undefined,
   taskCount: plan.tasks.length,
   groupSize: plan.groupSize,
   concurrency: plan.concurrency,

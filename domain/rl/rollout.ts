@@ -1,14 +1,16 @@
 /** What callers send to a rollout and get from it. */
 import { z } from 'zod';
 import { idSchema } from '../fleet/machine.js';
-import { episodeOptionsSchema, outcomeSchema, timingsSchema } from './episode.js';
+import { episodeOptionsSchema, idOrLightTaskSchema, outcomeSchema, timingsSchema } from './episode.js';
 import { rlLimits } from './limits.js';
+import { weightsVersionSchema } from './model.js';
 import { policyRequestSchema, policySchema } from './policy.js';
 import { taskIdSchema, textSchema } from './task.js';
+import { branchPointSchema, nodeSchema, treeSchema } from './tree.js';
 
 export const rolloutRequestSchema = z.strictObject({
   name: textSchema(200).optional(),
-  tasks: z.array(taskIdSchema).min(1).max(rlLimits.tasksPerRollout),
+  tasks: z.array(idOrLightTaskSchema).min(1).max(rlLimits.tasksPerRollout),
   policy: policyRequestSchema,
   groupSize: z.int().min(1).max(rlLimits.groupSize).default(1),
   /** Set-ups and episodes at once. */
@@ -18,12 +20,22 @@ export const rolloutRequestSchema = z.strictObject({
   /** Of each set-up and episode, while it ends in an infrastructure error. */
   attempts: z.int().min(1).max(rlLimits.attempts).default(3),
   episode: episodeOptionsSchema.prefault({}),
+  /** Makes each group a tree, with `groupSize` leaves. */
+  tree: treeSchema.optional(),
 });
 export type RolloutRequest = z.input<typeof rolloutRequestSchema>;
 
 /** The same, as the input of a workflow. */
-export const rolloutPlanSchema = rolloutRequestSchema.extend({ policy: policySchema });
+export const rolloutPlanSchema = rolloutRequestSchema.extend({
+  tasks: z.array(taskIdSchema).min(1).max(rlLimits.tasksPerRollout),
+  policy: policySchema,
+});
 export type RolloutPlan = z.infer<typeof rolloutPlanSchema>;
+
+export const resumeRequestSchema = z.object({
+  /** Of the weights that the model's server has from now on. */
+  weightsVersion: weightsVersionSchema.optional(),
+});
 
 export const progressSchema = z.object({
   /** These three count episodes. */
@@ -50,6 +62,9 @@ export const rolloutViewSchema = z.object({
   state: rolloutStateSchema,
   /** Its type, and its model or queue. */
   policy: z.string(),
+  weightsVersion: z.string().optional(),
+  /** The first that any of its episodes gave, such as that the model's server gives no token ids. */
+  warning: z.string().optional(),
   taskCount: z.int(),
   groupSize: z.int(),
   concurrency: z.int(),
@@ -79,6 +94,10 @@ export const resultSchema = z.object({
   steps: z.int(),
   attempts: z.int(),
   timings: timingsSchema,
+  /** Of a tree's leaf: where it left each of its ancestors, oldest first. */
+  lineage: z.array(branchPointSchema).optional(),
+  /** And each place on its way at which leaves part, earliest first. */
+  nodes: z.array(nodeSchema).optional(),
 });
 export type Result = z.infer<typeof resultSchema>;
 

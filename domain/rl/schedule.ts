@@ -2,11 +2,13 @@
 import { BuildQueue, type BuildQueueState, firstBuildQueue } from './build-queue.js';
 import { excerpt } from './excerpts.js';
 import { rlLimits } from './limits.js';
-import type { FinishedGroup, Report } from './messages.js';
+import type { BranchPoint, FinishedGroup, LeafStart, Report } from './messages.js';
+import type { Tree } from './tree.js';
 
 /** A group that has begun and has not been published. */
 interface Group {
   readonly group: number;
+  /** A tree is `waiting` again after each round, for the choice of its next leaves, which counts as a set-up. */
   phase: 'waiting' | 'setting up' | 'ready' | 'failed';
   setUps: number;
   error?: string;
@@ -15,6 +17,8 @@ interface Group {
   readonly attempts: number[];
   waiting: number[];
   readonly done: number[];
+  /** Of a tree: one for each member that may begin. Null stands for the set-up. */
+  readonly starts?: (LeafStart | null)[];
 }
 
 export interface Job {
@@ -39,7 +43,10 @@ interface Shape {
   readonly concurrency: number;
   readonly buildConcurrency: number;
   readonly attempts: number;
+  readonly tree?: Pick<Tree, 'roots' | 'rounds' | 'fanOut'>;
 }
+
+const range = (from: number, to: number): number[] => Array.from({ length: to - from }, (_, at) => from + at);
 
 export function firstSchedule(groupCount: number, unbuilt: number[][]): ScheduleState {
   const state = { nextGroup: 0, groups: [], running: [], retries: 0 };
@@ -76,8 +83,33 @@ export class Schedule {
   }
 
   #newGroup(group: number): Group {
-    const members = [...Array(this.shape.groupSize).keys()];
-    return { group, phase: 'waiting', setUps: 0, attempts: members.map(() => 0), waiting: members, done: [] };
+    const { groupSize, tree } = this.shape;
+    const attempts = range(0, groupSize).map(() => 0);
+    const waiting = range(0, tree?.roots ?? groupSize);
+    return { group, phase: 'waiting', setUps: 0, attempts, waiting, done: [], starts: tree && waiting.map(() => null) };
+  }
+
+  #find(group: number | undefined): Group | undefined {
+    return this.state.groups.find((open) => open.group === group);
+  }
+
+  /** Where a tree's leaf starts, unless that is the set-up. */
+  startOf({ group, member = 0 }: Job): BranchPoint | undefined {
+    const open = this.#find(group);
+    const start = open?.starts?.[member];
+    return open && start ? { episode: this.#episodeId(open, start[0]), step: start[1] } : undefined;
+  }
+
+  /** If the job is to grow a tree: its leaves so far, and how many to add. Rounds are even, and keep siblings together. */
+  growthOf(job: Job): { episodeIds: string[]; count: number } | undefined {
+    const { groupSize, tree } = this.shape;
+    const open = this.#find(job.group);
+    if (!tree || !open || job.member !== undefined || open.done.length === 0) return undefined;
+    const perRound = tree.fanOut * Math.ceil((groupSize - tree.roots) / tree.rounds / tree.fanOut);
+    return {
+      episodeIds: range(0, open.done.length).map((member) => this.#episodeId(open, member)),
+      count: Math.min(perRound, groupSize - open.done.length),
+    };
   }
 
   #begin(): Group | undefined {
@@ -101,7 +133,9 @@ export class Schedule {
     const next = groups.find(({ phase }) => phase === 'waiting') ?? this.#begin();
     if (!next) return undefined;
     next.phase = 'setting up';
-    return { workflowId: `setup-${this.preparedId(next.group)}a${++next.setUps}`, group: next.group };
+    const preparedId = this.preparedId(next.group);
+    const name = next.done.length === 0 ? `setup-${preparedId}` : `grow-${preparedId}m${next.done.length}`;
+    return { workflowId: `${name}a${++next.setUps}`, group: next.group };
   }
 
   /** The jobs to start now. They count as running from here on. */
@@ -121,7 +155,7 @@ export class Schedule {
     const { workflowId, error, mayRetry } = report;
     if (this.builds.note(report, isStopping)) this.state.retries++;
     const job = this.state.running.find((running) => running.workflowId === workflowId);
-    const group = this.state.groups.find((open) => open.group === job?.group);
+    const group = this.#find(job?.group);
     if (!job || !group) return;
     this.state.running = this.state.running.filter((running) => running !== job);
     if (error !== undefined && isStopping) return;
@@ -133,7 +167,18 @@ export class Schedule {
     if (member !== undefined) (isRetried ? group.waiting : group.done).push(member);
     else if (isRetried) group.phase = 'waiting';
     else group.phase = error === undefined ? 'ready' : 'failed';
+    if (group.starts && !isRetried) this.#advanceTree(group, group.starts, report.starts);
     if (group.phase === 'failed') group.done.push(...group.waiting.splice(0));
+  }
+
+  #advanceTree(group: Group, starts: (LeafStart | null)[], added: Report['starts'] = []): void {
+    const { groupSize } = this.shape;
+    const known = starts.length;
+    starts.push(...added);
+    group.waiting.push(...range(known, group.phase === 'failed' ? groupSize : starts.length));
+    if (group.phase !== 'ready' || group.done.length < starts.length || starts.length === groupSize) return;
+    group.phase = 'waiting';
+    group.setUps = 0;
   }
 
   /** Groups whose episodes have all ended; with `evenIfShort`, any that has one. They are forgotten. */
@@ -147,7 +192,14 @@ export class Schedule {
       if (!failure) break;
       const { error, failedBuild, attempt } = failure;
       const never = this.#newGroup(failure.group);
-      finished.push({ ...never, phase: 'failed', setUps: attempt, error, failedBuild, done: never.waiting });
+      finished.push({
+        ...never,
+        phase: 'failed',
+        setUps: attempt,
+        error,
+        failedBuild,
+        done: [...never.attempts.keys()],
+      });
     }
     return finished.map((open) => ({
       group: open.group,
@@ -155,6 +207,7 @@ export class Schedule {
       preparedId: this.preparedId(open.group),
       error: open.error,
       failedBuild: open.failedBuild,
+      ...(open.starts && { isTree: true }),
       members: open.done
         .toSorted((a, b) => a - b)
         .map((member) => ({

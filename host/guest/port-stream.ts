@@ -6,9 +6,10 @@ import { bytes, u32 } from './fields.js';
 const loopback = [Buffer.of(127, 0, 0, 1), Buffer.from('00000000000000000000000000000001', 'hex')] as const;
 
 /** A TCP connection to a port of the guest, carried by the agent, so it needs no guest network. */
-export async function connectToPort(agent: Agent, port: number): Promise<Duplex> {
+export async function connectToPort(agent: Agent, port: number, only?: Buffer): Promise<Duplex> {
   const connect = (address: Buffer) => agent('connect', bytes(address), u32(port));
-  const handle = u32((await connect(loopback[0]).catch(() => connect(loopback[1]))).u32());
+  const connected = only ? connect(only) : connect(loopback[0]).catch(() => connect(loopback[1]));
+  const handle = u32((await connected).u32());
   const send = async (data: Buffer): Promise<void> => {
     for (let at = 0; at < data.length && !stream.destroyed; at += maxDataBytes) {
       await agent('write', handle, bytes(data.subarray(at, at + maxDataBytes)));

@@ -77,7 +77,8 @@ const guestsThatHoldThePipe = new WeakSet<Guest>();
 export class Keeper {
   constructor(private readonly guest: Guest) {}
 
-  async #spawn(launch: Partial<Launch> & Pick<Launch, 'args'>, listener: Listener) {
+  /** As root, with no limit of time. By default, a keeper. */
+  async spawn(launch: Partial<Launch> & Pick<Launch, 'args'>, listener: Listener) {
     const defaults = {
       cmd: keeperPath,
       tag: `${ownTagPrefix}keeper`,
@@ -106,12 +107,12 @@ export class Keeper {
       if (!isGuestError(error)) throw error;
       const environment = { PATH: '/usr/bin:/bin:/.coppice/bin' };
       const chmod = { cmd: 'chmod', args: ['755', path], environment, timeoutMs: choreMs };
-      const { command } = await this.#spawn(chmod, ignore);
+      const { command } = await this.spawn(chmod, ignore);
       await command.exit;
     }
   }
 
-  async #putProgram(name: string, path: string): Promise<void> {
+  async putProgram(name: string, path: string): Promise<void> {
     const partial = `${path}-${randomId()}`;
     await this.guest.files.write(partial, root, [await readFile(`${nativeBuildDirectory}/${name}`)]);
     await this.#makeExecutable(partial);
@@ -125,20 +126,20 @@ export class Keeper {
     await lostShell?.exit;
     guestsThatHoldThePipe.delete(this.guest);
     await this.guest.files.makeDirectory(shellFolder, root).catch(ignore);
-    await this.#putProgram('hook.so', hookPath);
-    await this.#putProgram('keeper', keeperPath);
+    await this.putProgram('hook.so', hookPath);
+    await this.putProgram('keeper', keeperPath);
     await this.arrange([{ kind: 'pipe', value: '600', path: shellPipe }], false);
   }
 
   async #start(launch: Partial<Launch> & Pick<Launch, 'args'>, listener: Listener, mayInstall = true) {
     try {
-      return await this.#spawn(launch, listener);
+      return await this.spawn(launch, listener);
     } catch (error) {
       if (!mayInstall || !hasType(error, 'BadRequest') || (await this.guest.files.stat(keeperPath).catch(ignore))) {
         throw error;
       }
       await this.#install();
-      return this.#spawn(launch, listener);
+      return this.spawn(launch, listener);
     }
   }
 

@@ -38,7 +38,7 @@ export class TaskRunner {
     return env ? this.keys.unseal(env) : {};
   }
 
-  async #open({
+  async open({
     sandboxId,
     placement,
     taskId,
@@ -60,7 +60,7 @@ export class TaskRunner {
   }
 
   async setUp(call: TaskCall): Promise<true> {
-    const { task, environment, shell } = await this.#open(call);
+    const { task, environment, shell } = await this.open(call);
     try {
       const { user } = call.phase === 'agent' ? task.agent : task.verifier;
       await shell.files.findUser(user ?? shell.sandbox.defaults.user);
@@ -109,7 +109,7 @@ export class TaskRunner {
   }
 
   async #take(call: StepCall) {
-    const { task, shell } = await this.#open(call);
+    const { task, shell } = await this.open(call);
     const { path, source, outputBytes } = call;
     await this.checkpoints.beforeStep(shell.sandbox, path.length);
     const action = await this.#actionOf(call, task, shell);
@@ -160,7 +160,7 @@ export class TaskRunner {
 
   /** In the fork of the agent's sandbox. Gives the artifacts' name in the store if the verifier is a separate one. */
   async collect(call: TaskCall): Promise<{ artifactsId?: string; fault?: string }> {
-    const { task, shell } = await this.#open(call);
+    const { task, shell } = await this.open(call);
     for (const [at, { command, user, timeoutSeconds }] of task.verifier.collect.entries()) {
       await shell.run({ key: `${call.sandboxId} collect ${at}`, command, user, timeoutMs: 1000 * timeoutSeconds });
     }
@@ -176,7 +176,7 @@ export class TaskRunner {
 
   /** Whatever was at the paths of the tests and the rewards is removed first, a link in their place included. */
   async placeTests(call: TaskCall, artifactsId?: string): Promise<{ fault?: string }> {
-    const { task, shell } = await this.#open(call);
+    const { task, shell } = await this.open(call);
     const remove = (path: string) => shell.files.remove(path).catch(unlessGuestError('ENOENT', 'ENOTDIR'));
     return blamingGuest(async () => {
       await this.#put(shell, '/', artifactsId);
@@ -189,7 +189,7 @@ export class TaskRunner {
   }
 
   async verify(call: TaskCall): Promise<VerifierResult> {
-    const { task, shell } = await this.#open(call);
+    const { task, shell } = await this.open(call);
     const { command, user, env, timeoutSeconds } = task.verifier;
     const job = {
       key: `${call.sandboxId} verify`,

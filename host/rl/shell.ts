@@ -9,6 +9,7 @@ import type { LiveSandbox } from '../sandboxes/live-sandbox.js';
 import { Keeper, keeperFolder, type Report, shellFolder, shellTag } from './keeper.js';
 import { findOldProcess, oldOutputPath, removeOldFiles } from './old-steps.js';
 import { shellScript } from './shell-script.js';
+import { unlessGuestError } from './transfers.js';
 
 const sigkill = 9;
 const defaultOutputBytes = 1500;
@@ -74,6 +75,13 @@ export class Shell {
     const { guest } = this.sandbox;
     const id = idOf(job);
     return (guest.commands.find((command) => command.id.equals(id)) ?? findOldProcess(guest, job)) !== undefined;
+  }
+
+  /** Its process group, if it keeps no state and still runs. */
+  async kill(job: Job): Promise<void> {
+    const id = idOf(job);
+    const bash = this.sandbox.guest.commands.running().find((command) => command.id.equals(id));
+    await bash?.signal(sigkill).catch(unlessGuestError());
   }
 
   /** The job's own bash, or the long-lived one. Either is started unless it has been. */

@@ -6,6 +6,7 @@ import type { Logger } from '../../domain/process/log.js';
 import { counter } from '../../domain/process/metrics.js';
 import { rlLimits } from '../../domain/rl/limits.js';
 import type { StepCall } from '../../domain/rl/messages.js';
+import type { Placed } from '../../domain/sandbox/host-calls.js';
 import type { StorageClient } from '../../storage/daemon/client.js';
 import type { HostPaths } from '../../storage/host-paths.js';
 import { type StepPin, stepPinOf } from '../../storage/rl/step-pins.js';
@@ -48,7 +49,7 @@ export class StepCheckpoints {
   }
 
   /** Never fails: the step stands without its checkpoint. A repeat gives the same one. */
-  async afterStep(call: StepCall, episodeId: string): Promise<SnapshotRef | undefined> {
+  async afterStep(call: Placed & Pick<StepCall, 'path'>, episodeId: string): Promise<SnapshotRef | undefined> {
     const { hostId, storage, log } = this.parts;
     const pin = stepPinOf(episodeId, call, call.path.length + 1);
     const { sandboxId, snapshotId, step } = pin;
@@ -78,7 +79,7 @@ export class StepCheckpoints {
     return bavail * bsize - mostBytes < rlLimits.stepCheckpointSpareBytes ? 'NoDiskSpace' : undefined;
   }
 
-  async #capture({ sandboxId, placement }: StepCall, { name, snapshotId, step }: StepPin): Promise<SnapshotRef> {
+  async #capture({ sandboxId, placement }: Placed, { name, snapshotId, step }: StepPin): Promise<SnapshotRef> {
     try {
       const { snapshot } = await this.parts.captures.run({
         sandboxId,

@@ -12,7 +12,7 @@ import { checkpointAt, takeCheckpoint } from './checkpoints.js';
 import type { Episode } from './episode.js';
 import { nowInIso, stateAt } from './ledger.js';
 
-/** Each one's input can be 300 KiB, and one workflow task may carry 4 MiB. */
+/** Each one's input can be 430 KiB, and one workflow task may carry 4 MiB. */
 const branchesPerTask = 8;
 
 /** Needs a turn. The ids are made from `key`, so a repeat starts no more branches. */
@@ -39,8 +39,12 @@ async function startBranch(parentState: EpisodeState, from: EpisodeCheckpoint, e
     throw new CoppiceError('BadRequest', `A tree may be at most ${rlLimits.depth} deep`);
   }
   const parent = { episodeId: parentState.view.episodeId, step: from.step };
+  // The branches of a rollout's episode are their caller's to drive, but nobody can drive an agent that is in the guest.
+  const policy = state.view.rolloutId === null || state.policy?.type === 'agent' ? state.policy : undefined;
+  const ending = policy && from.ending;
   const view = {
     ...state.view,
+    policy: policy && state.view.policy,
     parent,
     rolloutId: null,
     grade: null,
@@ -50,7 +54,7 @@ async function startBranch(parentState: EpisodeState, from: EpisodeCheckpoint, e
   await startChild<(input: EpisodeInput) => Promise<void>>('episode', {
     ...outlivesParent,
     workflowId: episodeWorkflowId(episodeId),
-    args: [{ reset: { task: view.taskId }, state: { ...state, view, isHeld: false, falls: 0 } }],
+    args: [{ reset: { task: view.taskId }, state: { ...state, view, policy, ending, isHeld: false, falls: 0 } }],
     staticSummary: `Branch of ${parent.episodeId} at step ${parent.step}`,
     workflowTaskTimeout: workflowInfo().taskTimeoutMs,
     workflowIdReusePolicy: 'REJECT_DUPLICATE',

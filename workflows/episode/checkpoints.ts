@@ -8,7 +8,8 @@ import { patched, workflowInfo } from '@temporalio/workflow';
 import { CoppiceError, hasType } from '../../domain/errors.js';
 import type { Durability, SnapshotRef } from '../../domain/fleet/machine.js';
 import { rlLimits } from '../../domain/rl/limits.js';
-import type { EpisodeCheckpoint, EpisodeState } from '../../domain/rl/messages.js';
+import { type EpisodeCheckpoint, type EpisodeState, leafHoldId } from '../../domain/rl/messages.js';
+import { rolloutWorkflowId } from '../../domain/temporal/names.js';
 import { rlControl } from '../shared/activity-options.js';
 import { Hosts } from '../shared/host-calls.js';
 import type { CaptureKind } from './episode-sandbox.js';
@@ -94,6 +95,16 @@ export async function catchUpWithSandbox(episode: Episode): Promise<void> {
 export function retainSnapshots({ ledger }: Episode): Promise<void> {
   const snapshotIds = ledger.state.checkpoints.map(({ snapshot }) => snapshot.snapshotId);
   return rlControl.holdSnapshots(ledger.view.episodeId, workflowInfo().workflowId, snapshotIds);
+}
+
+/** Hands its checkpoints to its rollout, so that later leaves of its tree can start from them. */
+export async function keepForTree({ ledger }: Episode): Promise<void> {
+  const { plan, checkpoints, view } = ledger.state;
+  const [checkpoint] = checkpoints;
+  if (view.rolloutId === null || !checkpoint) return;
+  const snapshotIds = checkpoints.map(({ snapshot }) => snapshot.snapshotId);
+  const kept = { plan, checkpoint, checkpoints, setupMs: view.timings.setupMs };
+  await rlControl.holdSnapshots(leafHoldId(view.episodeId), rolloutWorkflowId(view.rolloutId), snapshotIds, kept);
 }
 
 /** Takes no turn. Unlike a sandbox's own wait, one that fails is safe to repeat: it only adds a checkpoint at the same step. */

@@ -1,5 +1,6 @@
 import { CancellationScope, log } from '@temporalio/workflow';
 import { hasType, problemOf } from '../../domain/errors.js';
+import { followsPolicy } from '../../domain/rl/policy-facts.js';
 import type { Chores } from '../shared/entity.js';
 import { catchUpWithSandbox, takeCheckpoint } from './checkpoints.js';
 import type { Episode } from './episode.js';
@@ -9,11 +10,11 @@ const retryMs = 30_000;
 const inUseRetryMs = 2000;
 
 interface Chore {
-  readonly what: 'expire' | 'catch up' | 'pause' | 'checkpoint';
+  readonly what: 'expire' | 'abandon' | 'catch up' | 'pause' | 'checkpoint';
   readonly at: number;
 }
 
-/** What an episode does unasked: it pauses its sandbox when idle, takes checkpoints, and ends at its time. */
+/** What an episode does unasked: it pauses its sandbox when idle, takes checkpoints, and ends at its time or when abandoned. */
 export class EpisodeChores implements Chores {
   #waitUntil = 0;
 
@@ -44,6 +45,9 @@ export class EpisodeChores implements Chores {
     if (mayHaveResumed && !entity.isBusy) return { what: 'catch up', at: 0 };
     const chores: Chore[] = [{ what: 'expire', at: Date.parse(view.createdAt) + 1000 * options.lifetimeSeconds }];
     const last = checkpoints.at(-1);
+    if (options.abandonSeconds && !entity.isBusy && !followsPolicy(view)) {
+      chores.push({ what: 'abandon', at: this.#after(lastTurnAt, options.abandonSeconds) });
+    }
     if (view.state === 'running' && !entity.isBusy && last) {
       chores.push({ what: 'pause', at: this.#after(lastTurnAt, options.idleSeconds) });
       if (last.step < view.nextIndex) {
@@ -61,8 +65,17 @@ export class EpisodeChores implements Chores {
   async #doInTurn(what: Exclude<Chore['what'], 'expire'>): Promise<void> {
     const { episode } = this;
     if (what === 'catch up') return catchUpWithSandbox(episode);
+    if (what === 'abandon') return this.#abandon();
     const requireIdleMs = what === 'pause' ? 1000 * episode.ledger.state.options.idleSeconds : undefined;
     await takeCheckpoint(episode, what, requireIdleMs);
+  }
+
+  /** The pause fails if its sandbox is in use through its id. */
+  async #abandon(): Promise<void> {
+    const { episode } = this;
+    const { abandonSeconds = 0 } = episode.ledger.state.options;
+    await takeCheckpoint(episode, 'pause', 1000 * abandonSeconds);
+    void episode.end('close', `Nobody used it for ${abandonSeconds} s`);
   }
 
   #retryLater(error: unknown): void {

@@ -18,7 +18,7 @@ import { outlivesParent } from '../shared/children.js';
 import { Hosts } from '../shared/host-calls.js';
 
 /** Under the deadline of a call to a host. */
-const maxWaitMs = 240_000;
+export const maxWaitMs = 240_000;
 /** For a guest to answer after its command's own deadline, and for files to be moved. */
 const graceMs = 120_000;
 

@@ -1,6 +1,7 @@
 import { CoppiceError } from '../../domain/errors.js';
 import type { Grade, Outcome } from '../../domain/rl/episode.js';
 import { agentErrorOf, gradeOf } from '../../domain/rl/outcomes.js';
+import { followsPolicy } from '../../domain/rl/policy-facts.js';
 import { Blame } from './blame.js';
 import { checkpointAt, takeCheckpoint } from './checkpoints.js';
 import { blamesAgents, type CaptureKind, SandboxLost } from './episode-sandbox.js';
@@ -56,7 +57,7 @@ async function judge(episode: Episode, step: number, ending: Outcome, finding: F
   const { result } = finding;
   const { view, options } = episode.ledger.state;
   // A caller who drives the episode may have acted through the sandbox's id.
-  const mayHaveActed = step > 0 || view.rolloutId === null;
+  const mayHaveActed = step > 0 || !followsPolicy(view);
   const isAgentsFault =
     result.reward === null && mayHaveActed && blamesAgents() && (await new Blame(episode).brokeGrading(finding));
   return isAgentsFault ? agentErrorOf(step, result, options.agentErrorReward) : gradeOf(step, ending, result);

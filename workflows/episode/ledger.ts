@@ -12,6 +12,7 @@ import type {
   Path,
   Segment,
 } from '../../domain/rl/messages.js';
+import { describePolicy, followsPolicy, modelOf } from '../../domain/rl/policy-facts.js';
 import { stateAfter } from '../shared/events.js';
 import { newId } from '../shared/ids.js';
 
@@ -20,15 +21,15 @@ export const nowInIso = (): string => new Date().toISOString();
 export function firstState(
   episodeId: string,
   { rollout }: EpisodeInput,
-  { plan, options, prepared, promptId }: Opened,
+  { plan, options, prepared, promptId, policy = rollout?.policy, parent }: Opened,
 ): EpisodeState {
-  const { policy } = rollout ?? {};
   const view: EpisodeView = {
     episodeId,
     rootId: episodeId,
     task: plan.name,
     taskId: plan.taskId,
     rolloutId: rollout?.rolloutId ?? null,
+    policy: policy && describePolicy(policy),
     state: 'starting',
     sandboxId: null,
     parent: null,
@@ -41,16 +42,24 @@ export function firstState(
     endedAt: null,
     timings: { setupMs: prepared?.setupMs ?? 0, agentMs: 0, gradeMs: 0, totalMs: 0 },
   };
-  return {
+  const state: EpisodeState = {
     view,
     plan,
     options,
+    policy,
     promptId,
     storedBytes: 0,
-    agent: { name: policy?.type ?? 'external', model: policy?.type === 'chat' ? policy.model : undefined },
+    agent: { name: policy?.type ?? 'external', model: modelOf(policy) },
     segments: [{ episodeId, generation: 0, from: 0, nonce: newId() }],
     checkpoints: prepared ? [prepared.checkpoint] : [],
   };
+  if (!parent) return state;
+
+  const { record, checkpoints } = parent;
+  const from = checkpoints.at(-1);
+  const lineage = { rootId: record.view.rootId, parent: { episodeId: record.view.episodeId, step: from?.step ?? 0 } };
+  const inherited = { ...state, segments: record.segments, checkpoints, view: { ...view, ...lineage } };
+  return stateAt(inherited, from, { episodeId, generation: 0 });
 }
 
 /** The state as it was at a checkpoint, with the steps from there on left to `successor`. */
@@ -76,6 +85,8 @@ export function stateAt(
     checkpoints: state.checkpoints.slice(0, checkpoint ? state.checkpoints.indexOf(checkpoint) + 1 : 0),
     storedBytes,
     ending: undefined,
+    refused: undefined,
+    agent: checkpoint?.ending ? state.agent : { ...state.agent, exit: undefined },
   };
 }
 
@@ -109,17 +120,20 @@ export class EpisodeLedger {
     return { segments: this.#state.segments, length: this.view.nextIndex };
   }
 
-  /** What is left of the agent's time: that of its commands, and of its thinking if a rollout does that. */
+  /** What is left of the agent's time: that of its commands, and of its thinking if it has a policy. */
   get budgetMs(): number {
     return (this.#state.plan.agent.timeoutMs ?? 1000 * rlLimits.seconds) - this.view.timings.agentMs;
   }
 
+  get maxSteps(): number {
+    return this.#state.options.maxSteps ?? (followsPolicy(this.view) ? 100 : rlLimits.steps);
+  }
+
   /** Why no further step may be taken, if none may. */
   get limit(): Outcome | undefined {
-    const { options, storedBytes, view } = this.#state;
+    const { storedBytes, view } = this.#state;
     if (this.budgetMs <= 0) return 'agent_timeout';
-    const maxSteps = options.maxSteps ?? (view.rolloutId === null ? rlLimits.steps : 100);
-    return view.nextIndex >= maxSteps || storedBytes >= rlLimits.trajectoryBytes ? 'truncated' : undefined;
+    return view.nextIndex >= this.maxSteps || storedBytes >= rlLimits.trajectoryBytes ? 'truncated' : undefined;
   }
 
   /** How often its guest has gone down or hung by itself. */

@@ -2,7 +2,7 @@
 import { CancellationScope } from '@temporalio/workflow';
 import { hasType, problemOf } from '../../domain/errors.js';
 import { shortMessage } from '../../domain/rl/excerpts.js';
-import type { EpisodeCheckpoint, VerifierResult } from '../../domain/rl/messages.js';
+import type { AgentInstall, EpisodeCheckpoint, VerifierResult } from '../../domain/rl/messages.js';
 import { rlControl } from '../shared/activity-options.js';
 import { newId } from '../shared/ids.js';
 import {
@@ -35,11 +35,18 @@ async function withSandbox<Value>(
   }
 }
 
+/** Its network ends with this sandbox, since each that starts from the checkpoint is given its own. */
+async function installAgent(sandbox: EpisodeSandbox, install: AgentInstall): Promise<void> {
+  if (install.egress) await sandbox.setNetwork(install.egress);
+  await sandbox.call('Install the agent', 'agent', install.timeoutMs, (host, call) => host.installAgent(call, install));
+}
+
 /** Gives the checkpoint at step 0. */
 export function setUpTask(owner: SandboxOwner): Promise<EpisodeCheckpoint> {
-  const { environment } = owner.plan;
+  const { environment, agent } = owner.plan;
   return withSandbox(owner, { role: 'setup', origin: environment, egress: environment.egress }, async (sandbox) => {
     await sandbox.call('Set up', 'agent', environment.setupMs, (host, call) => host.setUpTask(call));
+    if (agent.install) await installAgent(sandbox, agent.install);
     const { sandboxId } = sandbox;
     const snapshot = await sandbox.capture('pause');
     return { step: 0, snapshot, sandboxId, rootId: sandboxId, agentMs: 0, storedBytes: 0 };

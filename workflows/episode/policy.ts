@@ -1,16 +1,17 @@
 /**
- * A policy chooses the steps of a rollout's episodes. To add a kind of policy:
+ * A policy chooses an episode's steps. To add a kind of policy:
  *
- * 1. Add its fields to the union in domain/rl/rollout.ts, and its label for lists to domain/rl/rollout-view.ts.
+ * 1. Add its fields to the union in domain/rl/policy.ts, and seal any secret there. Its label for lists, and the model
+ *    that its trajectories name, come from domain/rl/policy-facts.ts.
  * 2. Give it a case in `decide`, below, which returns its next turn. The episode goes on until a turn runs no command.
  * 3. A workflow can do no I/O. Put any in an activity in activities/rl/policies.ts, and choose its timeouts in
  *    workflows/shared/activity-options.ts.
- * 4. If it has a secret, seal that in api/routes/rollouts.ts, as `chat` does. Otherwise histories have it in plain text.
- * 5. If its trajectories should name a model or a system prompt, as those of `chat` do, see `firstState` (ledger.ts)
- *    and `openEpisode` (activities/rl/episodes.ts).
- * 6. Add it to the choices of `--policy`, with its own flags, in cli/rollout.ts.
- * 7. If it runs the task's solution, search for 'oracle', which has special cases.
- * 8. Test it in test/long/rollouts.test.js, and describe it in docs/policies.md.
+ * 4. If its trajectories should have a system prompt, as those of `chat` do, see activities/rl/episodes.ts.
+ * 5. Add it to the choices of `--policy`, with its own flags, in cli/policy-flags.ts.
+ * 6. If it runs the task's solution, search for 'oracle', which has special cases.
+ * 7. Test it in test/long/rollouts.test.js, and describe it in docs/policies.md.
+ *
+ * The policy `agent` runs its commands by itself, and is in agent.ts.
  */
 import { CancellationScope, condition, isCancellation, scheduleActivity } from '@temporalio/workflow';
 import { CoppiceError, hasType, problemOf } from '../../domain/errors.js';
@@ -18,22 +19,30 @@ import type { Outcome } from '../../domain/rl/episode.js';
 import { rlLimits } from '../../domain/rl/limits.js';
 import type { ModelTurn, StepDone } from '../../domain/rl/messages.js';
 import type { Policy } from '../../domain/rl/policy.js';
-import { model, optionsOfPolicy, rlControl } from '../shared/activity-options.js';
-import { checkpointIfDue } from './checkpoints.js';
+import { model, optionsOfUsersActivity, rlControl } from '../shared/activity-options.js';
+import { serveAgent, stopAgent } from './agent.js';
+import { checkpointIfDue, keepForTree } from './checkpoints.js';
 import type { Episode } from './episode.js';
 import { gradeNow } from './grading.js';
-import { takeStep } from './steps.js';
+import { noteEnding, noteWarning, takeStep } from './steps.js';
+
+type DecidingPolicy = Exclude<Policy, { type: 'agent' }>;
 
 /** Takes the policy's steps, grades the result and closes the episode. Returns early, between two steps, when `shouldYield`. */
-export async function followPolicy(policy: Policy, episode: Episode, shouldYield: () => boolean): Promise<void> {
+export async function followPolicy(episode: Episode, isLeaf: boolean, shouldYield: () => boolean): Promise<void> {
   const { ledger, entity } = episode;
   while (!entity.isEnding && !shouldYield()) {
     await condition(() => !ledger.state.isHeld || entity.isEnding);
-    const { ending, view } = ledger.state;
+    const { ending, view, policy } = ledger.state;
+    if (!policy) return;
     try {
       if (ending) {
+        if (policy.type === 'agent') await stopAgent(policy, episode);
         const grade = await episode.operate(view.generation, () => gradeNow(episode, ending, 'pause'));
+        if (isLeaf) await keepForTree(episode);
         await episode.end('close', null, grade);
+      } else if (policy.type === 'agent') {
+        await serveAgent(episode);
       } else {
         await decideAndAct(policy, episode);
       }
@@ -45,10 +54,11 @@ export async function followPolicy(policy: Policy, episode: Episode, shouldYield
 }
 
 /** Thinks outside the episode's turn, so that its sandbox can be paused meanwhile. */
-async function decideAndAct(policy: Policy, episode: Episode): Promise<void> {
+async function decideAndAct(policy: DecidingPolicy, episode: Episode): Promise<void> {
   const { ledger } = episode;
   const { generation } = ledger.view;
   const turn = await decide(policy, episode);
+  if (turn.warning !== undefined) await noteWarning(episode, turn.warning);
   await episode.operate(generation, async () => {
     // Before the thinking is counted, or going back to this checkpoint would count it twice.
     await checkpointIfDue(episode);
@@ -56,16 +66,11 @@ async function decideAndAct(policy: Policy, episode: Episode): Promise<void> {
     const timeoutSeconds = policy.type === 'oracle' ? rlLimits.seconds : undefined;
     const done = turn.source && (await takeStep(episode, turn.source, timeoutSeconds));
     const ending = turn.ending ?? endingAfter(done, policy, episode);
-    if (!ending) return;
-    // Going back to the last step's own checkpoint must not give the policy another turn.
-    const checkpoints = ledger.state.checkpoints.map((checkpoint) =>
-      checkpoint.snapshot === done?.snapshot ? { ...checkpoint, ending } : checkpoint,
-    );
-    ledger.change({ ending, checkpoints });
+    if (ending) noteEnding(episode, ending, done?.snapshot);
   });
 }
 
-function decide(policy: Policy, episode: Episode): Promise<ModelTurn> | ModelTurn {
+function decide(policy: DecidingPolicy, episode: Episode): Promise<ModelTurn> | ModelTurn {
   const { record, budgetMs } = episode.ledger;
   switch (policy.type) {
     case 'chat':
@@ -80,7 +85,7 @@ function decide(policy: Policy, episode: Episode): Promise<ModelTurn> | ModelTur
 }
 
 /** Why the policy takes no further step, if it takes none. */
-function endingAfter(step: StepDone | undefined, policy: Policy, { ledger }: Episode): Outcome | undefined {
+function endingAfter(step: StepDone | undefined, policy: DecidingPolicy, { ledger }: Episode): Outcome | undefined {
   if (ledger.budgetMs <= 0) return 'agent_timeout';
   if (!step?.hasCalls || policy.type === 'oracle') return 'completed';
   return ledger.limit;
@@ -91,7 +96,7 @@ async function askUsersWorker(policy: Extract<Policy, { type: 'activity' }>, { l
   const { budgetMs } = ledger;
   const startedAt = Date.now();
   try {
-    const decision = await scheduleActivity(policy.activity, [input], optionsOfPolicy(policy));
+    const decision = await scheduleActivity(policy.activity, [input], optionsOfUsersActivity(policy));
     const thinkingMs = Date.now() - startedAt;
     if (thinkingMs >= budgetMs) return { thinkingMs, ending: 'agent_timeout' };
     return { source: { decision: decision ?? {} }, thinkingMs };

@@ -96,7 +96,9 @@ function goBack(episode: Episode, checkpoint: EpisodeCheckpoint | undefined, cau
   const successor = { episodeId, generation: isNewLoss ? generation + 1 : generation };
   const { view, ...state } = stateAt(ledger.state, checkpoint, successor);
   const ending = checkpoint?.ending && patched('keep-ending') ? checkpoint.ending : undefined;
-  ledger.apply('goBack', { ...state, ending }, view);
+  const inheritsLess = view.parent !== null && view.nextIndex < view.parent.step && patched('inherit-less');
+  const parent = view.parent && inheritsLess ? { ...view.parent, step: view.nextIndex } : view.parent;
+  ledger.apply('goBack', { ...state, ending }, { ...view, parent });
 }
 
 /**

@@ -1,7 +1,10 @@
 import { upsertMemo } from '@temporalio/workflow';
+import type { SnapshotRef } from '../../domain/fleet/machine.js';
+import type { Outcome } from '../../domain/rl/episode.js';
 import { rlLimits } from '../../domain/rl/limits.js';
 import type { ActionSource, StepDone } from '../../domain/rl/messages.js';
 import { rlControl } from '../shared/activity-options.js';
+import { warnRollout } from '../shared/signals.js';
 import { checkpointOf, isDueAfterStep, withCheckpoint } from './checkpoints.js';
 import { isFall, maxFalls } from './episode-sandbox.js';
 import type { Episode } from './episode.js';
@@ -28,18 +31,39 @@ export async function takeStep(episode: Episode, source: ActionSource, timeoutSe
     const done = await sandbox
       .call(`Step ${path.length}`, 'agent', limitMs, (host, call) => host.runStep({ ...call, ...step }))
       .catch((error: unknown) => keepStepIfFatal(episode, source, error));
-    const storedBytes = ledger.state.storedBytes + done.storedBytes;
-    const view = { ...ledger.view, nextIndex: path.length + 1, ...ledger.spent('agentMs', done.durationMs) };
-    const taken =
-      done.snapshot && checkpointOf({ ...ledger.state, storedBytes, view }, sandbox.sandboxId, done.snapshot);
-    ledger.change(
-      { storedBytes, ...(taken && { checkpoints: withCheckpoint(ledger.state.checkpoints, taken) }) },
-      view,
-    );
+    noteStep(episode, sandbox.sandboxId, done);
     return done;
   } finally {
     upsertMemo({ stepping: null });
   }
+}
+
+/** Counts a step that its host has stored, with its checkpoint if it has one. */
+export function noteStep(
+  { ledger }: Episode,
+  sandboxId: string,
+  done: Pick<StepDone, 'storedBytes' | 'durationMs' | 'snapshot'>,
+): void {
+  const storedBytes = ledger.state.storedBytes + done.storedBytes;
+  const view = { ...ledger.view, nextIndex: ledger.view.nextIndex + 1, ...ledger.spent('agentMs', done.durationMs) };
+  const taken = done.snapshot && checkpointOf({ ...ledger.state, storedBytes, view }, sandboxId, done.snapshot);
+  ledger.change({ storedBytes, ...(taken && { checkpoints: withCheckpoint(ledger.state.checkpoints, taken) }) }, view);
+}
+
+/** Going back to the last step's own checkpoint must not give the policy another turn. */
+export function noteEnding({ ledger }: Episode, ending: Outcome, lastSnapshot: SnapshotRef | undefined): void {
+  const checkpoints = ledger.state.checkpoints.map((checkpoint) =>
+    checkpoint.snapshot === lastSnapshot ? { ...checkpoint, ending } : checkpoint,
+  );
+  ledger.change({ ending, checkpoints });
+}
+
+/** Only an episode's first is shown. */
+export async function noteWarning({ ledger }: Episode, warning: string): Promise<void> {
+  const { rolloutId, warning: earlier } = ledger.view;
+  if (earlier !== undefined) return;
+  ledger.change({}, { warning });
+  if (rolloutId !== null) await warnRollout(rolloutId, warning);
 }
 
 /** The step that brings the guest down for the last time ends the episode, and belongs in its trajectory. */

@@ -3,6 +3,7 @@ import { allHandlersFinished, defineUpdate, patched, setHandler } from '@tempora
 import { CoppiceError } from '../../domain/errors.js';
 import { rlLimits } from '../../domain/rl/limits.js';
 import type { EpisodeUpdateName, EpisodeUpdates } from '../../domain/rl/messages.js';
+import { followsPolicy } from '../../domain/rl/policy-facts.js';
 import { rlControl } from '../shared/activity-options.js';
 import { toFailure } from '../shared/failures.js';
 import { wholeNumber } from '../shared/requests.js';
@@ -31,8 +32,9 @@ const handlers: Handlers = {
     const index = wholeNumber('index', givenIndex, 0, rlLimits.steps);
     const seconds = timeoutSeconds ?? undefined;
     if (seconds !== undefined && !(seconds > 0)) throw new CoppiceError('BadRequest', 'timeoutSeconds must be above 0');
-    if (ledger.view.rolloutId !== null) {
-      throw new CoppiceError('WrongState', "Its rollout's policy takes this episode's steps");
+    if (followsPolicy(ledger.view)) {
+      const whose = ledger.view.rolloutId === null ? 'Its' : "Its rollout's";
+      throw new CoppiceError('WrongState', `${whose} policy takes this episode's steps`);
     }
     return episode.operate(generation ?? 0, async () => {
       const { nextIndex } = ledger.view;

@@ -2,8 +2,8 @@
  * The life of one episode: one attempt at a task. Its states are in domain/rl/episode-states.ts, and its messages in
  * domain/rl/messages.ts.
  *
- * Its steps come from a caller, as updates (updates.ts), or from its rollout's policy (policy.ts). Either way they take
- * turns on a sandbox that the episode owns. If that is lost, the episode goes back to a checkpoint (recovery.ts).
+ * Its steps come from a caller, as updates (updates.ts), or from a policy (policy.ts). Either way they take turns
+ * on a sandbox that the episode owns. If that is lost, the episode goes back to a checkpoint (recovery.ts).
  */
 import {
   allHandlersFinished,
@@ -16,11 +16,18 @@ import {
 import { deferred } from '../../domain/async.js';
 import type { EpisodeView, Reset } from '../../domain/rl/episode.js';
 import type { EpisodeInput } from '../../domain/rl/messages.js';
+import { withWeights } from '../../domain/rl/policy-facts.js';
 import { rlControl } from '../shared/activity-options.js';
 import { reasonOf, toFailure } from '../shared/failures.js';
 import { idInWorkflowId } from '../shared/ids.js';
 import { isRunTooLong } from '../shared/runs.js';
-import { holdSignal, reportOfFailure, reportToRollout, sandboxResumedSignal } from '../shared/signals.js';
+import {
+  holdSignal,
+  reportOfFailure,
+  reportToRollout,
+  sandboxResumedSignal,
+  weightsSignal,
+} from '../shared/signals.js';
 import { EpisodeChores } from './chores.js';
 import { Episode } from './episode.js';
 import { firstState } from './ledger.js';
@@ -42,13 +49,20 @@ export async function episode(given: EpisodeInput | Reset | null): Promise<Episo
     isHeld = shouldWait;
     self?.ledger.change({ isHeld });
   });
+  let weightsVersion: string | undefined;
+  setHandler(weightsSignal, (version) => {
+    weightsVersion = version;
+    const policy = self?.ledger.state.policy;
+    self?.ledger.change({ policy: policy && withWeights(policy, version) });
+  });
 
   let failure: unknown;
   try {
     // It opens: a new episode looks its task up, and a branch or a later run is given its state.
     const episodeId = idInWorkflowId('episode');
     const state = input.state ?? firstState(episodeId, input, await rlControl.openEpisode(input));
-    self = new Episode({ ...state, isHeld });
+    const policy = state.policy ?? input.rollout?.policy;
+    self = new Episode({ ...state, isHeld, policy: policy && withWeights(policy, weightsVersion) });
     setHandler(sandboxResumedSignal, () => self?.noteResume());
     opened.resolve(self);
 
@@ -78,15 +92,15 @@ export async function episode(given: EpisodeInput | Reset | null): Promise<Episo
 async function live(self: Episode, { rollout }: EpisodeInput): Promise<void> {
   const { entity } = self;
   const isTooLong = (): boolean => isRunTooLong('episode');
-  let isPolicyRunning = rollout !== undefined;
+  let isPolicyRunning = self.ledger.state.policy !== undefined;
   const isQuiet = (): boolean =>
     !entity.isBusy && !self.mayHaveResumed && !entity.isEnding && !isPolicyRunning && allHandlersFinished();
   const chores = entity.doChores(new EpisodeChores(self), () => self.hasEnded || (isTooLong() && isQuiet()));
-  if (!rollout) return chores;
+  if (!isPolicyRunning) return chores;
 
   const policyScope = new CancellationScope();
   const policy = policyScope
-    .run(() => followPolicy(rollout.policy, self, isTooLong))
+    .run(() => followPolicy(self, rollout?.leaf !== undefined, isTooLong))
     .finally(() => {
       isPolicyRunning = false;
     });

@@ -2,12 +2,13 @@ import { getExternalWorkflowHandle, startChild, workflowInfo } from '@temporalio
 import { ignore } from '../../domain/async.js';
 import { problemOf } from '../../domain/errors.js';
 import type { BuildJob } from '../../domain/rl/build-queue.js';
-import type { BuildTaskInput, EpisodeInput, PrepareInput } from '../../domain/rl/messages.js';
+import type { BuildTaskInput, EpisodeInput, GrowInput, PrepareInput } from '../../domain/rl/messages.js';
+import { installOf, withWeights } from '../../domain/rl/policy-facts.js';
 import type { RolloutPlan } from '../../domain/rl/rollout.js';
 import type { Job, Schedule } from '../../domain/rl/schedule.js';
 import { rlControl } from '../shared/activity-options.js';
 import { outlivesParent } from '../shared/children.js';
-import { holdSignal } from '../shared/signals.js';
+import { holdSignal, weightsSignal } from '../shared/signals.js';
 import type { DesiredState, Inbox } from './inbox.js';
 
 /** A rollout's builds, set-ups and episodes. Each reports to the inbox as it ends, or is reported for. */
@@ -24,18 +25,25 @@ export class Children {
     return this.#start('buildTask', workflowId, input, `Builds of group ${group}`);
   }
 
-  /** A job with no member is its group's set-up. */
-  startJob({ workflowId, group, member }: Job): Promise<void> {
+  /** A job with no member is its group's set-up, or the choice of its tree's next leaves. */
+  startJob(job: Job): Promise<void> {
+    const { workflowId, group, member } = job;
     const { rolloutId, plan } = this;
+    const growth = this.schedule.growthOf(job);
+    if (plan.tree && growth) {
+      const input: GrowInput = { rolloutId, group, tree: plan.tree, ...growth };
+      return this.#start('growTree', workflowId, input, `Branches of group ${group}`);
+    }
     const taskId = plan.tasks[group] ?? '';
     const preparedId = this.schedule.preparedId(group);
     if (member === undefined) {
-      const input: PrepareInput = { rolloutId, taskId, preparedId };
+      const input: PrepareInput = { rolloutId, taskId, preparedId, install: installOf(plan.policy) };
       return this.#start('prepareTask', workflowId, input, `Set-up of group ${group}`);
     }
+    const policy = withWeights(plan.policy, this.inbox.weightsVersion);
     const input: EpisodeInput = {
       reset: { ...plan.episode, task: taskId },
-      rollout: { rolloutId, policy: plan.policy, preparedId },
+      rollout: { rolloutId, policy, preparedId, leaf: plan.tree && { from: this.schedule.startOf(job) } },
     };
     return this.#start('episode', workflowId, input, `Episode ${member} of group ${group}`);
   }
@@ -60,6 +68,15 @@ export class Children {
     });
     // One that has just ended cannot be told.
     await Promise.all(telling.map((told) => told.catch(ignore)));
+  }
+
+  async tellWeights(version: string): Promise<void> {
+    const episodes = this.schedule.children.filter(({ member }) => member !== undefined);
+    await Promise.all(
+      episodes.map(({ workflowId }) =>
+        getExternalWorkflowHandle(workflowId).signal(weightsSignal, version).catch(ignore),
+      ),
+    );
   }
 
   findClosed(): Promise<string[]> {

@@ -1,6 +1,7 @@
 import { allows } from '../../domain/lifecycle.js';
 import type { Report, RolloutUpdateName } from '../../domain/rl/messages.js';
 import { rolloutLifecycle } from '../../domain/rl/rollout-states.js';
+import type { RolloutView } from '../../domain/rl/rollout.js';
 import { stateAfter } from '../shared/events.js';
 
 /** The state that callers last asked for. */
@@ -11,8 +12,15 @@ export class Inbox {
   #desired: DesiredState;
   readonly #reports: Report[] = [];
 
-  constructor(desired: DesiredState) {
-    this.#desired = desired;
+  /** The latest that a caller has named. */
+  weightsVersion: string | undefined;
+  /** The first of any episode. */
+  warning: string | undefined;
+
+  constructor(view: RolloutView | undefined) {
+    this.#desired = (view?.state ?? 'running') as DesiredState;
+    this.weightsVersion = view?.weightsVersion;
+    this.warning = view?.warning;
   }
 
   get desired(): DesiredState {

@@ -20,6 +20,7 @@ export interface Carried {
   readonly schedule?: ScheduleState;
   /** What its children were last told. */
   readonly told: DesiredState;
+  readonly toldWeights?: string;
   readonly rewards: { sum: number; count: number };
   /** When the recipes of its builds were last saved from expiring. */
   readonly recipesKeptAt?: number;
@@ -36,6 +37,7 @@ export class Rollout {
   readonly #rewards: Carried['rewards'];
   #view: RolloutView;
   #childrenWereTold: DesiredState;
+  #toldWeights: string | undefined;
   #recipesKeptAt: number;
   #auditAt: number;
   #starting: Promise<unknown> = Promise.resolve();
@@ -50,6 +52,7 @@ export class Rollout {
     this.#children = new Children(rolloutId, plan, this.#schedule, inbox);
     this.#view = withEveryCounter(carried.view);
     this.#childrenWereTold = carried.told;
+    this.#toldWeights = carried.toldWeights;
     this.#rewards = carried.rewards;
     this.#recipesKeptAt = carried.recipesKeptAt ?? Date.now();
     this.#auditAt = carried.auditAt ?? Date.now() + auditEveryMs;
@@ -64,10 +67,16 @@ export class Rollout {
       view: this.#view,
       schedule: this.#schedule.state,
       told: this.#childrenWereTold,
+      toldWeights: this.#toldWeights,
       rewards: this.#rewards,
       recipesKeptAt: this.#recipesKeptAt,
       auditAt: this.#auditAt,
     };
+  }
+
+  get #hasNewWeights(): boolean {
+    const { weightsVersion } = this.inbox;
+    return weightsVersion !== undefined && weightsVersion !== this.#toldWeights;
   }
 
   async run(): Promise<'over' | 'run too long'> {
@@ -78,6 +87,12 @@ export class Rollout {
       for (const report of inbox.takeReports()) schedule.note(report, isCancelling);
       const isStopped = isCancelling && schedule.children.length === 0;
       if (isRunTooLong('rollout')) return 'run too long';
+      // Ahead of the resume that brought it, so that no turn is recorded with the version before.
+      if (inbox.weightsVersion !== undefined && this.#hasNewWeights) {
+        this.#toldWeights = inbox.weightsVersion;
+        await this.#children.tellWeights(inbox.weightsVersion);
+        continue;
+      }
       if (inbox.desired !== this.#childrenWereTold) {
         await this.#tell(inbox.desired);
         continue;
@@ -100,7 +115,8 @@ export class Rollout {
       if (hasPublished || starts.length > 0) continue;
       if (isStopped || schedule.isFinished) return 'over';
 
-      const hasNews = (): boolean => inbox.hasReports || inbox.desired !== this.#childrenWereTold;
+      const hasNews = (): boolean =>
+        inbox.hasReports || this.#hasNewWeights || inbox.desired !== this.#childrenWereTold;
       if (hasNews()) continue;
       const hasHeard = await condition(hasNews, Math.max(1, this.#auditAt - Date.now()));
       if (!hasHeard) await this.#audit();
@@ -120,7 +136,8 @@ export class Rollout {
       running: running.length - settingUp,
       building: change.endedAt ? 0 : this.#schedule.builds.unbuilt.reduce((sum, groups) => sum + groups.length, 0),
     };
-    const view = { ...this.#view, state: this.inbox.desired, ...change, progress };
+    const { desired: state, weightsVersion = this.#view.weightsVersion, warning } = this.inbox;
+    const view = { ...this.#view, state, weightsVersion, warning, ...change, progress };
     const shown = shownView();
     if (shown && JSON.stringify(view) === JSON.stringify(withEveryCounter(shown))) return;
     this.#view = view;

@@ -3,7 +3,8 @@
  * domain/rl/rollout-states.ts, and its messages in domain/rl/rollout-messages.ts.
  *
  * For each task it starts, as children, `buildTask` if the task's template is not built yet, then `prepareTask`, then a
- * group of `episode`s that fork from that set-up. domain/rl/schedule.ts says which comes next, and rollout.ts is the loop.
+ * group of `episode`s that fork from that set-up. A tree's episodes start in rounds, with a `growTree` between two.
+ * domain/rl/schedule.ts says which comes next, and rollout.ts is the loop.
  */
 import {
   CancellationScope,
@@ -15,6 +16,7 @@ import {
   upsertMemo,
   workflowInfo,
 } from '@temporalio/workflow';
+import { shortMessage } from '../../domain/rl/excerpts.js';
 import { rolloutUpdates, type RolloutUpdateName } from '../../domain/rl/rollout-messages.js';
 import { rolloutLifecycle } from '../../domain/rl/rollout-states.js';
 import { firstRolloutView } from '../../domain/rl/rollout-view.js';
@@ -25,11 +27,14 @@ import { rlControl } from '../shared/activity-options.js';
 import { stateAfter } from '../shared/events.js';
 import { reasonOf, toFailure } from '../shared/failures.js';
 import { idInWorkflowId } from '../shared/ids.js';
-import { reportSignal } from '../shared/signals.js';
-import { type DesiredState, Inbox } from './inbox.js';
+import { reportSignal, warnSignal } from '../shared/signals.js';
+import { Inbox } from './inbox.js';
 import { type Carried, Rollout, shownView } from './rollout.js';
 
 export type RolloutInput = RolloutPlan & { readonly carried?: Carried };
+
+/** A plain Temporal client may send anything. */
+type UpdateRequest = { readonly weightsVersion?: unknown } | null;
 
 /** An earlier release's rollout stored no cause when it failed, and left its children running. */
 const recordsFailures = (): boolean => patched('end-with-cause');
@@ -41,12 +46,23 @@ export function rollout(input: RolloutInput): Promise<RolloutView> {
   let self: Rollout | undefined;
 
   // Messages only land in the inbox, and the loop acts on them. So the workflow's own cancellation is a message too.
-  const inbox = new Inbox((carried?.view.state ?? 'running') as DesiredState);
-  const receive = (update: RolloutUpdateName): void => {
-    inbox.receive(update);
+  const inbox = new Inbox(carried?.view);
+  const show = (): void => {
     if (!self?.view.endedAt) self?.show();
   };
-  for (const update of rolloutUpdates) setHandler(defineUpdate(update), () => receive(update));
+  const receive = (update: RolloutUpdateName, request?: UpdateRequest): void => {
+    const version = update === 'resume' ? request?.weightsVersion : undefined;
+    if (typeof version === 'string' || typeof version === 'number') inbox.weightsVersion = shortMessage(`${version}`);
+    inbox.receive(update);
+    show();
+  };
+  for (const update of rolloutUpdates) {
+    setHandler(defineUpdate<void, [UpdateRequest?]>(update), (request) => receive(update, request));
+  }
+  setHandler(warnSignal, (warning) => {
+    inbox.warning ??= warning;
+    show();
+  });
   setHandler(reportSignal, (report) => inbox.addReport(report));
   CancellationScope.current().cancelRequested.catch(() => receive('cancel'));
 

@@ -11,7 +11,7 @@ import type { HostActivities as SandboxHostActivities } from '../../activities/h
 import type { RlControlActivities } from '../../activities/rl/control.js';
 import type { RlHostActivities } from '../../activities/rl/host.js';
 import { backoffMs } from '../../domain/async.js';
-import type { Policy } from '../../domain/rl/policy.js';
+import type { UsersActivity } from '../../domain/rl/policy.js';
 import { buildLimits } from '../../domain/templates/limits.js';
 import { hostQueue } from '../../domain/temporal/names.js';
 
@@ -104,11 +104,11 @@ export function onHostWithin(hostId: string, ms: number): HostActivities {
 
 // On a user's queue.
 
-export function optionsOfPolicy(policy: Extract<Policy, { type: 'activity' }>): ActivityOptions {
+export function optionsOfUsersActivity({ taskQueue, timeoutSeconds, patienceSeconds }: UsersActivity): ActivityOptions {
   return {
-    taskQueue: policy.taskQueue,
-    startToCloseTimeout: Math.ceil(1000 * policy.timeoutSeconds),
-    scheduleToCloseTimeout: Math.ceil(1000 * (policy.timeoutSeconds + policy.patienceSeconds)),
+    taskQueue,
+    startToCloseTimeout: Math.ceil(1000 * timeoutSeconds),
+    scheduleToCloseTimeout: Math.ceil(1000 * (timeoutSeconds + patienceSeconds)),
     retry: againSlowly,
   };
 }

@@ -15,8 +15,10 @@ const define = <Name extends keyof Signals>(name: Name) => defineSignal<Argument
 export const vmMissingSignal = define('vmMissing');
 export const hostLostSignal = define('hostLost');
 export const holdSignal = define('hold');
+export const weightsSignal = define('weights');
 export const sandboxResumedSignal = define('sandboxResumed');
 export const reportSignal = define('report');
+export const warnSignal = define('warn');
 
 /** By signal, since a rollout continues as new while its children run. One that has ended is not told. */
 export function reportToRollout(rolloutId: string, outcome: Omit<Report, 'workflowId'> = {}): Promise<void> {
@@ -24,6 +26,9 @@ export function reportToRollout(rolloutId: string, outcome: Omit<Report, 'workfl
   const report = { workflowId: workflowInfo().workflowId, ...outcome };
   return CancellationScope.nonCancellable(() => rollout.signal(reportSignal, report)).catch(ignore);
 }
+
+export const warnRollout = (rolloutId: string, warning: string): Promise<void> =>
+  getExternalWorkflowHandle(rolloutWorkflowId(rolloutId)).signal(warnSignal, warning).catch(ignore);
 
 export const reportOfFailure = (error: unknown): Omit<Report, 'workflowId'> => ({
   error: reasonOf(error),

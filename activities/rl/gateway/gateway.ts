@@ -1,0 +1,47 @@
+import { LRUCache } from 'lru-cache';
+import { ignore } from '../../../domain/async.js';
+import type { Keys } from '../../../domain/keys.js';
+import type { AgentCall, AgentProgress, Path } from '../../../domain/rl/messages.js';
+import type { InsideAgents } from '../../../host/rl/inside-agents.js';
+import type { StepCheckpoints } from '../../../host/rl/step-checkpoints.js';
+import type { StepStore } from '../../../storage/rl/step-store.js';
+import { AgentStep, type GatewayParts } from './agent-step.js';
+import { ModelCalls } from './model-calls.js';
+
+/**
+ * Stands between the agents in this host's guests and their models. A call is read from the VM of the episode that asks
+ * for it, so nothing that a guest says decides whose call it is, which model it reaches, or with which key.
+ */
+export class Gateway {
+  readonly #heldTries = new LRUCache<string, true>({ max: 100_000 });
+  readonly #parts: GatewayParts;
+
+  constructor(
+    readonly agents: InsideAgents,
+    steps: StepStore,
+    checkpoints: StepCheckpoints,
+    keys: Keys,
+  ) {
+    const isHeld = (tryId: string): boolean => this.#heldTries.has(tryId);
+    this.#parts = { steps, checkpoints, isHeld, calls: new ModelCalls(steps, keys) };
+  }
+
+  async serve(call: AgentCall): Promise<AgentProgress> {
+    return new AgentStep(this.#parts, call, await this.agents.open(call, call.policy)).run();
+  }
+
+  hold(tryId: string): void {
+    this.#heldTries.set(tryId, true);
+  }
+
+  /** False while the model thinks. Whatever has gone wrong is left for `serve` to find. */
+  async awaitModel(path: Path, waitMs: number, cancelled: AbortSignal): Promise<boolean> {
+    const call = this.#parts.calls.find(path);
+    if (!call) return true;
+    const hasSettled = await call.answerWithin(waitMs, cancelled).then(Boolean, () => true);
+    cancelled.throwIfAborted();
+    // Its sandbox may be resumed on another host.
+    if (hasSettled) await call.record().catch(ignore);
+    return hasSettled;
+  }
+}
