@@ -87,12 +87,18 @@ export async function watch(
   let view = await rollout.describe();
   const unread: string[] = [];
   let cursor = 0;
+  let hasWarned = false;
   for (;;) {
     line.show(progressOf(view));
     const page = await rollout.page(cursor, 1);
     for (const result of page.results) take(result);
     unread.push(...(page.errors ?? []));
     view = await rollout.describe();
+    if (view.warning !== undefined && !hasWarned) {
+      hasWarned = true;
+      line.clear();
+      console.error(`Warning: ${plain(view.warning)}`);
+    }
     if (page.done) break;
     cursor = page.cursor;
   }

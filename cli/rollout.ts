@@ -1,16 +1,16 @@
 import { rmSync } from 'node:fs';
 import { type Command, Option } from 'commander';
 import { Rollout } from '../client/rollout.js';
-import type { RolloutRequest, RolloutView } from '../domain/rl/rollout.js';
+import type { RolloutView } from '../domain/rl/rollout.js';
 import { decimal, examples, whole } from './flags.js';
 import { print, printTable } from './output.js';
+import { policyOf, type PolicyOptions, withPolicyFlags } from './policy-flags.js';
 import { addExportCommand } from './rollout-export.js';
 import { follow, openResults, progressOf } from './rollout-report.js';
 import { apiOf, withServerFlags } from './settings.js';
 import { attemptsFlag, concurrencyFlag, readAsFlagged, sendForRollout, withSendingFlags } from './task-flags.js';
 
-interface Options {
-  readonly policy: RolloutRequest['policy']['type'];
+interface Options extends PolicyOptions {
   readonly group?: number;
   readonly concurrency?: number;
   readonly buildConcurrency?: number;
@@ -21,71 +21,21 @@ interface Options {
   readonly stepTimeout?: number;
   readonly checkpointEvery?: number;
   readonly name?: string;
-  readonly baseUrl?: string;
-  readonly model?: string;
-  readonly systemPrompt?: string;
-  readonly parameters?: string;
-  readonly requestTimeout?: number;
-  readonly patience?: number;
-  readonly weightsVersion?: string;
-  readonly requireTokens?: true;
-  readonly commands?: string;
-  readonly taskQueue?: string;
-  readonly activity?: string;
+  readonly tree?: string;
+  readonly treeRoots?: number;
+  readonly treeRounds?: number;
+  readonly treeFanOut?: number;
+  readonly treeSeed?: number;
   readonly out?: string;
   readonly json?: true;
   readonly detach?: true;
 }
 
-const flagsOfPolicy = {
-  chat: [
-    'baseUrl',
-    'model',
-    'systemPrompt',
-    'parameters',
-    'requestTimeout',
-    'patience',
-    'weightsVersion',
-    'requireTokens',
-    'commands',
-  ],
-  activity: ['taskQueue', 'activity'],
-} as const;
-const flagOf = (key: string): string => `--${key.replace(/[A-Z]/g, '-$&').toLowerCase()}`;
-
-function policyOf(options: Options): unknown {
-  const { policy: type, taskQueue, activity } = options;
-  for (const [owner, keys] of Object.entries(flagsOfPolicy)) {
-    const stray = keys.find((key) => owner !== type && options[key] !== undefined);
-    if (stray) throw new Error(`${flagOf(stray)} is for --policy ${owner}`);
-  }
-  if (type === 'chat') return chatPolicyOf(options);
-  if (type !== 'activity') return { type };
-  if (taskQueue === undefined) throw new Error('--policy activity needs --task-queue');
-  return { type, taskQueue, activity };
-}
-
-function chatPolicyOf(options: Options): unknown {
-  const { policy: type, baseUrl, model, systemPrompt } = options;
-  if (baseUrl === undefined || model === undefined) throw new Error('--policy chat needs --base-url and --model');
-  try {
-    const parameters: unknown = JSON.parse(options.parameters ?? '{}');
-    return {
-      type,
-      baseUrl,
-      model,
-      systemPrompt,
-      parameters,
-      timeoutSeconds: options.requestTimeout,
-      patienceSeconds: options.patience,
-      weightsVersion: options.weightsVersion,
-      requireTokens: options.requireTokens,
-      commands: options.commands,
-      apiKey: process.env.COPPICE_CHAT_API_KEY || undefined,
-    };
-  } catch (cause) {
-    throw new Error(`--parameters must be JSON, such as '{"temperature": 1}'`, { cause });
-  }
+function treeOf({ tree, treeRoots, treeRounds, treeFanOut, treeSeed }: Options): object | undefined {
+  const shape = { roots: treeRoots, rounds: treeRounds, fanOut: treeFanOut, seed: treeSeed };
+  if (tree !== undefined) return { branchAt: tree, ...shape };
+  if (Object.values(shape).some((value) => value !== undefined)) throw new Error('The --tree-… flags need --tree');
+  return undefined;
 }
 
 async function start(path: string, options: Options, command: Command): Promise<void> {
@@ -99,6 +49,7 @@ async function start(path: string, options: Options, command: Command): Promise<
   const asked = {
     policy: policyOf(options),
     groupSize,
+    tree: treeOf(options),
     concurrency,
     buildConcurrency,
     attempts,
@@ -140,12 +91,9 @@ export function addRolloutCommands(program: Command): void {
     withServerFlags(rollout.command(usage, { isDefault }));
   const outFlag = ['--out <file>', 'write a line of JSON for each episode'] as const;
 
-  const run = subcommand('run <tasks>', true)
+  const run = withPolicyFlags(subcommand('run <tasks>', true))
     .description(
       "start a rollout of a Harbor task's folder, a folder of those, or a JSON Lines file; `run` may be left out",
-    )
-    .addOption(
-      new Option('--policy <type>', 'who acts').choices(['oracle', 'noop', 'chat', 'activity']).makeOptionMandatory(),
     )
     .option('--group <size>', 'episodes of each task (default: 1)', whole)
     .addOption(concurrencyFlag())
@@ -155,22 +103,11 @@ export function addRolloutCommands(program: Command): void {
     .option('--checkpoint-every <steps>', 'steps between checkpoints; 0 for none (default: 1)', whole)
     .option('--agent-error-reward <reward>', 'for an agent that breaks its verifier or its guest (default: 0)', decimal)
     .option('--name <text>', 'shown in lists')
-    .option('--base-url <url>', 'chat: up to /chat/completions; a key goes in COPPICE_CHAT_API_KEY')
-    .option('--model <name>', 'chat: the model')
-    .option('--system-prompt <text>', 'chat: in place of the built-in one')
-    .option('--parameters <json>', 'chat: added to each request')
-    .option('--request-timeout <seconds>', 'chat: then a request is sent again (default: 3600)', whole)
-    .option('--patience <seconds>', 'chat: how long the server may keep failing (default: 900)', whole)
-    .option('--weights-version <name>', 'chat: recorded with each turn, unless the server names its own')
-    .option('--require-tokens', 'chat: fail an episode whose server gives no token ids or logprobs')
-    .addOption(
-      new Option('--commands <form>', 'chat: how the model gives a command (default: tool)').choices([
-        'tool',
-        'fenced',
-      ]),
-    )
-    .option('--task-queue <name>', "activity: where your policy's worker listens")
-    .option('--activity <name>', 'activity: its name (default: act)')
+    .addOption(new Option('--tree <where>', 'make each group a tree, and branch there').choices(['random', 'entropy']))
+    .option('--tree-roots <count>', 'leaves that start at the set-up (default: 1)', whole)
+    .option('--tree-rounds <count>', 'in which the rest start (default: 3)', whole)
+    .option('--tree-fan-out <count>', 'leaves at each chosen point (default: 1)', whole)
+    .option('--tree-seed <number>', 'of the random choice', whole)
     .option(...outFlag)
     .addOption(new Option('--detach', "print the rollout's id, and do not wait").conflicts('out'))
     .addHelpText(
@@ -214,11 +151,11 @@ export function addRolloutCommands(program: Command): void {
     cancel: 'end it, and free its VMs',
   };
   for (const verb of ['pause', 'resume', 'cancel'] as const) {
-    subcommand(`${verb} <id>`)
-      .description(verbs[verb])
-      .action(async (id: string, _options, command: Command) => {
-        const view = await new Rollout(apiOf(command), id)[verb]();
-        print(command, view, () => console.log(progressOf(view)));
-      });
+    const sending = subcommand(`${verb} <id>`).description(verbs[verb]);
+    if (verb === 'resume') sending.option('--weights-version <name>', 'recorded with later turns');
+    sending.action(async (id: string, { weightsVersion }: Options, command: Command) => {
+      const view = await new Rollout(apiOf(command), id)[verb](weightsVersion);
+      print(command, view, () => console.log(progressOf(view)));
+    });
   }
 }

@@ -3,7 +3,9 @@ import type { Durability } from '../domain/fleet/machine.js';
 import type { Trajectory } from '../domain/rl/atif.js';
 import type { Decision } from '../domain/rl/decision.js';
 import type { EpisodeView, Grade, StepResult } from '../domain/rl/episode.js';
+import type { Sequence } from '../domain/rl/sequences.js';
 import { ApiError, type Connection } from './connection.js';
+import { episodeSequences, type SequenceOptions } from './sequences.js';
 
 export const newKey = (): Record<string, string> => ({ 'idempotency-key': randomUUID() });
 
@@ -90,6 +92,11 @@ export class Episode {
 
   trajectory(prompts: 'whole' | 'compact' = 'whole'): Promise<Trajectory> {
     return this.#call('GET', `/trajectory?prompts=${prompts}`);
+  }
+
+  /** For a trainer. Fails if a step lacks token ids or logprobs. */
+  sequences(options?: SequenceOptions): Promise<Sequence[]> {
+    return episodeSequences(this.api, this.episodeId, options);
   }
 
   close(): Promise<EpisodeView> {

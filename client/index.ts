@@ -16,6 +16,7 @@ export type { Decision } from '../domain/rl/decision.js';
 export type { EpisodeView, Grade, Outcome, StepResult } from '../domain/rl/episode.js';
 export type { BranchPoint, BranchQuestion, PolicyInput } from '../domain/rl/messages.js';
 export type { Result, RolloutRequest, RolloutView } from '../domain/rl/rollout.js';
+export type { Sequence } from '../domain/rl/sequences.js';
 export { ApiError } from './connection.js';
 export { type AddedTask, type ConnectionOptions, Episode, type LightTask, type Remark, Rollout };
 

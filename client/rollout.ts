@@ -1,5 +1,7 @@
 import type { Result, ResultsPage, RolloutView } from '../domain/rl/rollout.js';
+import type { Sequence } from '../domain/rl/sequences.js';
 import type { Connection } from './connection.js';
+import { rolloutSequences, type SequenceOptions } from './sequences.js';
 
 export const unreadGroups = (errors: readonly string[]): Error =>
   new Error(`The results of ${errors.length} group(s) cannot be read: ${errors.slice(0, 5).join('; ')}`);
@@ -43,6 +45,11 @@ export class Rollout {
       cursor = page.cursor;
     }
     if (unread.length > 0) throw unreadGroups(unread);
+  }
+
+  /** The same groups, as a trainer takes them. */
+  sequences(options?: SequenceOptions & { readonly skip?: number }): AsyncGenerator<Sequence[], void> {
+    return rolloutSequences(this.api, this.rolloutId, options);
   }
 
   /** Nothing new starts, and running episodes stop before they next ask the policy. */

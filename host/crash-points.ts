@@ -14,7 +14,7 @@ export const crashPointNames = [
   'vm-recorded',
 ] as const;
 
-export type CrashPoint = (name: (typeof crashPointNames)[number]) => void;
+export type CrashPoint = (name: (typeof crashPointNames)[number] | 'agent-answered') => void;
 
 /** For fault tests: a file named after a point, in COPPICE_CRASH_POINTS, kills the worker there once. */
 export const crashPointsIn =

@@ -12,6 +12,7 @@ import { bootImage } from '../host/templates/base-template.js';
 import { ClusterServices } from '../host/network/services.js';
 import { hearHint } from '../host/sandboxes/hints.js';
 import { reclaimEveryMs, Reclaimer } from '../host/sandboxes/reclaimer.js';
+import { crashPointsIn } from '../host/crash-points.js';
 import { InsideAgents } from '../host/rl/inside-agents.js';
 import { TaskRunner } from '../host/rl/runner.js';
 import { StepCheckpoints } from '../host/rl/step-checkpoints.js';
@@ -75,9 +76,15 @@ async function serveHttp(host: HostParts, baseState: () => BaseState): Promise<v
 function activitiesOf(host: HostParts) {
   const bootBase = bootImage.bind(undefined, host, guestFiles(host.config));
   const { keys, catalog } = host;
+  const crashPoint = crashPointsIn(host.config.crashPoints);
   const checkpoints = new StepCheckpoints(host);
   const runner = new TaskRunner(host.sandboxes, catalog.rl, keys, checkpoints);
-  const gateway = new Gateway(new InsideAgents(runner, keys), catalog.rl.steps, checkpoints, keys);
+  const gateway = new Gateway(new InsideAgents(runner, keys), {
+    steps: catalog.rl.steps,
+    checkpoints,
+    keys,
+    crashPoint,
+  });
   return {
     ...createHostActivities({ ...host, bootBase }),
     ...createRlHostActivities(runner, gateway),

@@ -19,8 +19,8 @@ import { pathOf } from '../../storage/rl/rl-catalog.js';
 import { whenCallEnds } from '../callers.js';
 import type { Api } from '../declarations.js';
 import { idempotencyOf } from '../idempotency.js';
+import { patienceOf, resultsQuerySchema } from '../rl/following.js';
 import { episodeParams } from '../rl/ids.js';
-import { mayWaitFor, waitSecondsSchema } from '../rl/waiting.js';
 import type { Services } from '../services.js';
 import { requireValid } from '../validation.js';
 import { errorView } from '../views.js';
@@ -68,10 +68,10 @@ export function episodeRoutes(app: Api, { episodes, keys, catalog: { rl } }: Ser
     schema: {
       summary: 'An episode, after waiting a while for its end',
       params: episodeParams,
-      querystring: z.object({ wait: waitSecondsSchema }),
+      querystring: resultsQuerySchema.pick({ wait: true }),
       response: { 200: episodeViewSchema },
     },
-    handler: ({ params, query }, reply) => episodes.viewAtEnd(params.id, mayWaitFor(query.wait, reply)),
+    handler: ({ params, query }, reply) => episodes.viewAtEnd(params.id, patienceOf(query.wait, reply)),
   });
 
   app.delete('/coppice/v1/episodes/:id', {

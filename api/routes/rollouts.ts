@@ -12,16 +12,11 @@ import { requireSoundTree } from '../../domain/rl/tree.js';
 import type { Api } from '../declarations.js';
 import { idempotencyOf } from '../idempotency.js';
 import { pageOf, pagingSchema } from '../paging.js';
+import { patienceOf, resultsQuerySchema } from '../rl/following.js';
 import { rolloutParams } from '../rl/ids.js';
 import { taskIdsOf } from '../rl/inline-tasks.js';
-import { mayWaitFor, waitSecondsSchema } from '../rl/waiting.js';
 import type { Services } from '../services.js';
 import { requireValid } from '../validation.js';
-
-const resultsQuerySchema = z.object({
-  cursor: z.coerce.number().int().min(0).default(0),
-  wait: waitSecondsSchema,
-});
 
 export function rolloutRoutes(app: Api, { rollouts, keys, catalog }: Services): void {
   const { rl } = catalog;
@@ -74,7 +69,7 @@ export function rolloutRoutes(app: Api, { rollouts, keys, catalog }: Services): 
       querystring: resultsQuerySchema,
       response: { 200: resultsPageSchema },
     },
-    handler: ({ params, query }, reply) => rollouts.results(params.id, query.cursor, mayWaitFor(query.wait, reply)),
+    handler: ({ params, query }, reply) => rollouts.results(params.id, query.cursor, patienceOf(query.wait, reply)),
   });
 
   app.post('/coppice/v1/rollouts/:id/resume', {

@@ -64,7 +64,8 @@ test('a group installs its agent once, a pause holds its calls, and a resume nam
 
   await rollout.pause();
   await local.withTemporal(async ({ workflow }) => {
-    const hasHeld = async (id) => JSON.stringify(await workflow.getHandle(`episode-${id}`).fetchHistory()).includes('holdAgent');
+    const hasHeld = async (id) =>
+      JSON.stringify(await workflow.getHandle(`episode-${id}`).fetchHistory()).includes('holdAgent');
     for (const id of ids) await until('its host has been told', () => hasHeld(id));
   });
   await sleep(1000);
@@ -155,7 +156,10 @@ test('an agent that meets a limit is stopped and graded, and a busy server is wa
   let calls = 0;
   const endless = await modelFor(t, () => (++calls === 2 ? { status: 503 } : 'true'));
   const truncated = await endOf(gone, { policy: endless.policy, maxSteps: 3 });
-  assert.deepEqual([truncated.grade.outcome, truncated.grade.reward, truncated.nextIndex, calls], ['truncated', 1, 3, 4]);
+  assert.deepEqual(
+    [truncated.grade.outcome, truncated.grade.reward, truncated.nextIndex, calls],
+    ['truncated', 1, 3, 4],
+  );
 
   const stuck = await modelFor(t, inTurn('sleep 900'));
   const late = await endOf(gone, { policy: { ...stuck.policy, silenceSeconds: 40 } });
@@ -186,18 +190,26 @@ test('calls that come at once take turns, bad ones are no steps, and a server wi
     'for name in a b c; do grep -q "heard $name" $name || exit 1; done; touch /tmp/done',
   ].join('\n');
   const heard = ({ body }) => completion({ content: `heard ${body.messages.at(-1).content}` });
-  const { policy } = await modelFor(t, heard, { command: command.replaceAll('"messages":[', '"messages":[{"role":"system","content":""},') });
+  const { policy } = await modelFor(t, heard, {
+    command: command.replaceAll('"messages":[', '"messages":[{"role":"system","content":""},'),
+  });
   const rollout = await coppice.startRollout({ tasks: [await addOfflineTask(local, '[ -e /tmp/done ]')], policy });
   const [{ reward, steps, trajectory }] = await allResults(rollout);
   assert.deepEqual([reward, steps], [1, 3]);
-  assert.match(JSON.stringify((await local.call('GET', trajectory)).extra), /must be a JSON object.* 400.*gateway serves/);
+  assert.match(
+    JSON.stringify((await local.call('GET', trajectory)).extra),
+    /must be a JSON object.* 400.*gateway serves/,
+  );
   assert.match((await rollout.describe()).warning, /gave no token ids/);
 });
 
 test('an episode that nobody uses is closed, and one whose sandbox is in use is not', async () => {
   const episode = await coppice.reset(task(), { abandonSeconds: 8, idleSeconds: 0 });
   const sandbox = await local.connect((await episode.describe()).sandboxId);
-  const [branch] = await Promise.all([episode.branch(1).then(([only]) => only.awaitEnd()), sandbox.commands.run('sleep 20', { timeoutMs: 0 })]);
+  const [branch] = await Promise.all([
+    episode.branch(1).then(([only]) => only.awaitEnd()),
+    sandbox.commands.run('sleep 20', { timeoutMs: 0 }),
+  ]);
   assert.deepEqual([branch.state, branch.reason], ['closed', 'Nobody used it for 8 s']);
   assert.equal((await episode.awaitEnd()).reason, 'Nobody used it for 8 s');
 });

@@ -58,7 +58,6 @@ test('`harbor run` with its E2B environment and its oracle scores 1 on every exa
 
 test('the examples of episodes run', { skip }, async () => {
   assert.match(await succeed(process.execPath, '--import', 'tsx', 'examples/tree-search.ts'), /Reward 1 after 2 steps/);
-  assert.match(await succeed(findHarbor(), 'examples/trainer_loop.py'), /update 0: rewards \[1, 0\]/);
   assert.match(
     await succeed(findHarbor(), 'examples/temporal_episode.py', `127.0.0.1:${local.port + 1}`),
     /hello\nreward 1\n/,

@@ -16,7 +16,10 @@ afterEach(() => until('no sandbox is left', () => local.vms().every(({ sandboxId
 const coppice = rlClient(local);
 Runtime.install({ logger: new DefaultLogger('ERROR') });
 
-const stored = (prefix) => readdirSync(join(local.dataDir, 'store', prefix), { recursive: true, withFileTypes: true }).filter((entry) => entry.isFile());
+const stored = (prefix) =>
+  readdirSync(join(local.dataDir, 'store', prefix), { recursive: true, withFileTypes: true }).filter((entry) =>
+    entry.isFile(),
+  );
 
 test('a random tree runs and stores each step once, through kills of the workers, and frees its checkpoints', async (t) => {
   const chat = await startChatServer(countingScript(4));
@@ -35,7 +38,10 @@ test('a random tree runs and stores each step once, through kills of the workers
   assert.deepEqual(results[2].lineage, results[3].lineage);
   assert.equal(stored('rl/steps').length, distinctSteps);
   assert.ok(distinctSteps < 7 * 5);
-  assert.deepEqual(stored('rl/holds').filter(({ name }) => name.includes('leaf')), []);
+  assert.deepEqual(
+    stored('rl/holds').filter(({ name }) => name.includes('leaf')),
+    [],
+  );
 });
 
 test('a tree of agents in guests branches their running processes', async (t) => {
@@ -70,7 +76,8 @@ test("a user's activity chooses where a tree branches, and a wrong choice is nam
   t.after(chat.stop);
   const questions = [];
   const activities = {
-    chooseBranches: async (question) => (questions.push(question) === 1 ? [question.candidates.at(-2)] : [{ episode: 'x', step: 1 }]),
+    chooseBranches: async (question) =>
+      questions.push(question) === 1 ? [question.candidates.at(-2)] : [{ episode: 'x', step: 1 }],
   };
   const connection = await NativeConnection.connect({ address: `127.0.0.1:${local.port + 1}` });
   t.after(() => connection.close());
@@ -97,5 +104,8 @@ test('a tree that could not branch, or an inline task that could not run, is ref
     await assert.rejects(coppice.startRollout({ ...request, ...change }), { message });
   }
   const flat = await allResults(await coppice.startRollout(request));
-  assert.deepEqual(flat.map(({ lineage, nodes }) => [lineage, nodes]), Array(2).fill([[], []]));
+  assert.deepEqual(
+    flat.map(({ lineage, nodes }) => [lineage, nodes]),
+    Array(2).fill([[], []]),
+  );
 });

@@ -3,7 +3,9 @@ import { after, test } from 'node:test';
 import { sh } from '../support/client.js';
 import { Local } from '../support/local.js';
 import { signalIfAlive } from '../support/processes.js';
+import { runPytest } from '../support/python.js';
 import { rlClient } from '../support/rl.js';
+import { findPackagePython, withoutPython } from '../support/tools.js';
 import { sleep, until } from '../support/wait.js';
 
 const local = await Local.start();
@@ -143,3 +145,7 @@ test('bad input names its cause and leaves nothing running', async () => {
   await untilNoneIsListed();
   await until('none has a process', () => local.vms().length === 0);
 });
+
+test('the Python package drives an episode', { skip: !findPackagePython() && withoutPython }, () =>
+  runPytest(findPackagePython(), local, ['python/tests/live/test_first_steps.py']),
+);

@@ -6,6 +6,7 @@ import { rmSync } from 'node:fs';
 import { createServer } from 'node:net';
 import { after, afterEach, before, test } from 'node:test';
 import { Template } from 'e2b';
+import { forkRunningAgent, tinyAgent } from '../support/agent-scenario.js';
 import { branchFromEveryStep } from '../support/checkpoint-scenario.js';
 import { addToCounter, sh, startCounter } from '../support/client.js';
 import { outsideAddress } from '../support/emulated-host.js';
@@ -218,3 +219,6 @@ test("an episode's steps share one bash, through `exit`, a timeout and a branchi
 
 test("a branch from each of an episode's steps has that step's files and memory", () =>
   branchFromEveryStep(rlClient(cluster)));
+
+test('an agent in a guest with no network is forked while it waits for the model, through a kill of the host worker', (t) =>
+  forkRunningAgent(t, cluster, tinyAgent, { waitMs: 200_000 }));

@@ -1,9 +1,9 @@
 import { setTimeout as sleep } from 'node:timers/promises';
-import { ignore } from '../../../domain/async.js';
 import { CoppiceError } from '../../../domain/errors.js';
 import type { Turn } from '../../../domain/rl/actions.js';
 import type { AgentCall, AgentProgress } from '../../../domain/rl/messages.js';
 import { guestFaults } from '../../../domain/sandbox/faults.js';
+import type { CrashPoint } from '../../../host/crash-points.js';
 import type { InsideAgent } from '../../../host/rl/inside-agent.js';
 import type { Exchange } from '../../../host/rl/relay.js';
 import type { StepCheckpoints } from '../../../host/rl/step-checkpoints.js';
@@ -22,6 +22,7 @@ export interface GatewayParts {
   readonly steps: StepStore;
   readonly calls: ModelCalls;
   readonly checkpoints: StepCheckpoints;
+  readonly crashPoint: CrashPoint;
   readonly isHeld: (tryId: string) => boolean;
 }
 
@@ -65,6 +66,7 @@ export class AgentStep {
       ({ steps } = await this.agent.exchange(path.length));
     }
     if (steps !== path.length + 1) throw disagreement();
+    this.parts.crashPoint('agent-answered');
 
     const made = calls.find(path);
     const [turn, next] = await Promise.all([this.#recorded(), this.#awaitNextCall()]);
@@ -104,7 +106,6 @@ export class AgentStep {
       return { state: 'working', refusal: { message, isOverflow }, spentMs: answer.thinkingMs };
     }
     exchange.answer(request.answer(answer.action), true);
-    calls.find(path)?.record().catch(ignore);
     return undefined;
   }
 

@@ -3,8 +3,6 @@ import { ignore } from '../../../domain/async.js';
 import type { Keys } from '../../../domain/keys.js';
 import type { AgentCall, AgentProgress, Path } from '../../../domain/rl/messages.js';
 import type { InsideAgents } from '../../../host/rl/inside-agents.js';
-import type { StepCheckpoints } from '../../../host/rl/step-checkpoints.js';
-import type { StepStore } from '../../../storage/rl/step-store.js';
 import { AgentStep, type GatewayParts } from './agent-step.js';
 import { ModelCalls } from './model-calls.js';
 
@@ -18,12 +16,10 @@ export class Gateway {
 
   constructor(
     readonly agents: InsideAgents,
-    steps: StepStore,
-    checkpoints: StepCheckpoints,
-    keys: Keys,
+    { keys, ...parts }: Omit<GatewayParts, 'calls' | 'isHeld'> & { readonly keys: Keys },
   ) {
     const isHeld = (tryId: string): boolean => this.#heldTries.has(tryId);
-    this.#parts = { steps, checkpoints, isHeld, calls: new ModelCalls(steps, keys) };
+    this.#parts = { ...parts, isHeld, calls: new ModelCalls(parts.steps, keys) };
   }
 
   async serve(call: AgentCall): Promise<AgentProgress> {
