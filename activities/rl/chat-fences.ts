@@ -47,8 +47,9 @@ function commandIn(text: string): Pick<ToolCall, 'command' | 'fault'> | undefine
   const { blocks, prose } = split(text);
   const fault = (what: string) => ({ fault: `${what}. ${fencedAdvice}` });
   // Such a reply is a try at a command, and not the model's last word.
-  if (prose.some((line) => /```(bash|sh|shell)\b/i.test(line)))
+  if (prose.some((line) => /```(bash|sh|shell)\b/i.test(line))) {
     return fault('A block does not begin on a line of its own');
+  }
   const [block, ...others] = blocks.filter(({ language }) => shellLanguages.includes(language));
   if (!block) return undefined;
   if (others.length > 0) return fault(`Your reply has ${others.length + 1} blocks`);

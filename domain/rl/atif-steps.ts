@@ -119,10 +119,12 @@ export class AtifSteps {
     const content = textOf(message.content);
     const callers = this.#unanswered.get(id);
     this.#unanswered.delete(id);
-    for (const step of callers ?? [])
-      (step.observation ??= { results: [] }).results.push({ source_call_id: id, content });
+    for (const step of callers ?? []) {
+      step.observation ??= { results: [] };
+      step.observation.results.push({ source_call_id: id, content });
+    }
+    if (callers) return;
     // Such as a result that the agent has shortened since the model first saw it.
-    if (!callers)
-      this.add({ source: 'system', message: '', observation: { results: [{ content, extra: { tool_call_id: id } }] } });
+    this.add({ source: 'system', message: '', observation: { results: [{ content, extra: { tool_call_id: id } }] } });
   }
 }

@@ -72,8 +72,9 @@ test('exported logprobs are those that transformers computes from the ids', { sk
   const free = await exported('free.jsonl', { temperature: 0, max_tokens: 14 }, '--system-prompt', 'Repeat the text.');
 
   const stepsOf = (sequences) => sequences.map(({ turns }) => turns.map(({ step }) => step));
-  for (const member of [0, 1])
+  for (const member of [0, 1]) {
     assert.deepEqual(stepsOf(sampled.filter((one) => one.member === member)).flat(), [0, 1, 2]);
+  }
   assert.deepEqual(stepsOf(greedy), [[0, 1, 2]]);
   const all = [...sampled, ...greedy, ...free];
   for (const { group, reward, metadata: carried, turns } of all) {

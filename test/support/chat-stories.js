@@ -18,8 +18,9 @@ let episodeCount = 0;
 export async function recordOf(rl, actions, view = {}) {
   const episodeId = `e${episodeCount++}`;
   const segments = [{ episodeId, generation: 0, from: 0, nonce: 'n' }];
-  for (const [length, action] of actions.entries())
+  for (const [length, action] of actions.entries()) {
     await rl.steps.append({ segments, length }, { calls: [], ...action }, []);
+  }
   const task = lightTaskSchema.parse({ id: 'any', instruction: 'Do it.', verify: 'true', metadata: { level: 3 } });
   const taskId = await rl.tasks.add(taskRequestSchema.parse(requestOfLightTask(task)), new Keys('s'.repeat(32)));
   const whole = { episodeId, rootId: episodeId, task: 'any', taskId, nextIndex: actions.length, ...view };
