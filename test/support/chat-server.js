@@ -17,7 +17,7 @@ export async function startChatServer(script) {
     if (!body) return response.destroy();
     requests.push({ ...body, authorization: request.headers.authorization });
     const outputs = body.messages.filter(({ role }) => role === 'tool').map(({ content }) => content);
-    const move = await script({ instruction: body.messages[1].content, outputs, body });
+    const move = await script({ instruction: body.messages[1]?.content, outputs, body });
     if (move?.status) {
       const { status, headers, body: answer = {} } = move;
       return response.writeHead(status, headers).end(typeof answer === 'string' ? answer : JSON.stringify(answer));
