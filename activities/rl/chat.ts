@@ -21,7 +21,7 @@ import { type ChatServer, type Reply, ServerBusy } from './chat-server.js';
 export const systemPromptOf = (policy: ChatPolicy): string =>
   policy.systemPrompt ?? (policy.commands === 'fenced' ? fencedSystemPrompt : defaultSystemPrompt);
 
-export const defaultSystemPrompt =
+const defaultSystemPrompt =
   'You are working in a Linux sandbox. Use the bash tool to do the task. When it is done, reply without calling a tool.';
 
 const maxRounds = 16;
