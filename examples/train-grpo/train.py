@@ -34,7 +34,7 @@ trainer = GRPOTrainer(
     train_dataset=dataset(tasks),
     eval_dataset=dataset(tasks * options.eval_rounds),
     # An episode is one command, which costs less to run again after a loss than to checkpoint.
-    environment_factory=EnvironmentFactory(coppice, checkpoint_seconds=0, abandon_seconds=None),
+    environment_factory=EnvironmentFactory(coppice, checkpoint_seconds=0),
     args=GRPOConfig(
         output_dir=str(options.out),
         seed=options.seed,
