@@ -1,0 +1,3 @@
+import { testAdapter } from './frameworks/suite.js';
+
+testAdapter('Inspect', 'python/src/coppice/inspect');

@@ -1,0 +1,1 @@
+export { installWithEntryPoint as default } from './frameworks/environment.js';

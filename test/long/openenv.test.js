@@ -1,0 +1,3 @@
+import { testAdapter } from './frameworks/suite.js';
+
+testAdapter('OpenEnv', 'python/src/coppice/openenv.py');

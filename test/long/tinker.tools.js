@@ -1,0 +1,3 @@
+import { frameworksPython } from './frameworks/environment.js';
+
+export default frameworksPython.install;

@@ -1,0 +1,3 @@
+import { testAdapter } from './frameworks/suite.js';
+
+testAdapter('verl', 'python/src/coppice/verl.py');
