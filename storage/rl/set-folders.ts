@@ -1,6 +1,6 @@
 /** The folders in which uploaded sets of tasks lie while they are read. */
 import { execFile } from 'node:child_process';
-import { mkdtemp, readdir, realpath, rm } from 'node:fs/promises';
+import { lstat, mkdtemp, readdir, realpath, rm } from 'node:fs/promises';
 import { join } from 'node:path';
 import { promisify } from 'node:util';
 import { ignore } from '../../domain/async.js';
@@ -31,8 +31,12 @@ function hasEnded(pid: number): boolean {
 
 /** Those of processes that were killed. For a process that has made none yet: in a container, it has their pid. */
 export async function removeAbandonedSetFolders(): Promise<void> {
-  for (const entry of await readdir(parent(), { withFileTypes: true })) {
-    const pid = entry.isDirectory() && entry.name.startsWith(prefix) && parseInt(entry.name.slice(prefix.length));
-    if (pid && (pid === process.pid || hasEnded(pid))) await removeSetFolder(join(parent(), entry.name)).catch(ignore);
+  for (const name of (await readdir(parent())).filter((each) => each.startsWith(prefix))) {
+    const pid = parseInt(name.slice(prefix.length));
+    const folder = join(parent(), name);
+    const facts = await lstat(folder).catch(ignore);
+    // Another user could swap a folder of theirs for a link.
+    const isOwn = facts?.isDirectory() && facts.uid === process.getuid?.();
+    if (isOwn && (pid === process.pid || hasEnded(pid))) await removeSetFolder(folder).catch(ignore);
   }
 }

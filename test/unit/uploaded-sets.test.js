@@ -3,8 +3,9 @@ import assert from 'node:assert/strict';
 import { existsSync, mkdirSync, readdirSync, realpathSync, rmSync, symlinkSync, writeFileSync } from 'node:fs';
 import { join } from 'node:path';
 import { Readable } from 'node:stream';
+import { buffer } from 'node:stream/consumers';
 import { after, test } from 'node:test';
-import { gzipSync } from 'node:zlib';
+import { gunzipSync, gzipSync } from 'node:zlib';
 import { linkTextOf } from '../../dist/client/links.js';
 import { templateNameOf } from '../../dist/client/tasks/recipe.js';
 import { readTasks } from '../../dist/client/tasks/tasks.js';
@@ -135,6 +136,42 @@ test('a task that needs a link that leaves the upload is refused, by the path th
       return !message.includes(scratch);
     });
   }
+});
+
+test("no image's name or COPY reaches the server's files", async () => {
+  const sent = [];
+  const api = {
+    patiently: (call) => call(),
+    async call(method, path, body) {
+      if (path.includes('/aliases/')) return undefined;
+      sent.push(JSON.stringify(body ?? ''));
+      return { templateID: 't', buildID: 'b', names: [], tags: [], present: false, taskId: 'id' };
+    },
+    async upload(method, target, content) {
+      sent.push(String(gunzipSync(await buffer(content))));
+      return { id: 'id' };
+    },
+  };
+  const secret = join(outside, 'task/instruction.md');
+  const dockerfiles = [
+    `FROM ${secret}`,
+    `FROM a\nCOPY --from=${secret} a a`,
+    `FROM a\nCOPY ${'../'.repeat(20)}${secret} out/task/instruction.md /`,
+  ];
+  const set = writeSet(newPath(), {
+    image: { 'task.toml': `[environment]\ndocker_image = "${secret}"` },
+    ...dockerfiles.map((text) => ({ 'environment/Dockerfile': text, 'instruction.md': 'Own.' })),
+  });
+  symlinkSync(outside, join(set, '2/environment/out'));
+  const folder = await unpacked(await packSet(set, { skipInvalid: true, deferBuilds: true }));
+  const { tasks, skipped } = await addUnpacked(api, folder);
+  assert.equal(tasks.length, 3);
+  assert.match(skipped[0].message, /Invalid image name/);
+  assert.ok(
+    sent.some((text) => text.includes(`${outside}\0`)),
+    'the link is sent as a link',
+  );
+  assert.ok(!sent.some((text) => text.includes('Make /done.')));
 });
 
 test("variables are the caller's alone, and a bad option is named", async () => {
