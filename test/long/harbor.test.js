@@ -4,6 +4,7 @@ import { readdirSync, readFileSync, writeFileSync } from 'node:fs';
 import { join } from 'node:path';
 import { after, before, test } from 'node:test';
 import { startChatServer } from '../support/chat-server.js';
+import { HarborJob, harborVariables } from '../support/harbor-jobs.js';
 import { Local } from '../support/local.js';
 import { findHarbor, withoutHarbor } from '../support/long-tools.js';
 import { repository, runToEnd } from '../support/processes.js';
@@ -15,8 +16,7 @@ before(async () => (local = await Local.start()));
 after(() => local?.destroy());
 
 async function succeed(...command) {
-  const offline = { HARBOR_TELEMETRY: '0', LITELLM_LOCAL_MODEL_COST_MAP: 'True', HOME: local.dataDir };
-  const { status, stdout, stderr } = await runToEnd(command, { ...local.variables, ...offline }, { cwd: repository });
+  const { status, stdout, stderr } = await runToEnd(command, harborVariables(local), { cwd: repository });
   assert.equal(status, 0, stdout + stderr);
   return stdout;
 }
@@ -40,21 +40,15 @@ test("Harbor's models validate our trajectories", { skip }, async (t) => {
   await assert.rejects(validate());
 });
 
-test('`harbor run` with its E2B environment and its oracle scores 1 on every example', { skip }, async () => {
-  const jobs = join(local.dataDir, 'jobs');
-  const flags = ['-p', 'examples/tasks', '-e', 'e2b', '-a', 'oracle', '-o', jobs];
-  const said = await succeed(join(findHarbor(), '../harbor'), 'run', ...flags);
-  const trials = readdirSync(jobs, { recursive: true })
-    .filter((path) => /^[^/]+\/[^/]+\/result\.json$/.test(path))
-    .map((path) => JSON.parse(readFileSync(join(jobs, path), 'utf8')));
-  assert.deepEqual(
-    Object.fromEntries(
-      trials.map((trial) => [trial.task_name, trial.exception_info ?? trial.verifier_result.rewards.reward]),
-    ),
-    Object.fromEntries(readdirSync(join(repository, 'examples/tasks')).map((name) => [name, 1])),
-    said + JSON.stringify(trials.map((trial) => trial.exception_info)),
-  );
-});
+for (const environment of ['e2b', 'coppice.harbor:Environment']) {
+  test(`\`harbor run -e ${environment}\` with its oracle scores 1 on every example`, { skip }, async () => {
+    const trials = await new HarborJob(local, ['-p', 'examples/tasks', '-e', environment]).trials();
+    assert.deepEqual(
+      Object.fromEntries(trials.map(({ name, outcome }) => [name, outcome])),
+      Object.fromEntries(readdirSync(join(repository, 'examples/tasks')).map((name) => [name, 1])),
+    );
+  });
+}
 
 test('the examples of episodes run', { skip }, async () => {
   assert.match(await succeed(process.execPath, '--import', 'tsx', 'examples/tree-search.ts'), /Reward 1 after 2 steps/);
