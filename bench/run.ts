@@ -14,6 +14,7 @@ import { benchCold } from './cold.js';
 import { benchDensity } from './density.js';
 import { benchFaults } from './faults.js';
 import { benchFork } from './fork.js';
+import { benchGateway } from './gateway.js';
 import { benchHot, benchLatency, benchWide } from './latency.js';
 import { benchMemory } from './memory.js';
 import { benchOverload } from './overload.js';
@@ -23,6 +24,7 @@ import { isMet, type Row } from './rows.js';
 import { benchSteps } from './steps.js';
 import { benchStorage } from './storage.js';
 import { benchThroughput } from './throughput.js';
+import { benchTree } from './tree.js';
 
 const benchmarks = new Map(
   Object.entries({
@@ -43,6 +45,8 @@ const benchmarks = new Map(
     faults: benchFaults,
     rollout: benchRollout,
     steps: benchSteps,
+    tree: benchTree,
+    gateway: benchGateway,
   }),
 );
 

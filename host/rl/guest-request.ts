@@ -20,12 +20,12 @@ export class RequestReader {
       const { method = '', url = '' } = message;
       buffer(message).then((body) => this.#settle({ method, url, body }), refuse);
     };
-    createServer({ requireHostHeader: false }, read)
+    // A caller may close its half as soon as it has written, while its body is still being parsed.
+    Object.assign(createServer({ requireHostHeader: false }, read), { httpAllowHalfOpen: true })
       .on('checkExpectation', read)
       .on('clientError', refuse)
       .emit('connection', this.#socket);
-    // A caller may close its half as soon as it has written, and its body is then still on its way here.
-    this.#socket.on('close', () => setImmediate(refuse));
+    this.#socket.on('close', refuse);
   }
 
   /** Gives nothing if it is abandoned first. */

@@ -190,9 +190,7 @@ test('calls that come at once take turns, bad ones are no steps, and a server wi
     'for name in a b c; do grep -q "heard $name" $name || exit 1; done; touch /tmp/done',
   ].join('\n');
   const heard = ({ body }) => completion({ content: `heard ${body.messages.at(-1).content}` });
-  const { policy } = await modelFor(t, heard, {
-    command: command.replaceAll('"messages":[', '"messages":[{"role":"system","content":""},'),
-  });
+  const { policy } = await modelFor(t, heard, { command });
   const rollout = await coppice.startRollout({ tasks: [await addOfflineTask(local, '[ -e /tmp/done ]')], policy });
   const [{ reward, steps, trajectory }] = await allResults(rollout);
   assert.deepEqual([reward, steps], [1, 3]);

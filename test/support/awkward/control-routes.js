@@ -2,9 +2,10 @@
 import { z } from 'zod';
 import { networkSchema } from '../../../dist/api/routes/network.js';
 import { requirePlain } from '../../../dist/domain/json.js';
+import { file, tarOf } from '../images.js';
 import { sleep, until } from '../wait.js';
 import { objectOf } from './places.js';
-import { archive } from './things.js';
+import { archive, lightTask } from './things.js';
 import { effort, toJson } from './values.js';
 
 const text = { type: 'string' };
@@ -50,6 +51,7 @@ const needs = [
   ],
   // With one host, a sandbox has nowhere to go.
   [/^POST .*drain$/, (things) => things.local.killAll().then(() => ({ id: 'local-1' }))],
+  [/task-sets$/, () => ({ body: tarOf([file('source/a.jsonl', JSON.stringify(lightTask))]) })],
   [/hosts\/\{id/, () => ({ id: 'local-1' })],
   [
     /\/(tasks|episodes|rollouts)$/,
@@ -57,14 +59,14 @@ const needs = [
       const task = await things.task();
       const files = await things.taskFiles();
       return {
-        'tasks.0': task,
-        'body.tasks': [task],
         files,
         baseUrl: modelUrl,
         ...(!place.startsWith('body.task.') && { task }),
+        ...(!place.startsWith('body.tasks.0.') && { 'tasks.0': task, 'body.tasks': [task] }),
         command: 'true',
         verify: 'true',
         template: 'base',
+        ...(place.startsWith('body.tree') && { 'body.groupSize': 2 }),
         path: '/tmp/x',
         'body.verifier.scoresExitCode': true,
         'body.environment.healthcheck.retries': 0,
@@ -72,6 +74,8 @@ const needs = [
       };
     },
   ],
+  // An open one would rightly wait for as long as `wait` says.
+  [/^GET .*episodes\/\{id\}$/, async (things) => ({ id: (await things.finishedRollout()).episodeId })],
   [
     /episodes\/\{id/,
     async (things) => {
@@ -79,8 +83,7 @@ const needs = [
       return { id: episodeId, 'path.index': 0, 'body.index': nextIndex, 'body.command': 'true' };
     },
   ],
-  // An open one would rightly wait for as long as `wait` says.
-  [/results$/, async (things) => ({ id: (await things.finishedRollout()).rolloutId })],
+  [/rollouts\/.*(results|sequences)$/, async (things) => ({ id: (await things.finishedRollout()).rolloutId })],
   [/rollouts\/\{id/, async (things) => ({ id: (await things.rollout()).rolloutId })],
 ];
 
@@ -157,7 +160,7 @@ const firstFor = (table, name) => table.find(([pattern]) => pattern.test(name))?
 
 /** These start, stop or save a VM, so fewer of their requests may be accepted. */
 const costlyPattern =
-  /^(DELETE .*\{id\}|POST .*(sandboxes|resume|pause|timeout|fork|snapshots|checkpoint|rollback|\{buildId\}|tasks|episodes|steps|branch|grade|rollouts|cancel|drain|gc))$/;
+  /^(DELETE .*\{id\}|POST .*(sandboxes|resume|pause|timeout|fork|snapshots|checkpoint|rollback|\{buildId\}|task-sets|tasks|episodes|steps|branch|grade|rollouts|cancel|drain|gc))$/;
 
 function routeOf(method, path, { querystring: query, body, takesArchive, takesKey } = {}) {
   const name = `${method} ${path}`;
