@@ -64,13 +64,26 @@ describe('mini-swe-agent', { skip: !existsSync(miniArchive()) && withoutLlama },
       return stdout.trim().split('\n');
     };
     const [rolloutId] = await coppice(
-      ...[example, '--policy', 'agent', '--timeout-multiplier', '10', '--max-steps', '3', '--require-tokens', '--detach'],
+      ...[
+        example,
+        '--policy',
+        'agent',
+        '--timeout-multiplier',
+        '10',
+        '--max-steps',
+        '3',
+        '--require-tokens',
+        '--detach',
+      ],
       ...['--base-url', llama.baseUrl, '--model', 'smol', '--parameters', '{"max_tokens": 40}'],
       ...['--agent-command', mini.command, '--agent-install', mini.install, '--agent-install-online'],
       ...Object.entries(mini.env).flatMap((variable) => ['--agent-env', variable.join('=')]),
     );
     const sequences = (await coppice('export', rolloutId)).map(JSON.parse);
-    assert.deepEqual(sequences.flatMap(({ turns }) => turns.map(({ step }) => step)), [0, 1, 2]);
+    assert.deepEqual(
+      sequences.flatMap(({ turns }) => turns.map(({ step }) => step)),
+      [0, 1, 2],
+    );
     for (const { reward, lossMask, logprobs } of sequences) {
       assert.equal(typeof reward, 'number');
       assert.ok(logprobs.some((logprob, at) => lossMask[at] === 1 && logprob < 0));

@@ -24,6 +24,15 @@ export default async function install() {
     const pip = [inCache('python-3.11/bin/python'), '-m', 'pip', 'install', '--quiet', '--target', packages];
     await run([...pip, ...requirements]);
     await run([...pip, '--no-deps', 'mini-swe-agent==2.4.6']);
-    await run(['tar', '--create', '--remove-files', '--file', join(folder, 'packages.tar'), '--directory', folder, 'packages']);
+    await run([
+      'tar',
+      '--create',
+      '--remove-files',
+      '--file',
+      join(folder, 'packages.tar'),
+      '--directory',
+      folder,
+      'packages',
+    ]);
   });
 }

@@ -86,7 +86,9 @@ test('a request that is cut short, is not HTTP or is too large is refused, and t
 });
 
 test('whatever poses as the relay, the connection ends or names the fault', async () => {
-  const frame = fc.tuple(fc.nat(4), fc.oneof(fc.nat(8), fc.nat())).map((numbers) => Buffer.from(Uint32Array.from(numbers).buffer));
+  const frame = fc
+    .tuple(fc.nat(4), fc.oneof(fc.nat(8), fc.nat()))
+    .map((numbers) => Buffer.from(Uint32Array.from(numbers).buffer));
   await fc.assert(
     fc.asyncProperty(fc.array(fc.oneof(frame, fc.uint8Array())), async (pieces) => {
       const stream = new Duplex({ read() {}, write: (_data, _encoding, done) => done() });
@@ -128,7 +130,9 @@ test("a guest cannot choose the model, fix its seed, or make the model's server 
 });
 
 test('each call is rebuilt from the steps, however the agent edits its history', () => {
-  const edits = fc.array(fc.record({ dropped: fc.nat(3), added: fc.array(fc.string(), { minLength: 1 }), reply: fc.string() }));
+  const edits = fc.array(
+    fc.record({ dropped: fc.nat(3), added: fc.array(fc.string(), { minLength: 1 }), reply: fc.string() }),
+  );
   fc.assert(
     fc.property(edits, (all) => {
       const turns = [];
@@ -155,7 +159,8 @@ async function asked(t, script, chat = {}, given = {}) {
 }
 
 test("the policy's parameters beat the agent's, and a limit that cannot fit is lowered", async (t) => {
-  const echo = ({ temperature, max_tokens: old, max_completion_tokens: limit }) => completion({ content: `${temperature} ${old} ${limit}` });
+  const echo = ({ temperature, max_tokens: old, max_completion_tokens: limit }) =>
+    completion({ content: `${temperature} ${old} ${limit}` });
   const parameters = { temperature: 1, max_tokens: 9 };
   const { action } = await asked(t, echo, { temperature: 0, max_completion_tokens: 500 }, { parameters });
   assert.equal(action.message, '1 9 undefined');
@@ -169,5 +174,8 @@ test("a request that crashes a working server is the agent's doing", async (t) =
   const fails = { status: 500, body: { error: 'template' } };
   const { complaint } = await asked(t, ({ messages }) => (messages.at(-1).content === 'second' ? fails : undefined));
   assert.equal(complaint.status, 500);
-  await assert.rejects(asked(t, () => fails), { type: 'PolicyFailed', message: /answered 500.*for 0.1 s/ });
+  await assert.rejects(
+    asked(t, () => fails),
+    { type: 'PolicyFailed', message: /answered 500.*for 0.1 s/ },
+  );
 });

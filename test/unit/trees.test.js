@@ -44,14 +44,26 @@ test('a tree gives each leaf one result, and starts it only from a leaf that has
         schedule = new Schedule('r', shape, JSON.parse(JSON.stringify(schedule.state)));
       }
       assert.ok(rounds.size <= shape.tasks.length * shape.tree.rounds);
-      assert.deepEqual(results.sort((a, b) => a - b), [...Array(shape.tasks.length * shape.groupSize).keys()]);
+      assert.deepEqual(
+        results.sort((a, b) => a - b),
+        [...Array(shape.tasks.length * shape.groupSize).keys()],
+      );
     }),
   );
 });
 
 test("a leaf's lineage and nodes agree with the steps that it shares, through recoveries too", () => {
-  const growths = fc.record({ parent: fc.nat(), step: fc.nat(), more: upTo(4), back: fc.option(fc.nat()), reward: fc.option(fc.nat(3)) });
-  const from = (segments, step, episodeId, nonce) => [...segments.filter((each) => each.from < step), { episodeId, nonce, from: step }];
+  const growths = fc.record({
+    parent: fc.nat(),
+    step: fc.nat(),
+    more: upTo(4),
+    back: fc.option(fc.nat()),
+    reward: fc.option(fc.nat(3)),
+  });
+  const from = (segments, step, episodeId, nonce) => [
+    ...segments.filter((each) => each.from < step),
+    { episodeId, nonce, from: step },
+  ];
   const idsOf = ({ path }) => Array.from({ length: path.length }, (_, index) => turnId(path, index));
   const sharedBy = (a, b) => idsOf(a).filter((id) => idsOf(b).includes(id)).length;
   fc.assert(
@@ -67,16 +79,21 @@ test("a leaf's lineage and nodes agree with the steps that it shares, through re
       }
       for (const leaf of leaves) {
         const owners = [...idsOf(leaf).map((id) => id.split('/')[0]), leaf.episode];
-        const changes = owners.flatMap((episode, at) => ((owners[at + 1] ?? episode) === episode ? [] : { episode, step: at + 1 }));
+        const changes = owners.flatMap((episode, at) =>
+          (owners[at + 1] ?? episode) === episode ? [] : { episode, step: at + 1 },
+        );
         assert.deepEqual(lineageOf(leaf.path), changes);
 
         const steps = leaves.filter((other) => other !== leaf).map((other) => sharedBy(leaf, other));
-        const nodes = [...new Set(steps)].filter(Boolean).sort((a, b) => a - b).map((step) => {
-          const below = leaves.filter((other) => sharedBy(leaf, other) >= step);
-          const rewards = below.flatMap(({ reward }) => reward ?? []);
-          const meanReward = rewards.length > 0 ? rewards.reduce((a, b) => a + b) / rewards.length : null;
-          return { episode: owners[step - 1], step, leaves: below.length, meanReward };
-        });
+        const nodes = [...new Set(steps)]
+          .filter(Boolean)
+          .sort((a, b) => a - b)
+          .map((step) => {
+            const below = leaves.filter((other) => sharedBy(leaf, other) >= step);
+            const rewards = below.flatMap(({ reward }) => reward ?? []);
+            const meanReward = rewards.length > 0 ? rewards.reduce((a, b) => a + b) / rewards.length : null;
+            return { episode: owners[step - 1], step, leaves: below.length, meanReward };
+          });
         assert.deepEqual(nodesOf(leaves, leaf), nodes);
       }
     }),

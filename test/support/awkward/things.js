@@ -128,7 +128,8 @@ export class Things {
       const { rolloutId } = await this.local.call('POST', '/coppice/v1/rollouts', plan);
       const hasEnded = async () => (await this.#read(`/coppice/v1/rollouts/${rolloutId}`)).endedAt;
       await until('the rollout ends', hasEnded);
-      return { rolloutId };
+      const { results } = await this.#read(`/coppice/v1/rollouts/${rolloutId}/results`);
+      return { rolloutId, episodeId: results[0].episode };
     };
     return this.#keep('finished rollout', run, () => true);
   }
