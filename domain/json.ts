@@ -6,6 +6,21 @@ import { abridged, isWellFormed } from './text.js';
 /** As Temporal and the store encode it: a control character takes six bytes, and `1e20` twenty-one. */
 export const jsonBytes = (value: unknown): number => Buffer.byteLength(JSON.stringify(value));
 
+const [quote, backslash, ...openers] = Buffer.from('"\\,[{');
+
+/** About how many values a JSON text has, found without building them: millions take seconds to parse. */
+export function countValues(json: Buffer): number {
+  let count = 1;
+  let isInText = false;
+  for (let at = 0; at < json.length; at++) {
+    const byte = json[at] ?? 0;
+    if (byte === backslash) at++;
+    else if (byte === quote) isInText = !isInText;
+    else if (!isInText && openers.includes(byte)) count++;
+  }
+  return count;
+}
+
 /** Throws for the first part that is nested too deeply, or of which `faultOf` has something to say. */
 function inspect(root: unknown, faultOf?: (text: string, isKey: boolean) => string | undefined): void {
   const path: (string | number)[] = [];

@@ -6,6 +6,21 @@ import { CoppiceError } from './errors.js';
 export const longList = <Item>(isItem: (item: unknown) => boolean, fault?: string) =>
   z.custom<Item[]>((list) => Array.isArray(list) && list.every(isItem), fault);
 
+/** The same, where each item has a schema. The faults are those of the first wrong item. */
+export const longListOf = <Item extends z.ZodType>(item: Item) =>
+  z.custom<unknown[]>(Array.isArray, 'must be a list').transform((list, context): z.output<Item>[] => {
+    const items: z.output<Item>[] = [];
+    for (const [at, given] of list.entries()) {
+      const parsed = item.safeParse(given);
+      if (parsed.success) items.push(parsed.data);
+      else
+        for (const { message, path } of parsed.error.issues)
+          context.addIssue({ code: 'custom', message, path: [at, ...path] });
+      if (!parsed.success) return z.NEVER;
+    }
+    return items;
+  });
+
 const membersInSample = 1000;
 
 function sampleOf(value: unknown): unknown {

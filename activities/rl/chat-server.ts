@@ -45,6 +45,12 @@ export interface Reply {
   readonly tookMs: number;
 }
 
+/** No model that is worth asking is slower than this. The rest of a wait was the server's. */
+const slowest = { startMs: 60_000, tokenMs: 1000 };
+
+export const thinkingMsOf = ({ tookMs }: Reply, tokens: number): number =>
+  Math.min(tookMs, slowest.startMs + tokens * slowest.tokenMs);
+
 function delayOf(retryAfter = ''): number | undefined {
   const ms = /^[\d.]+$/.test(retryAfter) ? 1000 * Number(retryAfter) : Date.parse(retryAfter) - Date.now();
   return ms > 0 ? ms : undefined;

@@ -16,7 +16,7 @@ import {
   withTokenLimit,
 } from './chat-request.js';
 import { remarksOf, sample } from './chat-sample.js';
-import { type ChatServer, type Reply, ServerBusy } from './chat-server.js';
+import { type ChatServer, type Reply, ServerBusy, thinkingMsOf } from './chat-server.js';
 
 export const systemPromptOf = (policy: ChatPolicy): string =>
   policy.systemPrompt ?? (policy.commands === 'fenced' ? fencedSystemPrompt : defaultSystemPrompt);
@@ -26,8 +26,6 @@ const defaultSystemPrompt =
 
 const maxRounds = 16;
 const maxRefits = 3;
-/** No model that is worth asking is slower than this. The rest of a wait was the server's. */
-const slowest = { startMs: 60_000, tokenMs: 1000 };
 
 export interface Question {
   readonly server: ChatServer;
@@ -43,8 +41,6 @@ export interface TimedAnswer extends Answer {
 }
 
 const cutShort: TimedAnswer = { isCut: true, thinkingMs: 0 };
-const thinkingMsOf = ({ tookMs }: Reply, tokens: number): number =>
-  Math.min(tookMs, slowest.startMs + tokens * slowest.tokenMs);
 
 /** One turn. Each refusal changes the request, ends the episode with a grade, or is somebody else's fault. */
 class Asking {

@@ -27,7 +27,9 @@ export interface AgentCall extends TaskCall, Pick<StepCall, 'path' | 'budgetMs' 
 /** The model's server has refused a call, and the agent has been told. */
 export interface AgentRefusal {
   readonly message: string;
-  readonly isOverflow: boolean;
+  readonly isOverflow?: boolean;
+  /** What the model wrote is the cause. */
+  readonly isModels?: boolean;
 }
 
 export interface AgentProgress {

@@ -13,7 +13,7 @@ export const rlLimits = {
   agentCommandBytes: 16 << 10,
   /** Of an agent's calls, by the model's server, in a row. */
   refusals: 20,
-  messagesPerCall: 20_000,
+  valuesPerCall: 200_000,
   instructionBytes: 256 << 10,
   actionBytes: 16 << 20,
   /** A larger action goes through the store, and only its name through Temporal. */

@@ -1,6 +1,6 @@
 /** Talks to native/relay, through which a guest with no network calls the gateway. docs/guest-link.md has its frames. */
 import type { Duplex } from 'node:stream';
-import { type Deferred, deferred, ignore } from '../../domain/async.js';
+import { type Deferred, deferred } from '../../domain/async.js';
 import { ByteQueue } from '../guest/byte-queue.js';
 import { GuestProtocolError, u32 } from '../guest/fields.js';
 import { type GuestRequest, RequestReader } from './guest-request.js';
@@ -10,6 +10,8 @@ export const relayAddress = { host: '127.0.0.77', callersPort: 28400, hostPort: 
 const frames = { nextCall: 1, data: 2, inputEnded: 3 };
 const headerBytes = 8;
 const maxFrameBytes = 64 << 10;
+/** A relay reads each answer before it asks for the next. Only the word that a write is done can lag behind. */
+const maxUnreadAnswers = 4;
 
 /** One request of a guest's, from before it is made until it is answered. */
 export interface Exchange {
@@ -26,6 +28,8 @@ export class RelayConnection {
   #next: Deferred<Exchange | undefined> = deferred();
   /** Absent between an answer and the relay's word that it has it. */
   #reader: RequestReader | undefined;
+
+  #unreadAnswers = 0;
 
   constructor(private readonly stream: Duplex) {
     void this.#read().then(
@@ -49,7 +53,9 @@ export class RelayConnection {
   }
 
   #begin(steps: number): void {
-    if (this.#reader) throw new GuestProtocolError("The gateway's relay skips a call");
+    if (this.#reader || this.#unreadAnswers > maxUnreadAnswers) {
+      throw new GuestProtocolError("The gateway's relay skips a call or an answer");
+    }
     const reader = new RequestReader();
     this.#reader = reader;
     const answer = (response: Buffer, isStep: boolean): void => {
@@ -57,7 +63,11 @@ export class RelayConnection {
       reader.abandon();
       this.#reader = undefined;
       this.#next = deferred();
-      this.stream.write(Buffer.concat([u32(Number(isStep)), u32(response.length), response]), ignore);
+      this.#unreadAnswers++;
+      this.stream.write(
+        Buffer.concat([u32(Number(isStep)), u32(response.length), response]),
+        () => this.#unreadAnswers--,
+      );
     };
     this.#next.resolve({ steps, request: reader.request, answer });
   }

@@ -17,10 +17,10 @@ const entrySchema = z.object({
 });
 type Entry = z.infer<typeof entrySchema>;
 
-/** A task's id covers its files and commands, but names its templates, which can be built anew. */
-function idOf({ taskId, environment, verifier }: TaskPlan): string {
+/** A task's id covers its files and commands, but names its templates, which can be built anew, and knows of no agent's installation. */
+function idOf({ taskId, environment, verifier, agent }: TaskPlan): string {
   const builds = [environment, verifier.environment].map((each) => each?.snapshot.snapshotId);
-  return `${taskId}-${sha256(builds.join()).slice(0, 20)}`;
+  return `${taskId}-${sha256(builds.join() + (agent.install?.command ?? '')).slice(0, 20)}`;
 }
 
 /** Far more than a grading takes. It frees a claim that an open workflow does not know it has. */

@@ -90,6 +90,21 @@ test('a group installs its agent once, a pause holds its calls, and a resume nam
   );
 });
 
+test('a call that was tried again while the weights changed is sampled anew', async (t) => {
+  let isLoading = true;
+  const { policy, requests } = await modelFor(t, () =>
+    isLoading ? { status: 503, headers: { 'retry-after': '1' } } : undefined,
+  );
+  const rollout = await coppice.startRollout({ tasks: [task()], policy: { ...policy, weightsVersion: 1 } });
+  await until('it has been tried for a while', () => requests.length > 3, 200_000);
+  await rollout.resume(2);
+  const { length } = requests;
+  await until('the episode has heard', () => requests.length > length + 3);
+  isLoading = false;
+  const { value: sequences } = await rollout.sequences().next();
+  assert.equal(sequences[0].turns[0].weightsVersion, '2');
+});
+
 test('a long wait for the model pauses the sandbox, and the model is not asked again', async (t) => {
   const gate = deferred();
   const { policy, requests } = await modelFor(t, ({ outputs }) => (outputs.length > 0 ? undefined : gate.promise));

@@ -116,7 +116,12 @@ test("a guest cannot choose the model, fix its seed, or make the model's server 
     ['/v1/chat/completions', { messages: [user([{ type: 'video_url', video_url: { url } }])] }, /data:/],
     ['/v1/chat/completions', { messages: [user('a')], tools: [{ type: 'web_search' }] }, /tools/],
     ['/v1/chat/completions', { messages: [user('a')], n: 2 }, /branch the episode/],
-    ['/v1/chat/completions', { messages: Array(rlLimits.messagesPerCall + 1).fill(0) }, /at most 20000 messages/],
+    [
+      '/v1/chat/completions',
+      { messages: [user('a')], x: Array(rlLimits.valuesPerCall).fill(0) },
+      /at most 200000 JSON/,
+    ],
+    ['/v1/messages', { messages: [user('a')], tools: Array(50_000).fill({}) }, /"tools.0.name: [^;]*$/],
     ['/v1/messages?beta=true', { messages: [user([{ type: 'image', source: { type: 'url', url } }])] }, /source/],
   ]) {
     assert.match(String(routed(path, body)), new RegExp(`^HTTP/1.1 400 .*${cause.source}`, 's'));
@@ -178,4 +183,40 @@ test("a request that crashes a working server is the agent's doing", async (t) =
     asked(t, () => fails),
     { type: 'PolicyFailed', message: /answered 500.*for 0.1 s/ },
   );
+});
+
+test("a server that takes no conversation with tools fails the attempt, and a garbled sample is the model's", async (t) => {
+  const messages = [user('first'), user('second'), { role: 'tool', tool_call_id: 'a', content: 'odd' }];
+  const refusing = (isRefused, error) => (body) =>
+    body.messages.some(isRefused) ? { status: 400, body: { error } } : undefined;
+  await assert.rejects(
+    asked(
+      t,
+      refusing(({ role }) => role === 'tool', 'unknown role'),
+      { messages },
+    ),
+    { type: 'PolicyFailed' },
+  );
+  const { complaint } = await asked(
+    t,
+    refusing(({ content }) => content === 'odd', 'bad text'),
+    { messages },
+  );
+  assert.deepEqual([complaint.status, complaint.isModels], [400, undefined]);
+  assert.equal((await asked(t, refusing(Boolean, 'Failed to parse tool call'))).complaint.isModels, true);
+});
+
+test("blocks of Anthropic's that have no other form become text, and text counts as one value", () => {
+  const content = [
+    { type: 'tool_reference', tool_name: 'grep' },
+    { type: 'document', source: {} },
+  ];
+  const { chat } = routed('/v1/messages', {
+    messages: [
+      user([{ type: 'tool_result', tool_use_id: 'a', content }]),
+      user('\\",[{'.repeat(rlLimits.valuesPerCall)),
+    ],
+    tools: [{ name: 'a', description: null, input_schema: {} }],
+  });
+  assert.equal(chat.messages[0].content, 'grep\n\n[document omitted]');
 });

@@ -7,9 +7,9 @@
 import { CancellationScope, condition } from '@temporalio/workflow';
 import { ignore } from '../../domain/async.js';
 import { CoppiceError, hasType } from '../../domain/errors.js';
-import type { Outcome } from '../../domain/rl/episode.js';
+import type { Grade, Outcome } from '../../domain/rl/episode.js';
 import { rlLimits } from '../../domain/rl/limits.js';
-import type { AgentProgress, Path, TaskCall } from '../../domain/rl/messages.js';
+import type { AgentProgress, EpisodeState, Path, TaskCall } from '../../domain/rl/messages.js';
 import type { AgentPolicy } from '../../domain/rl/policy.js';
 import { type HostActivities, rlControl } from '../shared/activity-options.js';
 import { Hosts } from '../shared/host-calls.js';
@@ -61,7 +61,7 @@ async function serveInTurn(episode: Episode): Promise<Thinking | undefined> {
     return progress;
   };
   const watch = new CancellationScope();
-  watch.run(() => passOnHold(episode, tryId)).catch(ignore);
+  watch.run(() => passOnHold(episode, policy, tryId)).catch(ignore);
   const progress = await sandbox
     .call(`Step ${path.length}`, 'agent', limitMs, serve)
     .finally(() => watch.cancel())
@@ -70,9 +70,10 @@ async function serveInTurn(episode: Episode): Promise<Thinking | undefined> {
   return progress.state === 'thinking' ? { hostId: (await sandbox.wake()).hostId, path } : undefined;
 }
 
-/** The host sends the agent's next call on as soon as it is made, unless it has been told not to. */
-async function passOnHold(episode: Episode, tryId: string): Promise<void> {
-  await condition(() => episode.ledger.state.isHeld === true);
+/** The host sends the agent's next call on as soon as it is made, unless told that there is a pause, or other weights. */
+async function passOnHold(episode: Episode, policy: AgentPolicy, tryId: string): Promise<void> {
+  const { ledger } = episode;
+  await condition(() => ledger.state.isHeld === true || ledger.state.policy !== policy);
   await episode.requireSandbox().call('Hold', 'agent', 0, (host) => host.holdAgent(tryId));
 }
 
@@ -113,9 +114,10 @@ function endingAfter({ ledger }: Episode, { state }: AgentProgress): Outcome | u
 
 /** An agent that never heard from the model says nothing about the model, so it must earn no reward. */
 function requireAnAnswer({ ledger }: Episode, { exit, state, isModelLate }: AgentProgress): void {
-  if (ledger.view.nextIndex > 0 || isModelLate) return;
   const { refused } = ledger.state;
-  const what = exit ? `ended with status ${exit.exitCode}` : (state === 'late' && 'ran out of time') || 'was stopped';
+  if (ledger.view.nextIndex > 0 || isModelLate || refused?.isModels) return;
+  const stopped = state === 'late' ? 'ran out of time' : 'was stopped';
+  const what = exit ? `ended with status ${exit.exitCode}` : stopped;
   const said = [refused?.message, exit?.output.trim()].filter(Boolean).join('\n');
   throw new CoppiceError('PolicyFailed', `The agent ${what} before the model had answered it. ${said}`.trim());
 }
@@ -128,4 +130,10 @@ export async function stopAgent(policy: AgentPolicy, episode: Episode): Promise<
     await episode.requireSandbox().call('Stop the agent', 'agent', 0, (host, call) => host.stopAgent(call, policy));
     if (ledger.view.state === 'paused') ledger.apply('wake');
   });
+}
+
+/** An agent that was cut off by its model's server may have earned less than it could. */
+export function withRefusal(grade: Grade, { refused }: EpisodeState): Grade {
+  if (!refused || refused.isOverflow) return grade;
+  return { ...grade, warning: grade.warning ?? `The agent's last call was refused. ${refused.message}` };
 }

@@ -1,4 +1,4 @@
-import { CancellationScope, log } from '@temporalio/workflow';
+import { allHandlersFinished, CancellationScope, log } from '@temporalio/workflow';
 import { hasType, problemOf } from '../../domain/errors.js';
 import { followsPolicy } from '../../domain/rl/policy-facts.js';
 import type { Chores } from '../shared/entity.js';
@@ -40,13 +40,13 @@ export class EpisodeChores implements Chores {
   }
 
   #next(): Chore {
-    const { ledger, entity, mayHaveResumed, lastTurnAt } = this.episode;
+    const { ledger, entity, mayHaveResumed, lastTurnAt, lastUsedAt } = this.episode;
     const { options, view, checkpoints } = ledger.state;
     if (mayHaveResumed && !entity.isBusy) return { what: 'catch up', at: 0 };
     const chores: Chore[] = [{ what: 'expire', at: Date.parse(view.createdAt) + 1000 * options.lifetimeSeconds }];
     const last = checkpoints.at(-1);
-    if (options.abandonSeconds && !entity.isBusy && !followsPolicy(view)) {
-      chores.push({ what: 'abandon', at: this.#after(lastTurnAt, options.abandonSeconds) });
+    if (options.abandonSeconds && !entity.isBusy && allHandlersFinished() && !followsPolicy(view)) {
+      chores.push({ what: 'abandon', at: this.#after(lastUsedAt, options.abandonSeconds) });
     }
     if (view.state === 'running' && !entity.isBusy && last) {
       chores.push({ what: 'pause', at: this.#after(lastTurnAt, options.idleSeconds) });
@@ -74,14 +74,17 @@ export class EpisodeChores implements Chores {
   async #abandon(): Promise<void> {
     const { episode } = this;
     const { abandonSeconds = 0 } = episode.ledger.state.options;
-    await takeCheckpoint(episode, 'pause', 1000 * abandonSeconds);
+    await takeCheckpoint(episode, 'pause', 1000 * abandonSeconds).catch((error: unknown) => {
+      if (!hasType(error, 'NoDiskSpace')) throw error;
+    });
     void episode.end('close', `Nobody used it for ${abandonSeconds} s`);
   }
 
   #retryLater(error: unknown): void {
     if (CancellationScope.current().consideredCancelled) throw error;
     const isInUse = hasType(error, 'WrongState');
-    if (!isInUse) log.warn('a chore failed and will be tried again', { ...problemOf(error) });
+    if (isInUse) this.episode.lastUsedAt = Date.now();
+    else log.warn('a chore failed and will be tried again', { ...problemOf(error) });
     this.#waitUntil = Date.now() + (isInUse ? inUseRetryMs : retryMs);
   }
 }

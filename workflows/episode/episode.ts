@@ -22,6 +22,8 @@ export class Episode {
   fatalGrade: Grade | undefined;
   /** Somebody has resumed the sandbox through its id, and the chores have yet to look. */
   mayHaveResumed = false;
+  /** When a caller last used it, or was seen to use its sandbox. Its own chores do not count. */
+  lastUsedAt = Date.now();
   #lastTurnAt = Date.now();
 
   constructor(state: EpisodeState) {
@@ -58,6 +60,7 @@ export class Episode {
 
   noteResume(): void {
     this.mayHaveResumed = true;
+    this.lastUsedAt = Date.now();
   }
 
   requireSandbox(): EpisodeSandbox {

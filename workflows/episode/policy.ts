@@ -20,7 +20,7 @@ import { rlLimits } from '../../domain/rl/limits.js';
 import type { ModelTurn, StepDone } from '../../domain/rl/messages.js';
 import type { Policy } from '../../domain/rl/policy.js';
 import { model, optionsOfUsersActivity, rlControl } from '../shared/activity-options.js';
-import { serveAgent, stopAgent } from './agent.js';
+import { serveAgent, stopAgent, withRefusal } from './agent.js';
 import { checkpointIfDue, keepForTree } from './checkpoints.js';
 import type { Episode } from './episode.js';
 import { gradeNow } from './grading.js';
@@ -40,7 +40,7 @@ export async function followPolicy(episode: Episode, isLeaf: boolean, shouldYiel
         if (policy.type === 'agent') await stopAgent(policy, episode);
         const grade = await episode.operate(view.generation, () => gradeNow(episode, ending, 'pause'));
         if (isLeaf) await keepForTree(episode);
-        await episode.end('close', null, grade);
+        await episode.end('close', null, withRefusal(grade, ledger.state));
       } else if (policy.type === 'agent') {
         await serveAgent(episode);
       } else {

@@ -93,6 +93,8 @@ function handleUpdate(name: EpisodeUpdateName, whenReady: Promise<Episode>): voi
     } catch (error) {
       const { generation, nextIndex } = episode.ledger.view;
       throw toFailure(error, [{ generation, nextIndex }]);
+    } finally {
+      episode.lastUsedAt = Date.now();
     }
   };
   const validator: (request?: object | null) => void = () => {

@@ -46,6 +46,7 @@ const disagreement = (): CoppiceError =>
  */
 export class AgentStep {
   #workedMs: number;
+  #thinkingMs = 0;
 
   constructor(
     private readonly parts: GatewayParts,
@@ -95,16 +96,21 @@ export class AgentStep {
       : await calls.start(this.call, path, request).answerWithin(promptReplyMs);
     if (!answer) return { state: 'thinking', spentMs: 0 };
 
+    // It may be of the new weights or of the old, and the record must not guess.
+    if (answer.wasRetried && calls.find(path)?.weightsVersion !== this.call.policy.weightsVersion) {
+      calls.find(path)?.forget();
+      return { state: 'calling', spentMs: 0 };
+    }
     const leftMs = Math.max(0, budgetMs - this.#workedMs);
     if ('isEndless' in answer || answer.thinkingMs >= leftMs) {
       return { state: 'late', isModelLate: true, spentMs: Math.min(leftMs, answer.thinkingMs) };
     }
     if ('complaint' in answer) {
-      const { message, isOverflow = false } = answer.complaint;
       calls.find(path)?.forget();
       exchange.answer(request.refuse(answer.complaint), false);
-      return { state: 'working', refusal: { message, isOverflow }, spentMs: answer.thinkingMs };
+      return { state: 'working', refusal: answer.complaint, spentMs: answer.thinkingMs };
     }
+    this.#thinkingMs = answer.thinkingMs;
     exchange.answer(request.answer(answer.action), true);
     return undefined;
   }
@@ -134,7 +140,8 @@ export class AgentStep {
   async #awaitCall(): Promise<Calling | Pause> {
     const startedAt = Date.now();
     const done = new AbortController();
-    const leftMs = Math.min(Math.max(0, this.call.limitMs - this.#workedMs), maxTimerMs);
+    const limitMs = Math.min(this.call.limitMs, this.call.budgetMs - this.#thinkingMs);
+    const leftMs = Math.min(Math.max(0, limitMs - this.#workedMs), maxTimerMs);
     try {
       return await Promise.race([
         this.agent.awaitExit().then((exit): Pause => ({ state: 'exited', exit })),

@@ -1,6 +1,7 @@
 /** Anthropic's messages. No server gives token ids on that route, so each call is put into OpenAI's form. */
 import { z } from 'zod';
 import { checked } from '../../../domain/checked.js';
+import { longListOf } from '../../../domain/long-lists.js';
 import type { Action, Fields } from '../../../domain/rl/messages.js';
 import { isObject, parseJson } from '../chat-json.js';
 import { type AgentAction, callsOf, type Dialect, tokenCountsOf } from './dialect.js';
@@ -13,30 +14,38 @@ const imageBlock = z.object({
 
 /** A string stands for one block of text. */
 const listOf = <Block extends z.ZodType>(block: Block) =>
-  z.preprocess((given) => (typeof given === 'string' ? [{ type: 'text', text: given }] : given), z.array(block));
+  z.preprocess((given) => (typeof given === 'string' ? [{ type: 'text', text: given }] : given), longListOf(block));
+
+/** These have no form in a chat completion, and would stay in the agent's history. */
+const unsentBlock = z
+  .object({ type: z.enum(['document', 'tool_reference']), tool_name: z.string().optional() })
+  .transform(({ type, tool_name: name }) => ({ type: 'text', text: name ?? `[${type} omitted]` }) as const);
 
 const blockSchema = z.discriminatedUnion('type', [
   textBlock,
   imageBlock,
+  unsentBlock,
   z.object({ type: z.literal('thinking'), thinking: z.string() }),
   z.object({ type: z.literal('redacted_thinking') }),
   z.object({ type: z.literal('tool_use'), id: z.string(), name: z.string(), input: z.unknown() }),
   z.object({
     type: z.literal('tool_result'),
     tool_use_id: z.string(),
-    content: listOf(z.discriminatedUnion('type', [textBlock, imageBlock])).nullish(),
+    content: listOf(z.discriminatedUnion('type', [textBlock, imageBlock, unsentBlock])).nullish(),
   }),
 ]);
 type Block = z.infer<typeof blockSchema>;
 
 const requestSchema = z.object({
   system: listOf(textBlock).optional(),
-  messages: z.array(z.object({ role: z.enum(['user', 'assistant', 'system']), content: listOf(blockSchema) })).min(1),
-  tools: z
-    .array(z.object({ name: z.string(), description: z.string().optional(), input_schema: z.unknown().optional() }))
-    .optional(),
+  messages: longListOf(
+    z.object({ role: z.enum(['user', 'assistant', 'system']), content: listOf(blockSchema) }),
+  ).refine((list) => list.length > 0, 'may not be empty'),
+  tools: longListOf(
+    z.object({ name: z.string(), description: z.string().nullish(), input_schema: z.unknown().optional() }),
+  ).optional(),
   tool_choice: z.object({ type: z.enum(['auto', 'any', 'none', 'tool']), name: z.string().optional() }).optional(),
-  stop_sequences: z.array(z.string()).optional(),
+  stop_sequences: longListOf(z.string()).optional(),
   max_tokens: z.int().optional(),
   temperature: z.number().optional(),
   top_p: z.number().optional(),
@@ -88,7 +97,10 @@ function userMessages(blocks: readonly Block[]): Fields[] {
 function toolsOf({ tools = [], tool_choice: choice }: Request): Fields {
   const functions = tools
     .filter(({ input_schema: schema }) => schema !== undefined)
-    .map(({ input_schema: parameters, ...rest }) => ({ type: 'function', function: { ...rest, parameters } }));
+    .map(({ name, description, input_schema: parameters }) => ({
+      type: 'function',
+      function: { name, description: description ?? undefined, parameters },
+    }));
   if (functions.length === 0) return {};
   const choices = {
     auto: 'auto',

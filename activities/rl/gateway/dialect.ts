@@ -19,6 +19,8 @@ export interface Complaint {
   readonly message: string;
   /** Agents know this by its code or its words, and may then shorten their history. */
   readonly isOverflow?: boolean;
+  /** The model was sampled, and what it wrote is the cause. */
+  readonly isModels?: boolean;
 }
 
 export interface Dialect {

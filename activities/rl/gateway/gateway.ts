@@ -1,5 +1,4 @@
 import { LRUCache } from 'lru-cache';
-import { ignore } from '../../../domain/async.js';
 import type { Keys } from '../../../domain/keys.js';
 import type { AgentCall, AgentProgress, Path } from '../../../domain/rl/messages.js';
 import type { InsideAgents } from '../../../host/rl/inside-agents.js';
@@ -34,10 +33,14 @@ export class Gateway {
   async awaitModel(path: Path, waitMs: number, cancelled: AbortSignal): Promise<boolean> {
     const call = this.#parts.calls.find(path);
     if (!call) return true;
-    const hasSettled = await call.answerWithin(waitMs, cancelled).then(Boolean, () => true);
-    cancelled.throwIfAborted();
-    // Its sandbox may be resumed on another host.
-    if (hasSettled) await call.record().catch(ignore);
-    return hasSettled;
+    try {
+      const answer = await call.answerWithin(waitMs, cancelled);
+      // Its sandbox may be resumed on another host. One that was retried may yet be sampled anew.
+      if (answer && !answer.wasRetried) await call.record();
+      return answer !== undefined;
+    } catch {
+      cancelled.throwIfAborted();
+      return true;
+    }
   }
 }

@@ -22,6 +22,7 @@ export class ModelCall {
 
   constructor(
     readonly request: ModelRequest,
+    readonly weightsVersion: string | undefined,
     private readonly path: Path,
     private readonly steps: StepStore,
     ask: (signal: AbortSignal) => Promise<ModelAnswer>,
@@ -99,7 +100,7 @@ export class ModelCalls {
         index: path.length,
         signal,
       });
-    const call: ModelCall = new ModelCall(request, path, this.steps, ask, () => {
+    const call: ModelCall = new ModelCall(request, policy.weightsVersion, path, this.steps, ask, () => {
       if (this.#byStep.get(id) === call) this.#byStep.delete(id);
     });
     this.#byStep.set(id, call);

@@ -1,6 +1,7 @@
 /** OpenAI's chat completions. */
 import { z } from 'zod';
 import { checked } from '../../../domain/checked.js';
+import { longListOf } from '../../../domain/long-lists.js';
 import type { Action, Fields } from '../../../domain/rl/messages.js';
 import { type AgentAction, callsOf, type Dialect, tokenCountsOf } from './dialect.js';
 
@@ -14,31 +15,31 @@ const partSchema = z.discriminatedUnion('type', [
 
 const messageSchema = z.object({
   role: z.enum(['system', 'developer', 'user', 'assistant', 'tool']),
-  content: z.union([z.string(), z.array(partSchema)], 'must be text, or parts with text or a data: image').nullish(),
+  content: z.union([z.string(), longListOf(partSchema)], 'must be text, or parts with text or a data: image').nullish(),
   name: z.string().nullish(),
   reasoning_content: z.string().nullish(),
   reasoning: z.string().nullish(),
   tool_call_id: z.string().nullish(),
-  tool_calls: z
-    .array(
-      z.object({
-        id: z.string(),
-        type: z.literal('function').default('function'),
-        function: z.object({ name: z.string(), arguments: z.string() }),
-        extra_content: z.unknown().optional(),
-      }),
-    )
-    .nullish(),
+  tool_calls: longListOf(
+    z.object({
+      id: z.string(),
+      type: z.literal('function').default('function'),
+      function: z.object({ name: z.string(), arguments: z.string() }),
+      extra_content: z.unknown().optional(),
+    }),
+  ).nullish(),
 });
 
 /** Any other field is dropped: a seed would give every fork one sample, and some make a server load files or search. */
 const requestSchema = z.object({
-  messages: z.array(messageSchema).min(1),
-  tools: z.array(z.object({ type: z.literal('function'), function: z.looseObject({ name: z.string() }) })).optional(),
+  messages: longListOf(messageSchema).refine((list) => list.length > 0, 'may not be empty'),
+  tools: longListOf(
+    z.object({ type: z.literal('function'), function: z.looseObject({ name: z.string() }) }),
+  ).optional(),
   tool_choice: z.unknown().optional(),
   parallel_tool_calls: z.boolean().optional(),
   response_format: z.unknown().optional(),
-  stop: z.union([z.string(), z.array(z.string())]).optional(),
+  stop: z.union([z.string(), longListOf(z.string())]).optional(),
   max_tokens: z.int().optional(),
   max_completion_tokens: z.int().optional(),
   temperature: z.number().optional(),

@@ -1,4 +1,5 @@
 import { hasType, messageOf } from '../../../domain/errors.js';
+import { countValues } from '../../../domain/json.js';
 import { sha256 } from '../../../domain/keys.js';
 import { rlLimits } from '../../../domain/rl/limits.js';
 import type { GuestRequest } from '../../../host/rl/guest-request.js';
@@ -25,11 +26,11 @@ const refusal = (dialect: Dialect, complaint: Complaint, method?: string): Buffe
 
 function readCall(dialect: Dialect, bytes: Buffer, model: string): ModelRequest | Buffer {
   const invalid = (message: string): Buffer => refusal(dialect, { status: 400, message });
+  if (countValues(bytes) > rlLimits.valuesPerCall) {
+    return invalid(`A call may have at most ${rlLimits.valuesPerCall} JSON values`);
+  }
   const body = parseJson(new TextDecoder().decode(bytes));
   if (!isObject(body)) return invalid('The body must be a JSON object');
-  if (Array.isArray(body.messages) && body.messages.length > rlLimits.messagesPerCall) {
-    return invalid(`A call may have at most ${rlLimits.messagesPerCall} messages`);
-  }
   try {
     return {
       chat: dialect.read(portable(body)),
