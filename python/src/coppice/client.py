@@ -57,7 +57,7 @@ class AsyncCoppice:
 
         async def start() -> AsyncEpisode:
             answer = await self._api.call("POST", "/episodes", request, creates=True)
-            return AsyncEpisode._of(self._api, answer, on_loss, is_new=True, has_policy=policy is not None)
+            return AsyncEpisode._of(self._api, answer, on_loss, is_new=True)
 
         return await undo_if_cancelled(start(), AsyncEpisode.close)
 

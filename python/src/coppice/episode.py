@@ -38,9 +38,9 @@ class AsyncEpisode:
             open_episodes.get()[self.episode_id] = self._api
 
     @classmethod
-    def _of(cls, api: Connection, answer: Any, on_loss: OnLoss, *, is_new: bool, has_policy: bool = False) -> Self:
+    def _of(cls, api: Connection, answer: Any, on_loss: OnLoss, *, is_new: bool) -> Self:
         view = EpisodeView.model_validate(answer)
-        path = episode_path(view.episode_id)
+        path, has_policy = episode_path(view.episode_id), view.policy is not None
         course = Course(api, path, on_loss, has_policy, view.sandbox_id, view.generation, view.next_index)
         return cls(view, course, answer.get("instruction", ""), is_new=is_new)
 

@@ -80,6 +80,7 @@ class EpisodeView(Model):
     checkpoints: list[int]
     grade: Grade | None
     reason: str | None
+    policy: str | None = None
     warning: str | None = None
     timings: Timings
     created_at: datetime
@@ -103,6 +104,7 @@ class RolloutView(Model):
     name: str | None
     state: str
     policy: str
+    weights_version: str | None = None
     task_count: int
     group_size: int
     concurrency: int

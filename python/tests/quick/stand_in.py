@@ -45,6 +45,7 @@ class Guest:
             "state": "running" if self.is_open else "closed",
             "sandboxId": f"{self.id}-{self.generation}",
             "parent": self.parent,
+            "policy": self.request.get("policy", {}).get("type"),
             "generation": self.generation,
             "nextIndex": len(self.steps),
             "checkpoints": [],
