@@ -5,6 +5,7 @@ import json
 import os
 import subprocess
 import sys
+import time
 
 import pytest
 
@@ -88,7 +89,11 @@ def test_a_policy_drives_an_episode():
 
 def test_a_rollout_is_paused_resumed_and_read():
     rollout = coppice.start_rollout([TASK], policy=CHAT, group_size=2, name="from Python")
-    assert rollout.pause().state == "paused"
+    rollout.pause()
+    # A rollout that is still checking its tasks shows the pause only afterwards.
+    while (state := rollout.describe().state) == "running":
+        time.sleep(0.2)
+    assert state == "paused"
     rollout.resume(weights_version="v2")
     [group] = rollout.groups()
     assert [(result.member, result.reward) for result in group] == [(0, 1), (1, 1)]
