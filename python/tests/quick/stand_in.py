@@ -1,5 +1,6 @@
 """A server with the episodes' protocol and no VMs, whose losses and broken connections come on cue."""
 
+import contextlib
 import json
 import threading
 import uuid
@@ -96,9 +97,11 @@ class Handler(BaseHTTPRequestHandler):
             status, answer = refusal.status, refusal.body
         except HangUp:
             return
-        self.send_response(status)
-        self.end_headers()
-        self.wfile.write(json.dumps(answer).encode())
+        # A caller who has cancelled is no longer there.
+        with contextlib.suppress(ConnectionError):
+            self.send_response(status)
+            self.end_headers()
+            self.wfile.write(json.dumps(answer).encode())
 
     def read_body(self):
         if not self.headers["transfer-encoding"]:
