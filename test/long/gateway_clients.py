@@ -10,7 +10,11 @@ asked = [{"role": "user", "content": "Go."}]
 seen = {}
 
 chat = openai.OpenAI(max_retries=0).chat.completions
-request = {"model": "m", "messages": asked, "tools": [{"type": "function", "function": {"name": "bash", "parameters": schema}}]}
+request = {
+    "model": "m",
+    "messages": asked,
+    "tools": [{"type": "function", "function": {"name": "bash", "parameters": schema}}],
+}
 with chat.stream(**request) as stream:
     replies = {"openai": chat.create(**request), "openai streamed": stream.get_final_completion()}
 for name, reply in replies.items():
@@ -25,7 +29,12 @@ with messages.stream(**request) as stream:
 for name, reply in replies.items():
     thought, text, *uses = reply.content
     assert reply.stop_reason == "tool_use"
-    seen[name] = [thought.thinking, text.text, [[use.id, use.name, use.input] for use in uses], reply.usage.output_tokens]
+    seen[name] = [
+        thought.thinking,
+        text.text,
+        [[use.id, use.name, use.input] for use in uses],
+        reply.usage.output_tokens,
+    ]
 
 results = [{"type": "tool_result", "tool_use_id": use.id, "content": "ok"} for use in uses]
 history = [*asked, {"role": "assistant", "content": reply.content}, {"role": "user", "content": results}]
