@@ -18,7 +18,7 @@ export async function episodeSequences(
 
 /**
  * The sequences of each group as it finishes, until the rollout is over. `skip` is how many groups have been seen before.
- * If some episodes have none, it fails after all the others.
+ * An episode that has none is warned of at once, and may leave its group empty. It then fails after all the others.
  */
 export async function* rolloutSequences(
   api: Connection,
@@ -30,9 +30,12 @@ export async function* rolloutSequences(
   let cursor = skip;
   for (;;) {
     const page = await api.patiently(() => api.call<SequencesPage>('GET', `${path}&cursor=${cursor}`));
+    const [first] = page.errors ?? [];
+    if (first !== undefined) process.emitWarning(first, 'CoppiceWarning');
     errors.push(...(page.errors ?? []));
-    for (const group of new Set(page.sequences.map((sequence) => sequence.group))) {
-      yield page.sequences.filter((sequence) => sequence.group === group);
+    const groups = [...new Set(page.sequences.map((sequence) => sequence.group))];
+    for (let at = 0; at < page.cursor - cursor; at++) {
+      yield page.sequences.filter((sequence) => sequence.group === groups[at]);
     }
     if (page.done) break;
     cursor = page.cursor;

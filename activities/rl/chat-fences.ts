@@ -58,8 +58,15 @@ function commandIn(text: string): Pick<ToolCall, 'command' | 'fault'> | undefine
   return command === undefined ? fault(`A command may have ${rlLimits.commandBytes} bytes, and no NUL`) : { command };
 }
 
+/** Some templates open the thoughts in the prompt, so that a reply only closes them. In a block, the tag is a command's. */
+function withoutThoughts(text: string): string {
+  const [before = '', ...after] = text.split('</think>');
+  const isInBlock = split(before).blocks.at(-1)?.isClosed === false && !/^\s*<think>/.test(before);
+  return after.length === 0 || isInBlock ? text : after.join('</think>');
+}
+
 /** One call or none. A block in the model's thoughts, or in another language, is no command. */
 export function fencedCalls(text: string, index: number): ToolCall[] {
-  const found = commandIn(text.replace(/^\s*<think>.*?<\/think>|^\ufeff/s, ''));
+  const found = commandIn(withoutThoughts(text.replace(/^\ufeff/, '')));
   return found ? [{ id: ownCallId(index, 0), name: toolName, ...found }] : [];
 }

@@ -1,6 +1,7 @@
 /** One call of a model, with the tokens that a trainer needs. The `chat` policy and the gateway both make theirs here. */
 import { LRUCache } from 'lru-cache';
 import { CoppiceError } from '../../domain/errors.js';
+import { sha256 } from '../../domain/keys.js';
 import type { Action, Fields } from '../../domain/rl/messages.js';
 import type { Model } from '../../domain/rl/model.js';
 import { isObject, portable, without } from './chat-json.js';
@@ -34,7 +35,9 @@ export type TurnRemarks = Omit<Action, 'calls' | 'message' | 'reasoning' | 'echo
  * A refusal comes back as it came, unless it names one of those.
  */
 export async function sample(server: ChatServer, body: Fields): Promise<Reply> {
-  const known = habitsOf.get(server.name) ?? { refused: [], isLlama: false };
+  // A server may refuse one of them only beside some parameter of this caller's.
+  const name = sha256(JSON.stringify([server.name, Object.keys(without(body, ['max_tokens'])).sort()]));
+  const known = habitsOf.get(name) ?? { refused: [], isLlama: false };
   let { refused } = known;
   for (;;) {
     const own = without(tokenParameters, [...refused, ...Object.keys(body)]);
@@ -45,11 +48,11 @@ export async function sample(server: ChatServer, body: Fields): Promise<Reply> {
     if (!refusal) {
       const isLlama = isFromLlama(reply);
       // Only now is it sure that they were the cause. A refusal can quote any word of a conversation.
-      if (refused !== known.refused || isLlama || known.isLlama) habitsOf.set(server.name, { refused, isLlama });
+      if (refused !== known.refused || isLlama || known.isLlama) habitsOf.set(name, { refused, isLlama });
       // That reply had no seed. It is dropped whatever it says, or only some kinds of reply would be.
       return isLlama && !known.isLlama && wantsTokens ? sampleLlama(server, request) : reply;
     }
-    const named = Object.keys(own).filter((name) => refusal.kind === 'rejected' && mentions(refusal.words, name));
+    const named = Object.keys(own).filter((field) => refusal.kind === 'rejected' && mentions(refusal.words, field));
     if (named.length === 0) return reply;
     refused = [...refused, ...named];
   }

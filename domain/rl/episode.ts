@@ -84,6 +84,8 @@ export const branchRequestSchema = z.strictObject({
   count: z.int().min(1).max(rlLimits.branchCount).default(1),
   /** How many steps the branches inherit. By default, all. */
   step: z.int().min(0).optional(),
+  /** Takes no new checkpoint even of the present step, so that branches asked for one by one start alike. */
+  fromCheckpoint: z.boolean().optional(),
 });
 
 export const gradeSchema = z.object({

@@ -154,7 +154,10 @@ export interface EpisodeUpdates {
   step: { request: StepUpdate; result: StepResult };
   checkpoint: { request: Guarded & { wait?: Durability }; result: EpisodeView };
   /** The branches' ids are made from `key`, so a repeat makes no more of them. Returns the ids. */
-  branch: { request: Guarded & { count?: number; step?: number; key?: string }; result: string[] };
+  branch: {
+    request: Guarded & { count?: number; step?: number; fromCheckpoint?: boolean; key?: string };
+    result: string[];
+  };
   grade: { request: Guarded & { step?: number }; result: Grade };
   close: { request: undefined; result: EpisodeView };
 }

@@ -39,7 +39,7 @@ function policyWith<Key extends z.ZodType, Variables extends z.ZodType>(apiKey: 
       /** Runs as root after the task's set-up, once for the whole group. */
       install: scriptSchema.optional(),
       /** By default, that of the task's set-up. */
-      installNetwork: egressSchema.optional(),
+      installNetwork: egressSchema.strict().optional(),
       installTimeoutSeconds: secondsSchema.default(3600),
       env: env.optional(),
       /** The longest that the agent may go without calling the model. */

@@ -216,6 +216,16 @@ test('calls that come at once take turns, bad ones are no steps, and a server wi
   assert.match((await rollout.describe()).warning, /gave no token ids/);
 });
 
+test('branches from a checkpoint start alike, whatever their parent has done since', async () => {
+  const episode = await coppice.reset(task(), { idleSeconds: 0 });
+  await (await local.connect((await episode.describe()).sandboxId)).files.write('/tmp/later', '');
+  const path = `/coppice/v1/episodes/${episode.episodeId}/branch`;
+  const [{ episodeId }] = await local.call('POST', path, { fromCheckpoint: true });
+  const branch = await coppice.episode(episodeId);
+  assert.equal((await branch.step('test -e /tmp/later')).exitCode, 1);
+  await Promise.all([episode.close(), branch.close()]);
+});
+
 test('an episode that nobody uses is closed, and one whose sandbox is in use is not', async () => {
   const episode = await coppice.reset(task(), { abandonSeconds: 8, idleSeconds: 0 });
   const sandbox = await local.connect((await episode.describe()).sandboxId);

@@ -14,6 +14,8 @@ test('one block is a command, none is the last word, and anything else is answer
     [block('ls', ''), 'ls'],
     ['1. Run:\n   ```sh\n   cat <<E\n    a\n   E\n   ```', 'cat <<E\n a\nE'],
     [block(`cat <<'E'\n${block('a')}\nE`, 'bash', '````'), `cat <<'E'\n${block('a')}\nE`],
+    [`${block('rm x')}\nNo.\n</think>\n${block('ls')}`, 'ls'],
+    [block('echo "</think>"'), 'echo "</think>"'],
     [`<think>\n${block('rm x')}\n</think>\n${block('ls')}`, 'ls'],
     [`${block('print(1)', 'python')}\n${block('ls')}`, 'ls'],
     [`Done:\n${block('print(1)', 'python')}`, undefined],

@@ -24,7 +24,8 @@ export async function startBranches(episode: Episode, request: EpisodeUpdates['b
   const key = request.key ?? newId();
   requireId('key', key);
 
-  const from = step === nextIndex ? await takeCheckpoint(episode, 'checkpoint') : checkpointAt(episode, step);
+  const isOfPresent = step === nextIndex && request.fromCheckpoint !== true;
+  const from = isOfPresent ? await takeCheckpoint(episode, 'checkpoint') : checkpointAt(episode, step);
   const ids = childIdsOf(key, count);
   for (let first = 0; first < count; first += branchesPerTask) {
     const batch = ids.slice(first, first + branchesPerTask);

@@ -19,6 +19,8 @@ from .errors import ApiError, BadRequest, CoppiceError
 PASSING_STATUSES = frozenset({0, 429, 502, 503, 504})
 _CALLERS_STATUSES = frozenset({400, 401, 403, 404, 413})
 POLL_SECONDS = 30
+_UNDER_WAY_SECONDS = 60
+"""Longer than a connection may take to open."""
 
 Content = str | Callable[[], AsyncIterator[bytes]] | None
 
@@ -34,6 +36,8 @@ def _new_client() -> httpx.AsyncClient:
 
 
 _client = PerProcess(_new_client)
+_urls_that_answered: set[str] = set()
+"""Shared, since some frameworks make a client for each group."""
 
 
 def _as_list(value: Any) -> Any:
@@ -70,7 +74,6 @@ class Connection:
         self.url = url.rstrip("/")
         self.api_key = api_key
         self._patience_seconds = patience_seconds
-        self._has_answered = False
 
     def impatient(self) -> "Connection":
         return Connection(self.url, self.api_key, patience_seconds=0)
@@ -86,7 +89,7 @@ class Connection:
         except httpx.TransportError as cause:
             advice = "Start Coppice with `coppice up`, or set E2B_API_URL."
             raise ApiError(0, {"message": f"Nothing answers at {self.url} ({cause!r}). {advice}"}) from cause
-        self._has_answered = True
+        _urls_that_answered.add(self.url)
         if not response.is_success:
             raise _refusal(response)
         return response
@@ -97,11 +100,15 @@ class Connection:
         deadline = None
         attempts = itertools.count()
         while True:
+            began = time.monotonic()
             try:
                 return await self._send_once(method, path, content, headers)
             except ApiError as error:
-                deadline = deadline or time.monotonic() + self._patience_seconds
-                if error.status not in PASSING_STATUSES or not self._has_answered or time.monotonic() >= deadline:
+                now = time.monotonic()
+                # A call that was long under way has met a new outage, and not the last one again.
+                if deadline is None or (error.status == 0 and now - began > _UNDER_WAY_SECONDS):
+                    deadline = now + self._patience_seconds
+                if error.status not in PASSING_STATUSES or self.url not in _urls_that_answered or now >= deadline:
                     raise
             await asyncio.sleep(min(5, 0.1 * 2 ** min(next(attempts), 6)) * random.SystemRandom().uniform(0.5, 1))
 

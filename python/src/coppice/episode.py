@@ -92,10 +92,12 @@ class AsyncEpisode:
         self, count: int = 1, step: int | None = None, on_loss: OnLoss | None = None
     ) -> list["AsyncEpisode"]:
         """From now, or from an earlier step that has a checkpoint. If any fails to start, the rest are closed."""
-        return await undo_if_cancelled(self._branch(count, step, on_loss or self._course.on_loss), close_all)
+        return await undo_if_cancelled(
+            self._branch({"count": count, "step": step}, on_loss or self._course.on_loss), close_all
+        )
 
-    async def _branch(self, count: int, step: int | None, on_loss: OnLoss) -> list["AsyncEpisode"]:
-        answers = await self._course.post("/branch", request_of({"count": count, "step": step}), creates=True)
+    async def _branch(self, request: dict[str, int | None], on_loss: OnLoss) -> list["AsyncEpisode"]:
+        answers = await self._course.post("/branch", request_of(request), creates=True)
         views = [EpisodeView.model_validate(answer) for answer in answers]
         branches = []
         for view in views:

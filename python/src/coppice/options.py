@@ -19,7 +19,7 @@ BASH_TOOL_DESCRIPTION = "Runs a command. The working directory and variables per
 """For adapters that offer `observe` to a model as a tool."""
 
 # The values of all other fields are the user's own, and keep their keys.
-_NESTED_OPTIONS = frozenset({"policy", "episode", "tree", "branchAt"})
+_NESTED_OPTIONS = frozenset({"policy", "episode", "tree", "branchAt", "installNetwork"})
 
 
 class TaskOptions(TypedDict, total=False):

@@ -33,13 +33,18 @@ class AsyncRollout:
         while True:
             page = await self._api.call("GET", f"{self._path}/{kind}?cursor={cursor:d}&wait={POLL_SECONDS}{query}")
             view = await self.describe()
-            unread += page.get("errors", [])
+            for error in page.get("errors", []):
+                warn_once(error)
+                unread.append(error)
             groups: dict[int, list[Any]] = {}
             for item in page[kind]:
                 warn_once(item.get("warning"))
                 groups.setdefault(item["group"], []).append(item)
             for group in groups.values():
                 yield group
+            # So that a caller who counts groups knows what to skip.
+            for _ in range(page["cursor"] - cursor - len(groups)):
+                yield []
             if page["done"]:
                 break
             cursor = page["cursor"]

@@ -49,7 +49,8 @@ class AsyncStarts:
         start = kept[key] = kept.pop(key) if key in kept else _Start(spawn(self._reset(task)))
         start.forks += 1
         try:
-            return await (await start.opening).branch(count, on_loss=self._on_loss)
+            # From the set-up's own checkpoint, so that members begin alike whenever they are asked for.
+            return await (await start.opening)._branch({"count": count, "from_checkpoint": True}, self._on_loss)
         except Exception as error:
             has_failed = start.opening.exception() is not None
             is_gone = not has_failed and await _has_ended(start.opening.result(), error)

@@ -3,7 +3,7 @@ import threading
 import pytest
 from stand_in import StandIn
 
-from coppice import Coppice, _open_episodes, errors
+from coppice import Coppice, _connection, _open_episodes, errors
 
 
 @pytest.fixture
@@ -14,6 +14,7 @@ def server():
         server.shutdown()
     _open_episodes.open_episodes.get().clear()
     errors._warned.clear()
+    _connection._urls_that_answered.clear()
 
 
 @pytest.fixture

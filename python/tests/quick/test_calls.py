@@ -30,6 +30,10 @@ def test_a_server_that_never_answered_is_not_waited_for(server, client):
         client.reset("task")
     assert raised.value.status == 0
 
+    client.reset("task")
+    server.before = once("/episodes", HangUp())
+    assert Coppice(server.url, "key").reset("task").instruction == "Do it."
+
 
 @pytest.mark.parametrize("fault", [HangUp(), Refusal(429, ""), Refusal(503, ""), Refusal(504, "")])
 def test_a_repeat_makes_nothing_twice(server, client, fault):
@@ -74,17 +78,19 @@ ROLLOUT = {
 
 def test_options_change_their_case_and_the_users_own_keys_do_not(server, client):
     own = {"top_p": 1, "policy": {"a_b": None}}
+    network = {"install_network": {"deny_out": []}}
     server.canned["/rollouts"] = ROLLOUT
     client.start_rollout(
         [Task(task_id="added", name="n", instruction=""), {"id": "light", "setup": None, "metadata": own}],
-        {"type": "agent", "base_url": "u", "apiKey": "k", "parameters": own, "env": own},
+        {"type": "agent", "base_url": "u", "apiKey": "k", "parameters": own, "env": own} | network,
         episode={"max_steps": 3},
         tree={"branch_at": {"task_queue": "q"}},
         name=None,
     )
     assert server.requests[-1][2] == {
         "tasks": ["added", {"id": "light", "metadata": own}],
-        "policy": {"type": "agent", "baseUrl": "u", "apiKey": "k", "parameters": own, "env": own},
+        "policy": {"type": "agent", "baseUrl": "u", "apiKey": "k", "parameters": own, "env": own}
+        | {"installNetwork": {"denyOut": []}},
         "episode": {"maxSteps": 3},
         "tree": {"branchAt": {"taskQueue": "q"}},
     }
@@ -141,8 +147,11 @@ def test_groups_come_whole_with_one_warning_and_failures_come_last(server, clien
     seen = []
     with warnings.catch_warnings(record=True, action="always") as said, pytest.raises(CoppiceError, match="damaged"):
         seen.extend([(each.group, each.reward) for each in group] for group in client.rollout("r").groups())
-    assert seen == [[(2, None), (2, None)], [(1, None)], [(0, None)]]
-    assert [str(each.message) for each in said if each.category is CoppiceWarning] == ["No token ids"]
+    assert seen == [[(2, None), (2, None)], [(1, None)], [], [(0, None)]]
+    assert [str(each.message) for each in said if each.category is CoppiceWarning] == [
+        "No token ids",
+        "Group 3 is damaged",
+    ]
 
     assert len(list(client.rollout("r").groups(skip=3))) == 1
     server.canned["/rollouts/r"] = {**ROLLOUT, "state": "failed", "error": "The store refuses"}
