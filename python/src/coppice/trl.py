@@ -5,7 +5,7 @@ import logging
 from collections.abc import Iterable
 from typing import Any, Unpack
 
-from datasets import Dataset
+from datasets.arrow_dataset import Dataset
 
 from ._runtime import on_own_loop, run, spawn
 from .blocking import Coppice

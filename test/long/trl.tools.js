@@ -1,0 +1,3 @@
+import { trainerPython } from '../support/python-environments.js';
+
+export default trainerPython.install;
