@@ -47,7 +47,7 @@ export async function forkRunningAgent(t, cluster, agent, { task, first = 'true'
   const gate = deferred();
   let samples = 0;
   const { policy, requests } = await startModelFor(t, cluster, agent, async ({ outputs }) => {
-    if (outputs.length === 0) return `${first}\necho shared >> /tmp/log; setsid sleep 9000 &> /dev/null &`;
+    if (outputs.length === 0) return `${first}\necho shared >> /tmp/log; setsid sleep 9000 > /dev/null 2>&1 &`;
     if (outputs.length > 1) return lastMove;
     await gate.promise;
     return `echo sample-${++samples} >> /tmp/log; cat /tmp/log; pgrep -cx sleep`;

@@ -28,6 +28,7 @@ test('recorded workflow histories replay', async (t) => {
     ...['started', 'connect', 'pause', 'snapshot', 'fork', 'rollback', 'move', 'kill', 'vmMissing', 'hostLost'],
     ...['setNetwork', 'buildStep', 'moveSandboxesOff', 'step', 'branch', 'grade', 'askModel', 'publishGroups'],
     ...['claimBuild', 'giveUpBuild', 'claimBaseline', 'sandboxResumed', 'findUnsaved'],
+    ...['serveAgent', 'awaitModel', 'chooseStarts'],
   ]) {
     assert.ok(covered.has(path), `no history has ${path}`);
   }
