@@ -128,16 +128,16 @@ export function rolloutPage(rolloutId: string): Page {
   };
 }
 
+/** An agent in the guest has tools of its own, with any arguments. */
+function commandIn(given: Readonly<Record<string, unknown>>): string {
+  const text = given.command ?? given.unparsed;
+  return typeof text === 'string' ? text : JSON.stringify(given);
+}
+
 function drawStep(step: Trajectory['steps'][number]): HTMLElement {
   const turn = 'timestamp' in step ? step : undefined;
   const calls = (turn?.tool_calls ?? []).flatMap(({ arguments: given }, at) => [
-    h(
-      'pre',
-      {},
-      h('strong', {}, `$ ${given.command ?? given.unparsed ?? ''}`),
-      '\n',
-      turn?.observation?.results[at]?.content,
-    ),
+    h('pre', {}, h('strong', {}, `$ ${commandIn(given)}`), '\n', turn?.observation?.results[at]?.content),
   ]);
   const reasoning =
     turn?.reasoning_content && h('details', {}, h('summary', {}, 'Reasoning'), h('pre', {}, turn.reasoning_content));

@@ -12,11 +12,13 @@ export const longListOf = <Item extends z.ZodType>(item: Item) =>
     const items: z.output<Item>[] = [];
     for (const [at, given] of list.entries()) {
       const parsed = item.safeParse(given);
-      if (parsed.success) items.push(parsed.data);
-      else
-        for (const { message, path } of parsed.error.issues)
+      if (!parsed.success) {
+        for (const { message, path } of parsed.error.issues) {
           context.addIssue({ code: 'custom', message, path: [at, ...path] });
-      if (!parsed.success) return z.NEVER;
+        }
+        return z.NEVER;
+      }
+      items.push(parsed.data);
     }
     return items;
   });

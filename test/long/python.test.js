@@ -16,7 +16,9 @@ const python = findPackagePython();
 const skip = !python && withoutPython;
 
 describe('on one machine', { skip }, () => {
-  let local, model, bare;
+  let local;
+  let model;
+  let bare;
   before(async () => {
     local = await Local.start();
     model = await startChatServer(({ outputs }) => ['echo hello | tee greeting', 'seq 2 > log'][outputs.length]);

@@ -74,8 +74,8 @@ const needs = [
       };
     },
   ],
-  // An open one would rightly wait for as long as `wait` says.
-  [/^GET .*episodes\/\{id\}$/, async (things) => ({ id: (await things.finishedRollout()).episodeId })],
+  // An open one would rightly wait for as long as `wait` says, and has a step with no tokens.
+  [/^GET .*episodes\/\{id\}(\/sequences)?$/, async (things) => ({ id: (await things.finishedRollout()).episodeId })],
   [
     /episodes\/\{id/,
     async (things) => {
