@@ -39,8 +39,9 @@ test("one episode grades a task's untouched set-up, and another takes over if th
   const home = scratchFolder();
   t.after(() => rmSync(home, { recursive: true }));
   const baselines = new Baselines(new FolderStore(home));
-  const planOf = (snapshotId) => ({
+  const planOf = (snapshotId, install) => ({
     taskId: 'task',
+    agent: { install },
     environment: { snapshot: { snapshotId }, setupMs: 1 },
     verifier: { collectMs: 1, timeoutMs: 1 },
   });
@@ -54,4 +55,5 @@ test("one episode grades a task's untouched set-up, and another takes over if th
   await baselines.settle(planOf('built'), 'e', 'reward');
   assert.equal(await claim('f', false), 'reward');
   assert.equal(await claim('f', true, planOf('built anew')), 'yours');
+  assert.equal(await claim('f', true, planOf('built', { command: 'pip install x' })), 'yours');
 });
