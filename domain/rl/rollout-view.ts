@@ -21,7 +21,7 @@ export const firstRolloutView = (rolloutId: string, plan: RolloutPlan): RolloutV
   name: plan.name ?? null,
   state: 'running',
   policy: describePolicy(plan.policy),
-  weightsVersion: 'model' in plan.policy ? plan.policy.weightsVersion : undefined,
+  ...('model' in plan.policy && { weightsVersion: plan.policy.weightsVersion }),
   taskCount: plan.tasks.length,
   groupSize: plan.groupSize,
   concurrency: plan.concurrency,
