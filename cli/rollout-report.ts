@@ -1,5 +1,6 @@
 import { closeSync, openSync, writeFileSync } from 'node:fs';
 import { type Rollout, unreadGroups } from '../client/rollout.js';
+import { mean } from '../domain/mean.js';
 import type { Result, RolloutView } from '../domain/rl/rollout.js';
 import { plain, printTable, StatusLine } from './output.js';
 
@@ -11,11 +12,6 @@ export function passAtK(rewards: readonly number[], k: number): number | undefin
   let allFail = 1;
   for (let drawn = 0; drawn < k; drawn++) allFail *= Math.max(0, failures - drawn) / (rewards.length - drawn);
   return rewards.length < k ? undefined : 1 - allFail;
-}
-
-function mean(values: readonly (number | undefined)[]): number | undefined {
-  const known = values.filter((value) => value !== undefined);
-  return known.length > 0 ? known.reduce((sum, value) => sum + value, 0) / known.length : undefined;
 }
 
 function printSummary(byTask: ReadonlyMap<string, (number | null)[]>, groupSize: number): void {

@@ -1,5 +1,8 @@
 import { CoppiceError } from './errors.js';
 
+/** The most that a timer takes. */
+export const maxTimerMs = 2 ** 31 - 1;
+
 export const ignore = (): undefined => undefined;
 
 export interface Deferred<Value> {

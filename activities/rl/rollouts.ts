@@ -2,6 +2,7 @@ import { ignore, mapLimited } from '../../domain/async.js';
 import { checked } from '../../domain/checked.js';
 import { shortMessage } from '../../domain/rl/excerpts.js';
 import { type FinishedGroup, leafHoldId, trajectoryPath } from '../../domain/rl/messages.js';
+import { resultingGrade } from '../../domain/rl/outcomes.js';
 import { type Result, type RolloutPlan, rolloutPlanSchema, type RolloutView } from '../../domain/rl/rollout.js';
 import { lineageOf, nodesOf } from '../../domain/rl/tree-shape.js';
 import { requireSoundTree } from '../../domain/rl/tree.js';
@@ -21,14 +22,13 @@ export function rolloutActivities(rl: RlCatalog) {
       const leaf = leaves.find(({ episode }) => episode === episodeId);
       const [view, damage] = record instanceof UnreadableRecord ? [undefined, record.message] : [record?.view];
       const cause = view?.reason ?? damage ?? groupsCause ?? 'Its workflow ended without a result';
-      // A grade that somebody asked for midway is not the result of an episode that then failed.
       const {
         outcome = 'infrastructure_error',
         reward = null,
         rewards = null,
         error: fault = cause,
         warning = null,
-      } = (view?.reason === null && view.grade) || {};
+      } = (view && resultingGrade(view)) ?? {};
       return {
         task,
         group,

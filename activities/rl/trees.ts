@@ -2,6 +2,7 @@ import { z } from 'zod';
 import { mapLimited } from '../../domain/async.js';
 import { CoppiceError } from '../../domain/errors.js';
 import { sha256 } from '../../domain/keys.js';
+import { mean } from '../../domain/mean.js';
 import type { Turn } from '../../domain/rl/actions.js';
 import {
   type BranchQuestion,
@@ -11,6 +12,7 @@ import {
   leafHoldId,
   type LeafStart,
 } from '../../domain/rl/messages.js';
+import { resultingGrade } from '../../domain/rl/outcomes.js';
 import { type Leaf, nodeAt } from '../../domain/rl/tree-shape.js';
 import { branchPointSchema } from '../../domain/rl/tree.js';
 import { pathOf, type RlCatalog } from '../../storage/rl/rl-catalog.js';
@@ -19,18 +21,14 @@ import { turnId } from '../../storage/rl/step-store.js';
 /** A candidate, with a leaf that has its checkpoint. */
 type Place = Candidate & { readonly start: LeafStart };
 
-const mean = (values: readonly number[]): number | null =>
-  values.length > 0 ? values.reduce((sum, value) => sum + value) / values.length : null;
-
 /** The surprise of the sampled tokens estimates it, where a turn has no better figure. */
 const entropyOf = ({ entropy, logprobs = [] }: Turn): number | null =>
   entropy ?? mean(logprobs.map((logprob) => -logprob));
 
-/** A grade that somebody asked for midway is not the result of an episode that then failed. */
 export const leafOf = (record: EpisodeRecord): Leaf => ({
   episode: record.view.episodeId,
   path: pathOf(record),
-  reward: record.view.reason === null ? (record.view.grade?.reward ?? null) : null,
+  reward: resultingGrade(record.view)?.reward ?? null,
 });
 
 function ranked({ tree, rolloutId, group, episodeIds }: GrowInput, places: readonly Place[]): Place[] {
@@ -63,9 +61,10 @@ export function treeActivities(rl: RlCatalog) {
   async function survey({ episodeIds }: GrowInput) {
     const records = await mapLimited(episodeIds, 8, (episodeId) => rl.episodes.getIfReadable(episodeId));
     const leaves = records.flatMap((record) => (record ? leafOf(record) : []));
+    const holds = await mapLimited(episodeIds, 8, (episodeId) => rl.holds.getIfReadable(leafHoldId(episodeId)));
     const found = new Map<string, { leaf: Leaf; start: LeafStart; turns: Map<string, Turn> }>();
     for (const [member, record] of records.entries()) {
-      const hold = record && (await rl.holds.getIfReadable(leafHoldId(record.view.episodeId)));
+      const hold = holds[member];
       if (!record || !hold?.prepared?.checkpoints) continue;
       const leaf = leafOf(record);
       const turns = await rl.steps.all(leaf.path);
@@ -80,7 +79,7 @@ export function treeActivities(rl: RlCatalog) {
     }
     const places = [...found.values()].map(({ leaf, start, turns }): Place => ({
       ...nodeAt(leaves, leaf.path, start[1]),
-      entropy: mean([...turns.values()].flatMap((turn) => entropyOf(turn) ?? [])),
+      entropy: mean([...turns.values()].map(entropyOf)),
       samples: turns.size,
       start,
     }));

@@ -1,11 +1,8 @@
 import { Semaphore } from 'async-mutex';
-import { ignore } from '../../domain/async.js';
+import { ignore, maxTimerMs } from '../../domain/async.js';
 import { ApiError, type Connection } from '../connection.js';
 import { follow } from '../templates/build.js';
 import { type Recipe, startRecipe, templateNameOf } from './recipe.js';
-
-/** The most that a timer takes. */
-const maxTimerMs = 2 ** 31 - 1;
 
 export interface TaskBuildOptions {
   /** Only uploads the recipes, and the first rollout that needs one builds it. */

@@ -34,6 +34,9 @@ export function withFinalGrade(view: EpisodeView): EpisodeView {
   };
 }
 
+/** A grade that somebody asked for midway is not the result of an episode that then failed. */
+export const resultingGrade = ({ reason, grade }: EpisodeView): Grade | null => (reason === null ? grade : null);
+
 /** The grade of an episode that ended by the agent's fault. */
 export const finalAgentError = ({ state, reason, grade }: EpisodeView): Grade | undefined =>
   state === 'closed' && reason === null && grade?.outcome === 'agent_error' ? grade : undefined;

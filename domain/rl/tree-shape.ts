@@ -1,4 +1,5 @@
 /** The shape of a group's tree, from the paths of its leaves. Two leaves share a step only if it is one record. */
+import { mean } from '../mean.js';
 import type { BranchPoint, Path, Segment } from './messages.js';
 import type { TreeNode } from './tree.js';
 
@@ -8,7 +9,8 @@ export interface Leaf {
   readonly reward: number | null;
 }
 
-const segmentOf = ({ segments }: Path, index: number): Segment | undefined =>
+/** The segment that holds step `index`. */
+export const segmentOf = ({ segments }: Path, index: number): Segment | undefined =>
   segments.findLast(({ from }) => from <= index);
 
 /** Whether both have the same first `count` steps. The last of those implies the rest. */
@@ -29,12 +31,11 @@ export function lineageOf({ segments }: Path): BranchPoint[] {
 /** The place after `step` steps of that path. It is named after the episode that took the last of them. */
 export function nodeAt(leaves: readonly Leaf[], path: Path, step: number): TreeNode {
   const below = leaves.filter((leaf) => shareSteps(leaf.path, path, step));
-  const rewards = below.flatMap(({ reward }) => reward ?? []);
   return {
     episode: segmentOf(path, step - 1)?.episodeId ?? '',
     step,
     leaves: below.length,
-    meanReward: rewards.length > 0 ? rewards.reduce((sum, reward) => sum + reward) / rewards.length : null,
+    meanReward: mean(below.map(({ reward }) => reward)),
   };
 }
 

@@ -6,6 +6,7 @@ import { CoppiceError } from '../../domain/errors.js';
 import { Tokens, type Turn } from '../../domain/rl/actions.js';
 import { observationSchema } from '../../domain/rl/episode.js';
 import type { Action, Path } from '../../domain/rl/messages.js';
+import { segmentOf } from '../../domain/rl/tree-shape.js';
 import type { ObjectStore } from '../stores/object-store.js';
 import { Records } from '../stores/records.js';
 
@@ -17,8 +18,8 @@ const hasTurnShape = z.object({
 
 export const sizeOfTurn = (turn: Turn): number => Buffer.byteLength(JSON.stringify(turn));
 
-export function turnId({ segments }: Path, index: number): string {
-  const segment = segments.findLast(({ from }) => from <= index);
+export function turnId(path: Path, index: number): string {
+  const segment = segmentOf(path, index);
   if (!segment) throw new CoppiceError('Corrupt', `No episode took step ${index}`);
   return `${segment.episodeId}/${segment.nonce}-${index}`;
 }

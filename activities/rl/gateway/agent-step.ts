@@ -1,4 +1,5 @@
 import { setTimeout as sleep } from 'node:timers/promises';
+import { maxTimerMs } from '../../../domain/async.js';
 import { CoppiceError } from '../../../domain/errors.js';
 import type { Turn } from '../../../domain/rl/actions.js';
 import type { AgentCall, AgentProgress } from '../../../domain/rl/messages.js';
@@ -10,13 +11,11 @@ import type { StepCheckpoints } from '../../../host/rl/step-checkpoints.js';
 import { sizeOfTurn, type StepStore } from '../../../storage/rl/step-store.js';
 import type { ModelAnswer } from './asking.js';
 import type { AgentAction } from './dialect.js';
-import type { ModelCalls } from './model-calls.js';
+import type { ModelCall, ModelCalls } from './model-calls.js';
 import { type ModelRequest, route } from './routes.js';
 
 /** A slower reply is waited for outside the episode's turn. The trips through Temporal that this costs are then small. */
 const promptReplyMs = 2000;
-/** The most that a timer takes. */
-const maxTimerMs = 2 ** 31 - 1;
 
 export interface GatewayParts {
   readonly steps: StepStore;
@@ -70,7 +69,7 @@ export class AgentStep {
     this.parts.crashPoint('agent-answered');
 
     const made = calls.find(path);
-    const [turn, next] = await Promise.all([this.#recorded(), this.#awaitNextCall()]);
+    const [turn, next] = await Promise.all([this.#recorded(made), this.#awaitNextCall()]);
     const answer = await made?.answer;
     const warning = answer && 'action' in answer ? answer.warning : undefined;
     const snapshot = checkpointFor === undefined ? undefined : await checkpoints.afterStep(this.call, checkpointFor);
@@ -116,9 +115,8 @@ export class AgentStep {
   }
 
   /** The step that the guest has had. It is lost if this worker was killed between the answer and the write. */
-  async #recorded(): Promise<Turn> {
+  async #recorded(made: ModelCall | undefined): Promise<Turn> {
     const { path } = this.call;
-    const made = this.parts.calls.find(path);
     const turn = (await made?.record()) ?? (await this.parts.steps.find(path, path.length));
     const given = await made?.answer;
     const isAnother = turn && given && 'action' in given && given.action.sampleId !== actionIn(turn).sampleId;
