@@ -77,6 +77,8 @@ describe('a control plane', { skip: !findSeaweed() && withoutSeaweed }, () => {
     await host.lease.report();
     const answers = await Promise.all(Array.from({ length: 40 }, () => fleet.tryCreate()));
     assert.deepEqual(new Set(answers.map(({ status }) => status)), new Set([201]));
+    // One by one: a removal that a busy host does not take in time is left to its reconciler, and a stand-in has none.
+    for (const { body } of answers) await fleet.call('DELETE', `/sandboxes/${body.sandboxID}`);
   });
 
   test('kills a sandbox whose caller left while it started', async () => {
