@@ -4,11 +4,11 @@ import { readFileSync } from 'node:fs';
 import { join } from 'node:path';
 import { after, before, describe, test } from 'node:test';
 import { completion, startChatServer } from '../support/chat-server.js';
-import { Fleet } from '../support/fleet.js';
 import { Local } from '../support/local.js';
 import { codeBlocksOf } from '../support/markdown.js';
-import { Child, repository } from '../support/processes.js';
-import { pythonVariables, runPytest, runPython } from '../support/python.js';
+import { repository } from '../support/processes.js';
+import { runPytest, runPython } from '../support/python.js';
+import { runThroughHostLoss } from '../support/python-host-loss.js';
 import { findPackagePython, findSeaweed, withoutPython, withoutSeaweed } from '../support/tools.js';
 import { installedFrom } from './python.tools.js';
 
@@ -53,19 +53,6 @@ describe('on one machine', { skip }, () => {
   }
 });
 
-test("after a host's loss it rewinds or replays", { skip: skip || (!findSeaweed() && withoutSeaweed) }, async (t) => {
-  const fleet = await Fleet.start();
-  t.after(() => fleet.destroy());
-  const lost = await fleet.addMachine();
-  const trainer = new Child([python, 'python/tests/live/host_loss.py'], pythonVariables(fleet), {
-    cwd: repository,
-    stdio: 'pipe',
-  });
-  t.after(() => trainer.kill());
-  await trainer.awaitOutput(/Lose the host/, 600_000);
-  await fleet.addMachine();
-  await lost.powerOff({ wipe: true });
-  trainer.process.stdin.end('\n');
-  const { status, stderr } = await trainer.closed;
-  assert.equal(status, 0, stderr);
-});
+test("after a host's loss it rewinds or replays", { skip: skip || (!findSeaweed() && withoutSeaweed) }, (t) =>
+  runThroughHostLoss(t, python, 'python/tests/live/host_loss.py'),
+);

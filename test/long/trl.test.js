@@ -3,11 +3,11 @@ import assert from 'node:assert/strict';
 import { readFileSync, writeFileSync } from 'node:fs';
 import { join } from 'node:path';
 import { after, before, describe, test } from 'node:test';
-import { Fleet } from '../support/fleet.js';
 import { Local } from '../support/local.js';
-import { Child, repository } from '../support/processes.js';
+import { repository } from '../support/processes.js';
 import { trainerPython } from '../support/python-environments.js';
-import { checkTypes, pythonVariables, runPython } from '../support/python.js';
+import { checkTypes, runPython } from '../support/python.js';
+import { runThroughHostLoss } from '../support/python-host-loss.js';
 import { findSeaweed, withoutSeaweed } from '../support/tools.js';
 import { until } from '../support/wait.js';
 
@@ -116,17 +116,6 @@ describe('on one machine', { skip }, () => {
   });
 });
 
-test("training goes on after a host's loss", { skip: skip || (!findSeaweed() && withoutSeaweed) }, async (t) => {
-  const fleet = await Fleet.start();
-  t.after(() => fleet.destroy());
-  const lost = await fleet.addMachine();
-  const options = { cwd: repository, stdio: 'pipe' };
-  const trainer = new Child([python, 'test/long/trl_host_loss.py'], pythonVariables(fleet), options);
-  t.after(() => trainer.kill());
-  await trainer.awaitOutput(/Lose the host/, 600_000);
-  await fleet.addMachine();
-  await lost.powerOff({ wipe: true });
-  trainer.process.stdin.end('\n');
-  const { status, stderr } = await trainer.closed;
-  assert.equal(status, 0, stderr);
-});
+test("training goes on after a host's loss", { skip: skip || (!findSeaweed() && withoutSeaweed) }, (t) =>
+  runThroughHostLoss(t, python, 'test/long/trl_host_loss.py'),
+);

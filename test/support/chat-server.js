@@ -10,7 +10,7 @@ const render = ({ content, tool_calls: calls = [] }) => content + calls.map((cal
  * Answers as vLLM does. `script` is given the conversation, and returns a command, nothing for a last message, or
  * `{ status, body, headers }`, `{ rawArguments }` or `{ finish }` for something less usual. `body` may be an object.
  */
-export async function startChatServer(script) {
+export async function startChatServer(script, address = '127.0.0.1') {
   const requests = [];
   const server = createServer(async (request, response) => {
     const body = await json(request).catch(() => undefined);
@@ -36,8 +36,8 @@ export async function startChatServer(script) {
     };
     response.end(JSON.stringify({ choices: [choice], prompt_token_ids: tokensOf(body.messages.map(render).join('')) }));
   });
-  await once(server.listen(0, '127.0.0.1'), 'listening');
-  const policy = { type: 'chat', baseUrl: `http://127.0.0.1:${server.address().port}/v1`, model: 'scripted' };
+  await once(server.listen(0, address), 'listening');
+  const policy = { type: 'chat', baseUrl: `http://${address}:${server.address().port}/v1`, model: 'scripted' };
   return { policy, requests, stop: () => server.close().closeAllConnections() };
 }
 

@@ -8,7 +8,7 @@ import { Child, coppiceCommand, killEverythingIn, supervisedPid, vmsOf } from '.
 import { until } from './wait.js';
 
 const ip = (...args) => execFileSync('ip', args.map(String));
-const hubAddress = '10.77.0.1';
+export const hubAddress = '10.77.0.1';
 const diskSize = '6g';
 
 /** `coppice host` on a machine of its own: a network namespace behind a cable, and a disk that can fill. */
