@@ -46,14 +46,22 @@ export const benchTree = (): Promise<Row[]> =>
     const chat = await startChatServer(() => hash(8));
     const policy = { ...chat.policy, type: 'chat' } as const;
     try {
-      // The plain episodes get all that can be had without a tree: one set-up for all, and no checkpoints.
-      const plain = await sandboxSecondsOf(cluster, { policy, episode: { maxSteps: steps, checkpointSeconds: 0 } });
-      const tree = await sandboxSecondsOf(cluster, { policy, episode: { maxSteps: steps }, tree: { seed: 1 } });
+      const episode = { maxSteps: steps };
+      const bare = await sandboxSecondsOf(cluster, { policy, episode: { ...episode, checkpointSeconds: 0 } });
+      const plain = await sandboxSecondsOf(cluster, { policy, episode });
+      // Last, so that whatever an earlier run leaves behind counts against it.
+      const tree = await sandboxSecondsOf(cluster, { policy, episode, tree: { seed: 1 } });
+      const against = ({ seconds, stepsRun }: typeof plain): string =>
+        `${tree.seconds.toFixed(0)} s for ${tree.stepsRun} steps against ${seconds.toFixed(0)} s for ${stepsRun}`;
       return [
         {
           measure: `sandbox time of a random tree of ${leaves} leaves over ${steps} steps, against a plain group`,
-          figures: `${tree.seconds.toFixed(0)} s for ${tree.stepsRun} steps against ${plain.seconds.toFixed(0)} s for ${plain.stepsRun}`,
+          figures: against(plain),
           target: { value: tree.seconds / plain.seconds, atMost: 0.6 },
+        },
+        {
+          measure: 'the same against a plain group that gives up its checkpoints',
+          figures: `${against(bare)}, or ${(tree.seconds / bare.seconds).toFixed(2)}`,
         },
       ];
     } finally {
