@@ -1,5 +1,5 @@
 import { Resolver } from 'node:dns';
-import { openSync } from 'node:fs';
+import { existsSync, openSync } from 'node:fs';
 import { Semaphore } from 'async-mutex';
 import type { Config } from '../../domain/process/config.js';
 import { messageOf } from '../../domain/errors.js';
@@ -103,6 +103,8 @@ export class Networks {
     const name = this.firewall.name + suffix;
     const outside = [
       `link add ${name} address ${machineMac} type veth peer name uplink address ${slotMac} netns ${slot.path}`,
+      // Chromium on this machine drops its requests whenever a link gains an address.
+      ...(existsSync('/proc/sys/net/ipv6') ? [`link set ${name} addrgenmode none`] : []),
       `link set ${name} up`,
       `route add ${address}/32 dev ${name}`,
       `neighbour add ${address} lladdr ${slotMac} dev ${name} nud permanent`,
