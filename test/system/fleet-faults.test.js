@@ -165,6 +165,7 @@ describe('a fleet', { skip: !findSeaweed() && withoutSeaweed }, () => {
     await sleep(1400);
     await until('it is tried', async () => /refused: Access Denied/.test((await fleet.tryCreate()).body.message), 5000);
     await fleet.addHost('allowed');
+    await until('the API knows of it', async () => (await fleet.tryCreate()).status === 201, 10_000);
     for (let count = 0; count < 4; count++) assert.equal((await fleet.tryCreate()).status, 201);
   });
 
