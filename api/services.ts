@@ -7,11 +7,14 @@ import { CreateQueue } from './create-queue.js';
 import { HintSender } from './hints.js';
 import { HostClient } from './host-client.js';
 import { Proxy } from './proxy.js';
+import { EpisodeLists } from './rl/episode-lists.js';
 import { Episodes } from './rl/episodes.js';
+import { Inspections } from './rl/inspections.js';
 import { Rollouts } from './rl/rollouts.js';
 import { Router } from './router.js';
 import { SandboxIndex } from './sandbox-index.js';
 import { BuildWorkflows } from './temporal/build-workflows.js';
+import { InspectionWorkflows } from './temporal/inspection-workflows.js';
 import { Jobs } from './temporal/jobs.js';
 import { SandboxWorkflows } from './temporal/sandbox-workflows.js';
 import { WorkflowClient } from './temporal/workflow-client.js';
@@ -26,6 +29,8 @@ export function createServices(config: Config, temporal: Client, catalog: Catalo
   const index = new SandboxIndex(workflows);
   const hints = new HintSender(hosts, catalog.fleet, workflows, index);
   const router = new Router(workflows, index, hosts, catalog.fleet, keys, hints);
+  const episodes = new Episodes(client, catalog, timeScale);
+  const rollouts = new Rollouts(client, catalog, timeScale);
   return {
     config,
     catalog,
@@ -37,9 +42,11 @@ export function createServices(config: Config, temporal: Client, catalog: Catalo
     proxy: new Proxy(router, hosts, keys, timeScale),
     creates: new CreateQueue(catalog.fleet, config.queueSeconds * 1000, timeScale),
     buildWorkflows: new BuildWorkflows(client, timeScale),
-    jobs: new Jobs(client),
-    episodes: new Episodes(client, catalog, timeScale),
-    rollouts: new Rollouts(client, catalog, timeScale),
+    jobs: new Jobs(client, timeScale),
+    episodes,
+    rollouts,
+    episodeLists: new EpisodeLists(client, rollouts, catalog, timeScale),
+    inspections: new Inspections(episodes, new InspectionWorkflows(client, timeScale), catalog, keys),
   } as const;
 }
 

@@ -2,7 +2,7 @@
 import { envdVersion } from '../domain/http/envd.js';
 import { errorTable, type Problem } from '../domain/errors.js';
 import { limits } from '../domain/limits.js';
-import { expiryOf, type SandboxRecord } from '../domain/sandbox/sandbox.js';
+import { expiryOf, type SandboxRecord, type SandboxStatus } from '../domain/sandbox/sandbox.js';
 import { hasEnded } from '../domain/sandbox/states.js';
 import { sandboxWorkflowId } from '../domain/temporal/names.js';
 import { abridged } from '../domain/text.js';
@@ -71,6 +71,17 @@ export const detailView = (services: Services, record: SandboxRecord) => ({
   pauseMode: pauseModeOf(record),
 });
 
+function endOf(status: SandboxStatus): string | null {
+  const end = status.state === 'paused' ? expiryOf(status) : status.endAt;
+  return end === undefined || hasEnded(status.state) ? null : isoTime(end);
+}
+
+function resumeSecondsOf({ spec, status: { state, endAt, startedAt, pause } }: SandboxRecord): number | null {
+  if (state !== 'paused') return null;
+  const leftMs = endAt - (pause?.at ?? endAt);
+  return Math.ceil((leftMs > 0 ? leftMs : (spec.timeoutMs ?? endAt - startedAt)) / 1000);
+}
+
 export const nodeView = ({ spec, status }: SandboxRecord): NodeView => ({
   sandboxId: spec.sandboxId,
   parentId: spec.parentId ?? null,
@@ -83,6 +94,8 @@ export const nodeView = ({ spec, status }: SandboxRecord): NodeView => ({
   bornFrom: spec.origin.snapshotId,
   createdAt: isoTime(spec.createdAt),
   endedAt: hasEnded(status.state) ? isoTime(status.endAt) : null,
+  endsAt: endOf(status),
+  resumeSeconds: resumeSecondsOf({ spec, status }),
   recoveryCount: status.recoveryCount,
   metadata: spec.metadata,
   workflowId: sandboxWorkflowId(spec.sandboxId),

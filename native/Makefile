@@ -8,7 +8,8 @@ CFLAGS := -std=gnu17 -O2 -D_GNU_SOURCE $(WARNINGS)
 OBJECTS := $(patsubst addon/%.cc,$(OUT)/%.o,$(wildcard addon/*.cc))
 
 .DELETE_ON_ERROR:
-all: $(OUT)/coppice.node $(OUT)/agent $(OUT)/jail $(OUT)/read_only_memory.so $(OUT)/keeper $(OUT)/hook.so $(OUT)/relay
+all: $(OUT)/coppice.node $(OUT)/agent $(OUT)/jail $(OUT)/read_only_memory.so $(OUT)/keeper $(OUT)/hook.so $(OUT)/relay \
+	$(OUT)/census
 
 $(OUT)/%.o: addon/%.cc $(wildcard addon/*.h) Makefile
 	$(CXX) $(CXXFLAGS) -c $< -o $@.partial && mv $@.partial $@
@@ -29,6 +30,9 @@ $(OUT)/keeper: $(wildcard keeper/*.c keeper/*.h) hook/mailbox.h Makefile
 	$(CC) $(CFLAGS) $(SANITIZE) $(STATIC) $(filter %.c,$^) -o $@.partial && mv $@.partial $@
 
 $(OUT)/relay: relay/relay.c Makefile
+	$(CC) $(CFLAGS) $(SANITIZE) $(STATIC) $< -o $@.partial && mv $@.partial $@
+
+$(OUT)/census: census/census.c Makefile
 	$(CC) $(CFLAGS) $(SANITIZE) $(STATIC) $< -o $@.partial && mv $@.partial $@
 
 # It gets every symbol from the bash that loads it, whichever C library that has.

@@ -14,6 +14,7 @@ import { hearHint } from '../host/sandboxes/hints.js';
 import { reclaimEveryMs, Reclaimer } from '../host/sandboxes/reclaimer.js';
 import { crashPointsIn } from '../host/crash-points.js';
 import { InsideAgents } from '../host/rl/inside-agents.js';
+import { Inspector } from '../host/rl/inspector.js';
 import { TaskRunner } from '../host/rl/runner.js';
 import { StepCheckpoints } from '../host/rl/step-checkpoints.js';
 import { createHostServer } from '../host/server/server.js';
@@ -87,7 +88,7 @@ function activitiesOf(host: HostParts) {
   });
   return {
     ...createHostActivities({ ...host, bootBase }),
-    ...createRlHostActivities(runner, gateway),
+    ...createRlHostActivities(runner, gateway, new Inspector(runner, catalog.rl.scratch)),
     ...buildHostActivities(host, host.buildLoad),
   };
 }

@@ -4,6 +4,8 @@ export { episode } from './episode/workflow.js';
 export { drainHost } from './fleet/drain.js';
 export { removeHost } from './fleet/remove.js';
 export { watchHost } from './fleet/workflow.js';
+export { regradeRollout } from './inspection/regrade.js';
+export { blameEpisode, branchKeptEpisode, diffEpisode, forkEpisode, gradeEpisode } from './inspection/workflow.js';
 export { buildTask } from './rollout/build-task.js';
 export { growTree } from './rollout/grow-tree.js';
 export { prepareTask } from './rollout/prepare-task.js';

@@ -8,9 +8,11 @@ import type { SandboxRecord } from '../../domain/sandbox/sandbox.js';
 import { hasEnded } from '../../domain/sandbox/states.js';
 import type { Catalog } from '../../storage/catalog/catalog.js';
 import { asActivities, mayPass } from '../failures.js';
-import { blameActivities } from './blame.js';
 import { episodeActivities } from './episodes.js';
+import { faultActivities } from './faults.js';
+import { inspectionActivities } from './inspections.js';
 import { policyActivities } from './policies.js';
+import { regradeActivities } from './regrades.js';
 import { rolloutActivities } from './rollouts.js';
 import { treeActivities } from './trees.js';
 
@@ -21,6 +23,7 @@ export interface RlWorkflows {
   describe(sandboxId: string): Promise<{ record?: SandboxRecord }>;
   cancel(sandboxId: string): Promise<void>;
   isOpen(workflowId: string): Promise<boolean>;
+  query(workflowId: string, name: string): Promise<unknown>;
 }
 
 /** Not the whole record, whose network rules and metadata would fill a history. */
@@ -34,7 +37,9 @@ export function createRlControlActivities(catalog: Catalog, workflows: RlWorkflo
   return asActivities(
     {
       ...episodeActivities(catalog, keys, config),
-      ...blameActivities(catalog.rl, (workflowId) => workflows.isOpen(workflowId)),
+      ...faultActivities(catalog.rl, (workflowId) => workflows.isOpen(workflowId)),
+      ...inspectionActivities(catalog, (workflowId, name) => workflows.query(workflowId, name), config),
+      ...regradeActivities(catalog.rl),
       ...policyActivities(catalog.rl, keys),
       ...rolloutActivities(catalog.rl),
       ...treeActivities(catalog.rl),

@@ -4,12 +4,9 @@ import type { Config } from '../../domain/process/config.js';
 import { CoppiceError } from '../../domain/errors.js';
 import type { Keys } from '../../domain/keys.js';
 import { resultOf, withinPayload } from '../../domain/rl/actions.js';
-import { toAtif } from '../../domain/rl/atif.js';
 import { type EpisodeOptions, sealedResetSchema } from '../../domain/rl/episode.js';
-import { rlLimits } from '../../domain/rl/limits.js';
 import {
   type BranchPoint,
-  type EnvironmentPlan,
   type EpisodeCheckpoint,
   type EpisodeInput,
   type EpisodeRecord,
@@ -20,14 +17,11 @@ import {
 } from '../../domain/rl/messages.js';
 import { installOf, withInstall } from '../../domain/rl/policy-facts.js';
 import type { Policy } from '../../domain/rl/policy.js';
-import { type Environment, requestOfLightTask, taskRequestSchema } from '../../domain/rl/task.js';
-import { originOfBuild } from '../../domain/sandbox/start.js';
+import { requestOfLightTask, taskRequestSchema } from '../../domain/rl/task.js';
 import type { Catalog } from '../../storage/catalog/catalog.js';
 import { manifestKey } from '../../storage/remote/manifest.js';
 import { systemPromptOf } from './chat.js';
-
-/** A rollout's episodes wait for room, where a caller who is waiting would rather be told. */
-const rolloutQueueMs = 600_000;
+import { pacingOf, planTask } from './plans.js';
 
 export interface Opened {
   readonly options: EpisodeOptions;
@@ -40,44 +34,10 @@ export interface Opened {
   readonly parent?: { readonly record: EpisodeRecord; readonly checkpoints: readonly EpisodeCheckpoint[] };
 }
 
-export function episodeActivities({ rl, templates, store }: Catalog, keys: Keys, config: Config) {
-  async function planOf({
-    template: name,
-    network,
-    setup,
-    setupTimeoutSeconds,
-    healthcheck: check,
-  }: Environment): Promise<EnvironmentPlan> {
-    const { template, build } = await templates.resolve(name);
-    const tries = check ? (check.retries + 1) * (check.timeoutSeconds + check.intervalSeconds) : 0;
-    return {
-      ...originOfBuild(template, build),
-      egress: network,
-      setupMs:
-        1000 *
-        ((setup === undefined ? 0 : setupTimeoutSeconds) +
-          tries +
-          (build.defaults.container ? 3 * rlLimits.imageHealthSeconds : 0) +
-          (check ? check.startPeriodSeconds + check.startIntervalSeconds : 0)),
-    };
-  }
-
-  async function planTask(taskId: string, isInRollout: boolean): Promise<TaskPlan> {
-    const { name, environment, agent, verifier } = await rl.tasks.get(taskId);
-    return {
-      taskId,
-      name,
-      environment: await planOf(environment),
-      agent: { egress: agent.network, timeoutMs: agent.timeoutSeconds && 1000 * agent.timeoutSeconds },
-      verifier: {
-        egress: verifier.network,
-        timeoutMs: 1000 * verifier.timeoutSeconds,
-        collectMs: verifier.collect.reduce((sum, { timeoutSeconds }) => sum + 1000 * timeoutSeconds, 0),
-        environment: verifier.environment && (await planOf(verifier.environment)),
-      },
-      pacing: { timeScale: config.timeScale, queueMs: isInRollout ? rolloutQueueMs : 1000 * config.queueSeconds },
-    };
-  }
+export function episodeActivities(catalog: Catalog, keys: Keys, config: Config) {
+  const { rl, store } = catalog;
+  const planOf = (taskId: string, isInRollout: boolean): Promise<TaskPlan> =>
+    planTask(catalog, taskId, pacingOf(config, isInRollout));
 
   /** Gives nothing if that has been damaged. The leaf then starts at the set-up, and its lineage shows it. */
   async function parentAt({ episode, step }: BranchPoint): Promise<Opened['parent']> {
@@ -88,7 +48,7 @@ export function episodeActivities({ rl, templates, store }: Catalog, keys: Keys,
 
   return {
     /** Changes nothing. Fails if the task or a template of it is unknown. */
-    planTask,
+    planTask: planOf,
 
     /** Checks the input. Effect: a task that was given inline is in the store. */
     async openEpisode({ reset, rollout }: EpisodeInput): Promise<Opened> {
@@ -106,7 +66,7 @@ export function episodeActivities({ rl, templates, store }: Catalog, keys: Keys,
       const prepared = rollout && (await rl.holds.getIfReadable(rollout.preparedId))?.prepared;
       const policy = rollout?.policy ?? ownPolicy;
       const promptId = policy?.type === 'chat' ? await rl.addPrompt(systemPromptOf(policy)) : undefined;
-      const plan = prepared?.plan ?? withInstall(await planTask(taskId, rollout !== undefined), installOf(policy));
+      const plan = prepared?.plan ?? withInstall(await planOf(taskId, rollout !== undefined), installOf(policy));
       const from = rollout?.leaf?.from;
       return { options, plan, prepared, promptId, policy: ownPolicy, parent: from && (await parentAt(from)) };
     },
@@ -137,11 +97,10 @@ export function episodeActivities({ rl, templates, store }: Catalog, keys: Keys,
     /** Effect: the object is gone. */
     dropScratch: (id: string) => rl.scratch.delete(id),
 
-    /** Effect: the trajectory and then the record are in the store, and the episode's snapshots are free to go. */
+    /** Effect: the trajectory and then the record are in the store, and the episode holds its snapshots no longer. */
     async recordEpisode(record: EpisodeRecord): Promise<void> {
       const { episodeId } = record.view;
-      const trajectory = toAtif(await rl.storyOf(record), 'compact');
-      await store.put(`rl/trajectories/${episodeId}.json`, Buffer.from(JSON.stringify(trajectory)));
+      await rl.putTrajectory(record);
       await Promise.all([rl.episodes.put(episodeId, record), rl.holds.delete(episodeId)]);
     },
   };

@@ -7,6 +7,7 @@ import type { AgentPolicy } from '../../domain/rl/policy.js';
 import { guestFaults } from '../../domain/sandbox/faults.js';
 import { isGuestError } from '../../host/guest/agent.js';
 import { GuestProtocolError } from '../../host/guest/fields.js';
+import type { Inspector } from '../../host/rl/inspector.js';
 import type { TaskRunner } from '../../host/rl/runner.js';
 import { isGuestsFault } from '../../host/rl/verifier-result.js';
 import { asActivities } from '../failures.js';
@@ -24,7 +25,7 @@ const inStep = namingGuest(isGuestError);
 const inGrading = namingGuest(isGuestsFault);
 
 /** On a host's queue. Each needs that epoch running here, and gives nothing if its work outlasts `waitMs`. */
-export function createRlHostActivities(runner: TaskRunner, gateway: Gateway) {
+export function createRlHostActivities(runner: TaskRunner, gateway: Gateway, inspector: Inspector) {
   const running = new SharedWork<unknown>();
 
   async function join<Value>(call: TaskCall, what: string, work: () => Promise<Value>): Promise<Value | undefined> {
@@ -80,7 +81,20 @@ export function createRlHostActivities(runner: TaskRunner, gateway: Gateway) {
         join(call, 'tests', () => runner.placeTests(call, artifactsId).catch(inGrading)),
 
       /** Effect: the tests have run once. A fault of theirs is a result with no reward, and no failure. */
-      runVerifier: (call: TaskCall) => join(call, 'verify', () => runner.verify(call).catch(inGrading)),
+      runVerifier: (call: TaskCall, episodeId?: string) =>
+        join(call, 'verify', () => runner.verify(call, episodeId).catch(inGrading)),
+
+      /** Effect: the guest has a file that gives a bash the step's folder and variables. */
+      prepareTerminal: (call: TaskCall, step: number) =>
+        join(call, 'terminal', () => inspector.prepareTerminal(call, step).catch(inStep)),
+
+      /** These three each give a new scratch object. Effect of the first two: the guest's processes are stopped. */
+      listFiles: (call: TaskCall, folder: string) =>
+        join(call, 'list', () => inspector.listFiles(call, folder).catch(inStep)),
+      findChanges: (call: TaskCall, folder: string, listId: string) =>
+        join(call, 'changes', () => inspector.findChanges(call, folder, listId).catch(inStep)),
+      readChanged: (call: TaskCall, changesId: string) =>
+        join(call, 'changed', () => inspector.readChanged(call, changesId).catch(inStep)),
     },
     'never',
   );

@@ -1,5 +1,6 @@
 import { ignore, mapLimited } from '../../domain/async.js';
 import { checked } from '../../domain/checked.js';
+import type { EpisodeView } from '../../domain/rl/episode.js';
 import { shortMessage } from '../../domain/rl/excerpts.js';
 import { type FinishedGroup, leafHoldId, trajectoryPath } from '../../domain/rl/messages.js';
 import { resultingGrade } from '../../domain/rl/outcomes.js';
@@ -10,6 +11,21 @@ import type { RlCatalog } from '../../storage/rl/rl-catalog.js';
 import { asUnreadable, UnreadableRecord } from '../../storage/stores/records.js';
 import { findUnbuilt, taskBuildActivities } from './task-builds.js';
 import { leafOf } from './trees.js';
+
+/** `cause` is why there is no grade, if there is none. */
+export function gradePartOf(view: EpisodeView | undefined, cause: string) {
+  const grade = view && resultingGrade(view);
+  const {
+    outcome = 'infrastructure_error',
+    reward = null,
+    rewards = null,
+    error = cause,
+    warning = null,
+    correctedTaskId,
+  } = grade ?? {};
+  const earlierRewards = view?.earlierGrades?.map((earlier) => earlier.reward);
+  return { outcome, reward, rewards, error, warning, earlierRewards, correctedTaskId };
+}
 
 export function rolloutActivities(rl: RlCatalog) {
   async function resultsOf({ group, taskId, members, error, failedBuild, isTree }: FinishedGroup): Promise<Result[]> {
@@ -22,23 +38,13 @@ export function rolloutActivities(rl: RlCatalog) {
       const leaf = leaves.find(({ episode }) => episode === episodeId);
       const [view, damage] = record instanceof UnreadableRecord ? [undefined, record.message] : [record?.view];
       const cause = view?.reason ?? damage ?? groupsCause ?? 'Its workflow ended without a result';
-      const {
-        outcome = 'infrastructure_error',
-        reward = null,
-        rewards = null,
-        error: fault = cause,
-        warning = null,
-      } = (view && resultingGrade(view)) ?? {};
       return {
         task,
         group,
         member,
         episode: episodeId,
-        outcome,
-        reward,
-        rewards,
-        error: fault,
-        warning,
+        ...gradePartOf(view, cause),
+        keptUntil: view?.keptUntil,
         attempts,
         trajectory: view ? trajectoryPath(episodeId) : null,
         sandboxId: view?.sandboxId ?? null,
@@ -60,10 +66,12 @@ export function rolloutActivities(rl: RlCatalog) {
       return { ...plan, unbuilt: await findUnbuilt(rl.tasks, plan.tasks) };
     },
 
-    /** Effect: the rollout is listed like this. */
-    recordRollout: (view: RolloutView) => rl.rollouts.put(view.rolloutId, view),
+    /** Effect: the rollout is listed like this, and can be tried again from its plan. */
+    async recordRollout(view: RolloutView, plan?: RolloutPlan): Promise<void> {
+      await Promise.all([rl.rollouts.put(view.rolloutId, view), plan && rl.plans.put(view.rolloutId, plan)]);
+    },
 
-    /** The same, as clean-up: its memo already shows the end, but Temporal keeps that only for a while. */
+    /** Clean-up. Effect: it is listed like this. Its memo already shows the end, but Temporal keeps that only for a while. */
     recordRolloutEnd: (view: RolloutView) => rl.rollouts.put(view.rolloutId, view),
 
     /** Effect: the groups can be read, from `cursor` on, and their set-ups are free to go. */

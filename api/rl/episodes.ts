@@ -6,6 +6,7 @@ import type { Keys } from '../../domain/keys.js';
 import { actionOf, resultOf } from '../../domain/rl/actions.js';
 import type { stepRequestSchema } from '../../domain/rl/decision.js';
 import type { EpisodeView, Grade, resetSchema, StepResult } from '../../domain/rl/episode.js';
+import { isKept } from '../../domain/rl/keeping.js';
 import type { EpisodeRecord, EpisodeUpdates } from '../../domain/rl/messages.js';
 import { finalAgentError, withFinalGrade } from '../../domain/rl/outcomes.js';
 import { sealedPolicy } from '../../domain/rl/policy.js';
@@ -52,13 +53,15 @@ export class Episodes {
   /** A workflow that was terminated, or is of an earlier release, gave its episode no outcome. */
   async read(episodeId: string): Promise<CurrentRecord> {
     const record = await this.#find(episodeId);
-    return { ...record, view: withFinalGrade(record.view) };
+    const view = withFinalGrade(record.view);
+    return { ...record, view: view.keptUntil === undefined || isKept(view) ? view : { ...view, checkpoints: [] } };
   }
 
   async #find(episodeId: string): Promise<CurrentRecord> {
     const described = await this.#workflows.describe(episodeId);
     const { view, lasting, stepping } = described?.memo ?? {};
-    if (described && view && lasting) {
+    // Only the store knows whether one that was kept has been regraded.
+    if (described && view && lasting && view.keptUntil === undefined) {
       if (described.isOpen || view.endedAt !== null) {
         return { ...lasting, view, isStepping: described.isOpen && stepping };
       }
@@ -163,8 +166,7 @@ export class Episodes {
   }
 
   /** Each branch starts or fails on its own, and its state says which. */
-  async branch(episodeId: string, request: EpisodeUpdates['branch']['request']): Promise<EpisodeView[]> {
-    const branchIds = await this.send(episodeId, 'branch', request);
+  awaitBranches(branchIds: readonly string[]): Promise<EpisodeView[]> {
     return mapLimited(branchIds, 16, async (branchId): Promise<EpisodeView> => {
       try {
         return await this.started(branchId);

@@ -3,7 +3,7 @@ import { ignore, mapLimited } from '../../domain/async.js';
 import { CoppiceError, hasType, messageOf } from '../../domain/errors.js';
 import { randomId } from '../../domain/keys.js';
 import { isRolloutOver } from '../../domain/rl/rollout-states.js';
-import type { RolloutUpdateName } from '../../domain/rl/rollout-messages.js';
+import type { GroupUnderWay, RolloutUpdateName } from '../../domain/rl/rollout-messages.js';
 import { firstRolloutView, withEveryCounter } from '../../domain/rl/rollout-view.js';
 import type { ResultsPage, RolloutPlan, RolloutView } from '../../domain/rl/rollout.js';
 import type { Idempotency } from '../../domain/sandbox/sandbox.js';
@@ -34,13 +34,22 @@ export class Rollouts {
     const shown = described?.memo.view;
     const view = shown ? withEveryCounter(shown) : await this.catalog.rl.rollouts.get(rolloutId);
     if (!view) throw notFound('Rollout', rolloutId);
-    if (described?.isOpen || isRolloutOver(view.state)) return view;
+    if (described?.isOpen) return view;
+    // Only the store knows whether it has been regraded.
+    const stored = shown?.keep === undefined ? undefined : await this.catalog.rl.rollouts.getIfReadable(rolloutId);
+    if (stored?.regradedAt !== undefined) return stored;
+    if (isRolloutOver(view.state)) return view;
     return {
       ...view,
       state: 'failed',
       error: `Its workflow was ${described?.status ?? 'lost'}`,
       endedAt: described?.closedAt ?? null,
     };
+  }
+
+  /** Nothing while no control worker answers, or only one of an earlier release. */
+  async underWay(rolloutId: string): Promise<GroupUnderWay[]> {
+    return (await this.#workflows.query<GroupUnderWay[]>(rolloutId, 'underWay').catch(ignore)) ?? [];
   }
 
   async start(plan: RolloutPlan, idempotency: Idempotency | undefined): Promise<RolloutView> {

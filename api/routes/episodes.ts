@@ -9,14 +9,14 @@ import {
   branchRequestSchema,
   checkpointRequestSchema,
   episodeViewSchema,
-  gradeRequestSchema,
   gradeSchema,
   resetSchema,
   stepResultSchema,
 } from '../../domain/rl/episode.js';
+import { correctedGradeRequestSchema } from '../../domain/rl/inspection.js';
 import { rlLimits } from '../../domain/rl/limits.js';
 import { pathOf } from '../../storage/rl/rl-catalog.js';
-import { whenCallEnds } from '../callers.js';
+import { whenCallEnds, whenCallerLeaves } from '../callers.js';
 import type { Api } from '../declarations.js';
 import { idempotencyOf } from '../idempotency.js';
 import { patienceOf, resultsQuerySchema } from '../rl/following.js';
@@ -25,7 +25,7 @@ import type { Services } from '../services.js';
 import { requireValid } from '../validation.js';
 import { errorView } from '../views.js';
 
-export function episodeRoutes(app: Api, { episodes, keys, catalog: { rl } }: Services): void {
+export function episodeRoutes(app: Api, { episodes, inspections, keys, catalog: { rl } }: Services): void {
   // A refusal for being at the wrong place also says where to go on from. Other errors go on to the app's handler.
   app.setErrorHandler(async (error, { params }, reply) => {
     if (!hasType(error, 'WrongPosition')) throw error;
@@ -129,7 +129,7 @@ export function episodeRoutes(app: Api, { episodes, keys, catalog: { rl } }: Ser
       const { params, body } = request;
       const idempotency = idempotencyOf(keys, request, body);
       const key = idempotency ? keys.digest(`${params.id} ${idempotency.key} ${idempotency.fingerprint}`) : randomId();
-      const views = await episodes.branch(params.id, { ...body, key });
+      const views = await inspections.branch(params.id, { ...body, key });
       return reply.code(201).send(views);
     },
   });
@@ -138,10 +138,10 @@ export function episodeRoutes(app: Api, { episodes, keys, catalog: { rl } }: Ser
     schema: {
       summary: 'Grade a fork of an episode',
       params: episodeParams,
-      body: gradeRequestSchema,
+      body: correctedGradeRequestSchema,
       response: { 200: gradeSchema },
     },
-    handler: ({ params, body }) => episodes.grade(params.id, body),
+    handler: ({ params, body }, reply) => inspections.grade(params.id, body, whenCallerLeaves(reply)),
   });
 
   app.get('/coppice/v1/episodes/:id/trajectory', {

@@ -4,6 +4,8 @@ import { aboutRoutes } from './about.js';
 import { consoleRoutes } from './console.js';
 import { coppiceSandboxRoutes } from './coppice-sandboxes.js';
 import { createRoutes } from './create.js';
+import { episodeInspectionRoutes } from './episode-inspection.js';
+import { episodeListRoutes } from './episode-list.js';
 import { episodeRoutes } from './episodes.js';
 import { fleetRoutes } from './fleet.js';
 import { forkRoutes } from './fork.js';
@@ -11,6 +13,7 @@ import { lifecycleRoutes } from './lifecycle.js';
 import { listRoutes } from './list.js';
 import { networkRoutes } from './network.js';
 import { observationRoutes } from './observation.js';
+import { rolloutInspectionRoutes } from './rollout-inspection.js';
 import { rolloutRoutes } from './rollouts.js';
 import { sequenceRoutes } from './sequences.js';
 import { snapshotRoutes } from './snapshots.js';
@@ -41,7 +44,10 @@ export const routeGroups: readonly ((app: Api, services: Services) => void)[] = 
   fleetRoutes,
   taskRoutes,
   episodeRoutes,
+  episodeListRoutes,
+  episodeInspectionRoutes,
   rolloutRoutes,
+  rolloutInspectionRoutes,
   sequenceRoutes,
   consoleRoutes,
   unsupportedRoutes,

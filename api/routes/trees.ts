@@ -2,6 +2,7 @@ import { LRUCache } from 'lru-cache';
 import { z } from 'zod';
 import { ignore, mapLimited } from '../../domain/async.js';
 import { type Durability, idSchema } from '../../domain/fleet/machine.js';
+import { isKept } from '../../domain/rl/keeping.js';
 import { metadataKeys } from '../../domain/rl/messages.js';
 import type { SandboxRecord } from '../../domain/sandbox/sandbox.js';
 import { hasEnded } from '../../domain/sandbox/states.js';
@@ -13,6 +14,13 @@ import type { Services } from '../services.js';
 import { nodeView } from '../views.js';
 
 const openRewardMs = 3000;
+
+const checkpointOf = ({ status }: SandboxRecord) => (hasEnded(status.state) ? undefined : status.checkpoint);
+
+function checkpointTimeOf(record: SandboxRecord): string | null {
+  const checkpoint = checkpointOf(record);
+  return checkpoint ? new Date(checkpoint.takenAt).toISOString() : null;
+}
 
 function newestOfEach(records: readonly SandboxRecord[]): SandboxRecord[] {
   const newest = new Map<string, SandboxRecord>();
@@ -45,13 +53,12 @@ export function treeRoutes(app: Api, services: Services): void {
     if (known) return known.reward;
     const view = (await episodes.read(episodeId).catch(ignore))?.view;
     const reward = view?.grade?.reward ?? null;
-    rewards.set(episodeId, { reward }, { ttl: view?.endedAt ? 0 : openRewardMs });
+    rewards.set(episodeId, { reward }, { ttl: view?.endedAt && !isKept(view) ? 0 : openRewardMs });
     return reward;
   }
 
   /** One question to each host, however large the tree. */
   async function levelsOf(records: readonly SandboxRecord[]): Promise<(record: SandboxRecord) => Level | null> {
-    const checkpointOf = ({ status }: SandboxRecord) => (hasEnded(status.state) ? undefined : status.checkpoint);
     const hostIds = [...new Set(records.flatMap((record) => checkpointOf(record)?.hostId ?? []))];
     const ask = (hostId: string) =>
       hosts.query<Record<string, Durability | undefined>>(hostId, '/unsaved').catch(ignore);
@@ -93,7 +100,11 @@ export function treeRoutes(app: Api, services: Services): void {
       const nodes = await mapLimited(records, 16, async (record) => ({
         ...nodeView(record),
         childIds: [],
-        ...(levelOf && { level: levelOf(record), reward: await rewardOf(record) }),
+        ...(levelOf && {
+          level: levelOf(record),
+          checkpointAt: checkpointTimeOf(record),
+          reward: await rewardOf(record),
+        }),
       }));
       return { rootId, nodes: inTreeOrder(nodes) };
     },

@@ -78,7 +78,12 @@ export async function callTemporal<Value>(
         continue;
       }
       if (type === 'Busy') throw new CoppiceError(type, message);
-      if (kind === 'read') throw new CoppiceError('Unavailable', `Temporal does not answer: ${message}`);
+      if (kind === 'read') {
+        throw new CoppiceError(
+          'Unavailable',
+          `Temporal does not answer: ${message.replace(/\.? Resolution note: *$/, '')}`,
+        );
+      }
       const cause =
         failingSince === undefined ? `No answer in ${waitMs / 1000} s` : "Its workflow's tasks keep failing";
       throw new CoppiceError('OutcomeUnknown', `${cause}; the call may still take effect`);

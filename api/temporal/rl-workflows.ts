@@ -5,6 +5,7 @@ import { type Answered, isOpen, type WorkflowClient } from './workflow-client.js
 
 /** For a call that waits for no sandbox. */
 const promptMs = 20_000;
+const queryMs = 5000;
 const workflowIdOf = { episode: episodeWorkflowId, rollout: rolloutWorkflowId };
 
 /** For each update's name, what it takes and gives. */
@@ -77,6 +78,10 @@ export class RlWorkflows<Updates extends UpdateTable<Updates>, Memo> {
     { waitMs = promptMs * this.timeScale, updateId }: { waitMs?: number; updateId?: string } = {},
   ): Promise<Answered<Updates[Name]['result']> | undefined> {
     return this.client.update(this.#workflowId(id), name, request ?? {}, waitMs, updateId);
+  }
+
+  query<Answer>(id: string, name: string): Promise<Answer | undefined> {
+    return this.client.query(this.#workflowId(id), name, queryMs * this.timeScale);
   }
 
   throwFailureOf(id: string): Promise<void> {

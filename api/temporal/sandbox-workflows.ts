@@ -122,6 +122,11 @@ export class SandboxWorkflows extends EventEmitter<{ record: [SandboxRecord] }> 
     return described !== undefined && isOpen(described);
   }
 
+  /** Of a workflow of any type. */
+  query(workflowId: string, name: string): Promise<unknown> {
+    return this.#client.query(workflowId, name, readWaitMs * this.timeScale);
+  }
+
   async #inQueue<Value>(sandboxId: string, work: () => Promise<Value>): Promise<Value> {
     const queue = this.#queues.get(sandboxId) ?? { slots: new Semaphore(updatesAtOnce), callers: 0 };
     if (queue.callers >= limits.queuedCallsPerSandbox) {

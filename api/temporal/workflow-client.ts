@@ -103,6 +103,11 @@ export class WorkflowClient {
     return unlessAbsent(callTemporal(this.client, waitMs, 'read', () => this.#handle(workflowId).describe()));
   }
 
+  /** Needs a worker. Gives nothing if Temporal has no such workflow. */
+  query<Answer>(workflowId: string, name: string, waitMs: number): Promise<Answer | undefined> {
+    return unlessAbsent(callTemporal(this.client, waitMs, 'read', () => this.#handle(workflowId).query<Answer>(name)));
+  }
+
   /** From visibility, which lags a little. Keeps only what `pick` makes of each, since there may be very many. */
   list<Item>(query: string, waitMs: number, pick: (info: WorkflowExecutionInfo) => Item | undefined): Promise<Item[]> {
     return callTemporal(this.client, waitMs, 'read', async () => {
@@ -116,7 +121,11 @@ export class WorkflowClient {
   }
 
   /** How a run ended. */
-  outcomeOf(workflowId: string, runId: string, waitMs: number): Promise<{ result: unknown } | { failure: Error }> {
+  outcomeOf(
+    workflowId: string,
+    runId: string | undefined,
+    waitMs: number,
+  ): Promise<{ result: unknown } | { failure: Error }> {
     return callTemporal(this.client, waitMs, 'read', async () => {
       try {
         return { result: (await this.#handle(workflowId, runId).result()) as unknown };

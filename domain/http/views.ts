@@ -19,6 +19,10 @@ export const nodeViewSchema = z.object({
   bornFrom: idSchema,
   createdAt: time,
   endedAt: time.nullable(),
+  /** When its time runs out. Null if it has ended, or is paused and kept for good. */
+  endsAt: time.nullable(),
+  /** Of one that is paused: the time that it had left, or what it was created with if that had run out. */
+  resumeSeconds: z.int().nullable(),
   recoveryCount: z.int(),
   metadata: z.record(z.string(), z.string()),
   workflowId: z.string(),
@@ -39,7 +43,8 @@ export type SandboxView = z.infer<typeof sandboxViewSchema>;
 
 const treeNodeSchema = nodeViewSchema.extend({
   childIds: z.array(idSchema),
-  /** These two come with `?details=true`. The level is that of its newest checkpoint, and the reward its episode's. */
+  /** These come with `?details=true`. The level and the time are its newest checkpoint's, and the reward its episode's. */
+  checkpointAt: time.nullable().optional(),
   level: levelSchema.nullable().optional(),
   reward: z.number().nullable().optional(),
 });
@@ -61,6 +66,8 @@ export type UnreadableHostView = z.infer<typeof unreadableHostViewSchema>;
 export const jobViewSchema = z.object({
   state: z.enum(['running', 'done', 'failed']),
   workflowId: z.string(),
+  /** Of one that runs, and counts its work. */
+  progress: z.object({ done: z.int(), total: z.int() }).optional(),
   result: z.unknown().optional(),
   message: z.string().optional(),
 });

@@ -74,6 +74,11 @@ export function toAtif(story: Story, prompts: 'whole' | 'compact') {
       error: view.grade?.error ?? null,
       warning: view.grade?.warning ?? null,
       verifier_output: view.grade?.output ?? null,
+      earlier_grades: view.earlierGrades?.map(({ outcome, reward, replacedAt }) => ({
+        outcome,
+        reward,
+        replaced_at: replacedAt,
+      })),
       lineage: {
         episode_id: view.episodeId,
         rollout_id: view.rolloutId,

@@ -15,6 +15,9 @@ export const outcomeSchema = z.enum([
 ]);
 export type Outcome = z.infer<typeof outcomeSchema>;
 
+/** An episode has failed unless it ends with a reward of 1 or more. */
+export const keepSchema = z.enum(['none', 'failed', 'all']);
+
 export const episodeOptionsSchema = z.strictObject({
   maxSteps: z.int().min(1).max(rlLimits.steps).optional(),
   stepTimeoutSeconds: secondsSchema.default(600),
@@ -34,6 +37,9 @@ export const episodeOptionsSchema = z.strictObject({
   abandonSeconds: z.number().min(0).max(rlLimits.seconds).optional(),
   /** For an agent that breaks its verifier or its guest. By default, 0. */
   agentErrorReward: z.number().optional(),
+  /** These two have no defaults here, so that older workers never see them. */
+  keep: keepSchema.optional().describe('Whose checkpoints outlive the episode. By default, none'),
+  keepSeconds: secondsSchema.optional().describe('For how long after its end. By default, 7 days'),
 });
 export type EpisodeOptions = z.infer<typeof episodeOptionsSchema>;
 
@@ -99,6 +105,10 @@ export const gradeSchema = z.object({
   warning: z.string().optional(),
   /** The start and the end of what the verifier printed. */
   output: z.string().optional(),
+  /** Present if the store has more of that, which a transcript shows. */
+  outputId: z.string().optional(),
+  /** The episode's task with the corrected tests that gave this grade. */
+  correctedTaskId: taskIdSchema.optional(),
 });
 export type Grade = z.infer<typeof gradeSchema>;
 
@@ -131,6 +141,10 @@ export const episodeViewSchema = z.object({
   checkpoints: z.array(z.int()),
   /** The newest. */
   grade: gradeSchema.nullable(),
+  /** Those that a regrading has replaced, oldest first. */
+  earlierGrades: z.array(gradeSchema.extend({ regradeId: idSchema, replacedAt: z.iso.datetime() })).optional(),
+  /** When the checkpoints of an episode that has ended expire. Absent if they were not kept. */
+  keptUntil: z.iso.datetime().optional(),
   /** Why it ended. */
   reason: z.string().nullable(),
   timings: timingsSchema,

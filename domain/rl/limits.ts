@@ -1,4 +1,4 @@
-/** docs/episodes.md, docs/rollouts.md and docs/tasks.md list them. */
+/** docs/episodes.md, docs/inspecting.md, docs/rollouts.md and docs/tasks.md list them. */
 export const rlLimits = {
   tasksPerRollout: 20_000,
   groupSize: 64,
@@ -46,6 +46,24 @@ export const rlLimits = {
   bundleEntries: 10_000,
   /** For an image's HEALTHCHECK to pass, and for one run of it. */
   imageHealthSeconds: 600,
+  /** Of a blame or a regrading. */
+  gradesAtOnce: 64,
+  regradesPerRollout: 32,
+  diff: {
+    /** Of one step's list of files. */
+    listBytes: 60 << 20,
+    listMs: 600_000,
+    files: 2000,
+    /** So many files, each up to this size, have their contents compared. */
+    patches: 200,
+    fileBytes: 64 << 10,
+  },
+  /** Checkpoints, or episodes' steps. The size of a rollout that has more is estimated from those. */
+  measuredObjects: 1000,
+  /** In a list that is not of one rollout. */
+  listedEpisodes: 100_000,
+  /** Its two ends, if it is longer. */
+  verifierOutputBytes: { inGrade: 1500, stored: 256 << 10 },
   rewardFileBytes: 4 << 10,
   messageLength: 2000,
 } as const;

@@ -14,7 +14,7 @@ export type * from './agent-messages.js';
 export type * from './policy-messages.js';
 export type * from './rollout-messages.js';
 
-/** In the metadata of the sandboxes of episodes. The role is `setup`, `agent` or `verifier`. */
+/** In the metadata of the sandboxes of episodes. The role is `setup`, `agent`, `verifier` or `inspection`. */
 export const metadataKeys = {
   episode: 'coppice.episodeId',
   rollout: 'coppice.rolloutId',
@@ -205,7 +205,7 @@ export interface StepDone {
   readonly snapshot?: SnapshotRef;
 }
 
-export type VerifierResult = Pick<Grade, 'reward' | 'rewards' | 'error' | 'warning' | 'output'>;
+export type VerifierResult = Pick<Grade, 'reward' | 'rewards' | 'error' | 'warning' | 'output' | 'outputId'>;
 
 /** What grading a task's untouched set-up gives: a reward, a map without one, nothing, or a guest that goes down. */
 export type Baseline = 'reward' | 'map' | 'nothing' | 'fall';

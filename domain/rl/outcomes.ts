@@ -14,13 +14,18 @@ export const gradeOf = (step: number, ending: Outcome, result: VerifierResult): 
 export const fallsShortOf = (result: VerifierResult, baseline: Baseline): boolean =>
   (result.reward === null && baseline === 'reward') || (result.rewards === null && baseline === 'map');
 
-export const agentErrorOf = (step: number, { error, output }: Partial<VerifierResult>, reward = 0): Grade => ({
+export const agentErrorOf = (
+  step: number,
+  { error, output, outputId }: Partial<VerifierResult>,
+  reward = 0,
+): Grade => ({
   step,
   outcome: 'agent_error',
   reward,
   rewards: { reward },
   error: typeof error === 'string' ? shortMessage(error) : null,
   output,
+  outputId,
 });
 
 /** Gives an episode that was cut short its outcome. A grade that somebody asked for midway is not that. */

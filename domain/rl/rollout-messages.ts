@@ -25,6 +25,17 @@ export interface FinishedGroup {
   readonly isTree?: boolean;
 }
 
+/** A group that has begun and has not been published. The query `underWay` gives them. */
+export interface GroupUnderWay {
+  readonly group: number;
+  readonly taskId: string;
+  /** By member, how many have begun. */
+  readonly attempts: readonly number[];
+  /** These two are members. Any other that has begun is running, unless it was cancelled. */
+  readonly ended: readonly number[];
+  readonly waiting: readonly number[];
+}
+
 /** Where a leaf starts: a member of its group, and how many of that one's steps it inherits. Short, since runs carry it. */
 export type LeafStart = readonly [member: number, step: number];
 

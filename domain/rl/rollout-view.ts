@@ -1,7 +1,7 @@
 import { describePolicy } from './policy-facts.js';
 import type { RolloutPlan, RolloutView } from './rollout.js';
 
-const noOutcomes: RolloutView['progress']['outcomes'] = {
+export const noOutcomes: RolloutView['progress']['outcomes'] = {
   completed: 0,
   truncated: 0,
   agent_timeout: 0,
@@ -25,8 +25,10 @@ export const firstRolloutView = (rolloutId: string, plan: RolloutPlan): RolloutV
   taskCount: plan.tasks.length,
   groupSize: plan.groupSize,
   concurrency: plan.concurrency,
+  ...(plan.episode.keep && { keep: plan.episode.keep }),
+  ...(plan.retryOf !== undefined && { retryOf: plan.retryOf }),
   progress: {
-    total: plan.tasks.length * plan.groupSize,
+    total: plan.tasks.reduce((sum, _, group) => sum + (plan.groupSizes?.[group] ?? plan.groupSize), 0),
     finished: 0,
     running: 0,
     settingUp: 0,

@@ -1,7 +1,7 @@
 /** What callers send to a rollout and get from it. */
 import { z } from 'zod';
 import { idSchema } from '../fleet/machine.js';
-import { episodeOptionsSchema, idOrLightTaskSchema, outcomeSchema, timingsSchema } from './episode.js';
+import { episodeOptionsSchema, idOrLightTaskSchema, keepSchema, outcomeSchema, timingsSchema } from './episode.js';
 import { rlLimits } from './limits.js';
 import { weightsVersionSchema } from './model.js';
 import { policyRequestSchema, policySchema } from './policy.js';
@@ -29,6 +29,9 @@ export type RolloutRequest = z.input<typeof rolloutRequestSchema>;
 export const rolloutPlanSchema = rolloutRequestSchema.extend({
   tasks: z.array(taskIdSchema).min(1).max(rlLimits.tasksPerRollout),
   policy: policySchema,
+  /** Of a retry: the rollout that it follows, and how many episodes each task gets if not `groupSize`. */
+  retryOf: idSchema.optional(),
+  groupSizes: z.array(z.int().min(1).max(rlLimits.groupSize)).max(rlLimits.tasksPerRollout).optional(),
 });
 export type RolloutPlan = z.infer<typeof rolloutPlanSchema>;
 
@@ -42,6 +45,8 @@ export const progressSchema = z.object({
   total: z.int(),
   finished: z.int(),
   running: z.int(),
+  /** Episodes that have ended, and count as finished once the rest of their group has. */
+  awaitingGroup: z.int().optional(),
   settingUp: z.int(),
   groupsFinished: z.int(),
   retries: z.int(),
@@ -68,6 +73,10 @@ export const rolloutViewSchema = z.object({
   taskCount: z.int(),
   groupSize: z.int(),
   concurrency: z.int(),
+  keep: keepSchema.optional(),
+  retryOf: idSchema.optional(),
+  /** When a regrading last changed its results. */
+  regradedAt: z.iso.datetime().optional(),
   progress: progressSchema,
   /** Why it failed. */
   error: z.string().optional(),
@@ -88,6 +97,11 @@ export const resultSchema = z.object({
   error: z.string().nullable(),
   /** Why the reward may not mean what it says. */
   warning: z.string().nullable().default(null),
+  /** Before each regrading, oldest first. */
+  earlierRewards: z.array(z.number().nullable()).optional(),
+  correctedTaskId: taskIdSchema.optional(),
+  /** When its checkpoints expire. Absent if they were not kept. */
+  keptUntil: z.iso.datetime().optional(),
   /** A path of the API. Null, like the sandbox, if the episode never began. */
   trajectory: z.string().nullable(),
   sandboxId: idSchema.nullable(),

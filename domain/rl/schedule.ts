@@ -2,7 +2,7 @@
 import { BuildQueue, type BuildQueueState, firstBuildQueue } from './build-queue.js';
 import { excerpt } from './excerpts.js';
 import { rlLimits } from './limits.js';
-import type { BranchPoint, FinishedGroup, LeafStart, Report } from './messages.js';
+import type { BranchPoint, FinishedGroup, GroupUnderWay, LeafStart, Report } from './messages.js';
 import type { Tree } from './tree.js';
 
 /** A group that has begun and has not been published. */
@@ -40,6 +40,7 @@ export interface ScheduleState {
 interface Shape {
   readonly tasks: readonly string[];
   readonly groupSize: number;
+  readonly groupSizes?: readonly number[];
   readonly concurrency: number;
   readonly buildConcurrency: number;
   readonly attempts: number;
@@ -47,6 +48,9 @@ interface Shape {
 }
 
 const range = (from: number, to: number): number[] => Array.from({ length: to - from }, (_, at) => from + at);
+
+export const episodeIdOf = (rolloutId: string, group: number, member: number, attempt: number): string =>
+  `${rolloutId}g${group}m${member}a${attempt}`;
 
 export function firstSchedule(groupCount: number, unbuilt: number[][]): ScheduleState {
   const state = { nextGroup: 0, groups: [], running: [], retries: 0 };
@@ -74,16 +78,27 @@ export class Schedule {
     return this.state.nextGroup === this.shape.tasks.length && this.state.groups.length === 0 && this.builds.isEmpty;
   }
 
+  get underWay(): GroupUnderWay[] {
+    return this.state.groups.map(({ group, attempts, done, waiting }) => ({
+      group,
+      taskId: this.shape.tasks[group] ?? '',
+      attempts,
+      ended: done,
+      waiting,
+    }));
+  }
+
   preparedId(group: number): string {
     return `${this.rolloutId}g${group}`;
   }
 
   #episodeId({ group, attempts }: Group, member: number): string {
-    return `${this.preparedId(group)}m${member}a${attempts[member] ?? 0}`;
+    return episodeIdOf(this.rolloutId, group, member, attempts[member] ?? 0);
   }
 
   #newGroup(group: number): Group {
-    const { groupSize, tree } = this.shape;
+    const { tree, groupSizes } = this.shape;
+    const groupSize = groupSizes?.[group] ?? this.shape.groupSize;
     const attempts = range(0, groupSize).map(() => 0);
     const waiting = range(0, tree?.roots ?? groupSize);
     return { group, phase: 'waiting', setUps: 0, attempts, waiting, done: [], starts: tree && waiting.map(() => null) };
@@ -184,7 +199,7 @@ export class Schedule {
   /** Groups whose episodes have all ended; with `evenIfShort`, any that has one. They are forgotten. */
   takeFinished(maxGroups: number, evenIfShort: boolean): FinishedGroup[] {
     const finished = this.state.groups
-      .filter(({ done }) => done.length >= (evenIfShort ? 1 : this.shape.groupSize))
+      .filter(({ done, attempts }) => done.length >= (evenIfShort ? 1 : attempts.length))
       .slice(0, maxGroups);
     this.state.groups = this.state.groups.filter((group) => !finished.includes(group));
     while (finished.length < maxGroups) {

@@ -22,7 +22,7 @@ const fileHashSchema = z.string().regex(/^[0-9a-f]{64}$/, 'must be the id that P
 
 const nameSchema = textSchema(400).min(1);
 const userSchema = z.string().regex(/^[^:\s\0]{1,64}$/, 'must be a name or a uid');
-const pathSchema = textSchema(1024).regex(/^\/(?!(.*\/)?\.\.(\/|$))/s, 'must be an absolute path with no ..');
+export const pathSchema = textSchema(1024).regex(/^\/(?!(.*\/)?\.\.(\/|$))/s, 'must be an absolute path with no ..');
 
 const variablesSchema = z
   .record(
@@ -103,7 +103,11 @@ function taskWith<Variables extends z.ZodType>(variables: Variables) {
 export const taskRequestSchema = taskWith(variablesSchema);
 export type TaskRequest = z.input<typeof taskRequestSchema>;
 
-export const taskSchema = taskWith(sealedSchema);
+const sealedTaskSchema = taskWith(sealedSchema);
+export const taskSchema = sealedTaskSchema.extend({
+  /** `correctedFiles` go to /tests last, so they lie over `files` or over the tests that an image has there. */
+  verifier: sealedTaskSchema.shape.verifier.extend({ correctedFiles: fileHashSchema.optional() }),
+});
 export type Task = z.infer<typeof taskSchema>;
 export type Environment = Task['environment'];
 export type Artifact = z.infer<typeof artifactSchema>;

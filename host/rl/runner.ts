@@ -4,6 +4,7 @@ import { CoppiceError, messageOf } from '../../domain/errors.js';
 import type { Keys } from '../../domain/keys.js';
 import { actionOf, nothingRun, observationText, resultOf, toolName, withinPayload } from '../../domain/rl/actions.js';
 import type { Observation } from '../../domain/rl/episode.js';
+import { rlLimits } from '../../domain/rl/limits.js';
 import type { Action, StepCall, StepDone, TaskCall, VerifierResult } from '../../domain/rl/messages.js';
 import type { Environment, Task } from '../../domain/rl/task.js';
 import type { Sealed } from '../../domain/templates/template.js';
@@ -184,11 +185,12 @@ export class TaskRunner {
       const logs = openFolder(verifierLogs);
       const tests = task.verifier.files === undefined ? [] : await this.rl.bundles.read(task.verifier.files);
       await putEntries(shell, '/', [logs, ...tests.map((entry) => ({ ...entry, path: `/tests/${entry.path}` }))]);
+      await this.#put(shell, '/tests', task.verifier.correctedFiles);
       return {};
     });
   }
 
-  async verify(call: TaskCall): Promise<VerifierResult> {
+  async verify(call: TaskCall, episodeId?: string): Promise<VerifierResult> {
     const { task, shell } = await this.open(call);
     const { command, user, env, timeoutSeconds } = task.verifier;
     const job = {
@@ -197,8 +199,11 @@ export class TaskRunner {
       user,
       variables: this.#unseal(env),
       timeoutMs: 1000 * timeoutSeconds,
+      outputBytes: rlLimits.verifierOutputBytes.stored,
+      outputPath: `${verifierLogs}/test-stdout.txt`,
     };
-    const seen = await shell.run({ ...job, outputPath: `${verifierLogs}/test-stdout.txt` });
-    return { ...(await judge(shell, seen, task.verifier)), output: seen.output };
+    const seen = await shell.run(job);
+    const result = await judge(shell, seen, task.verifier);
+    return { ...result, ...(await this.rl.verifierOutputs.put(episodeId, seen.output)) };
   }
 }

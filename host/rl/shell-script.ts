@@ -1,4 +1,4 @@
-/** The whole input of an episode's bash. */
+/** What an episode's bash reads, and what a person's does in a fork of it. */
 import { readFileSync } from 'node:fs';
 import { hookPath, keeperPath, shellFolder } from './keeper.js';
 import { oldStatePath } from './old-steps.js';
@@ -32,3 +32,14 @@ const runOneStep = [
 
 /** One line, so that all of it is read before the input is closed, and a command's first line is line 1. */
 export const shellScript = `exec < /dev/null; if enable -f ${hookPath} coppice_steps 2> /dev/null; then ${serveSteps}; else ${runOneStep}; fi\n`;
+
+/** The task's folder and variables stand unless the steps have left a state of their own. */
+export function terminalScript(step: number, workdir: string, variables: Readonly<Record<string, string>>): string {
+  const lines = [
+    ...Object.entries(variables).map(([name, value]) => `export -- ${quoted(`${name}=${value}`)} 2> /dev/null`),
+    `cd -- ${workdir ? quoted(workdir) : '~'}`,
+    `eval ${quoted(restore)}`,
+    read('enter-terminal').replace('@step@', String(step)),
+  ];
+  return lines.join('\n');
+}

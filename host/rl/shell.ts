@@ -61,7 +61,7 @@ export class Shell {
   constructor(
     readonly sandbox: LiveSandbox,
     readonly workdir: string,
-    private readonly variables: Readonly<Record<string, string>>,
+    readonly variables: Readonly<Record<string, string>>,
   ) {
     this.keeper = new Keeper(sandbox.guest);
   }

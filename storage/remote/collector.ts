@@ -64,6 +64,8 @@ async function mark({ fleet, checkpoints, templates, stepCache, rl }: Catalog, m
     ...(await checkpoints.snapshotIds()),
     ...(await stepCache.snapshotIds()),
     ...[...(await rl.holds.allOrFail()).values()].flatMap((hold) => hold.snapshotIds),
+    // After the holds, since an episode is kept before its hold goes.
+    ...(await rl.kept.snapshotIds()),
     ...(await templates.snapshotIds()),
   ]);
   await mapLimited([...snapshotIds], 16, (snapshotId) => marks.addSnapshot(snapshotId));
@@ -129,6 +131,7 @@ export async function collectGarbage(catalog: Catalog, options: CollectorOptions
   });
 
   await rl.dropAbandonedHolds((workflowId) => options.isWorkflowOpen(workflowId));
+  await rl.kept.expire();
 
   const swept = await sweepBuilds(catalog, Date.now());
 

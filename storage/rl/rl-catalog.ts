@@ -3,20 +3,29 @@ import { mapLimited } from '../../domain/async.js';
 import { sha256 } from '../../domain/keys.js';
 import { idSchema } from '../../domain/fleet/machine.js';
 import { unreadableRecords } from '../../domain/process/metrics.js';
-import type { Story } from '../../domain/rl/atif.js';
+import { type Story, toAtif } from '../../domain/rl/atif.js';
 import { episodeViewSchema, observationSchema } from '../../domain/rl/episode.js';
+import { correctionSchema, selectionSchema } from '../../domain/rl/inspection.js';
 import { rlLimits } from '../../domain/rl/limits.js';
 import type { Action, ActionSource, EpisodeRecord, Path, Prepared } from '../../domain/rl/messages.js';
-import { type Result, resultSchema, type RolloutView, rolloutViewSchema } from '../../domain/rl/rollout.js';
+import {
+  type Result,
+  resultSchema,
+  type RolloutPlan,
+  type RolloutView,
+  rolloutViewSchema,
+} from '../../domain/rl/rollout.js';
 import { episodeWorkflowId, rolloutWorkflowId } from '../../domain/temporal/names.js';
 import type { ObjectStore } from '../stores/object-store.js';
 import { recordEvents, Records, UnreadableRecord } from '../stores/records.js';
 import { Baselines } from './baselines.js';
 import { Bundles } from './bundles.js';
+import { KeptEpisodes } from './kept-episodes.js';
 import { Scratch, scratchKey } from './scratch.js';
 import { Tasks } from './tasks.js';
 import { stepOfSnapshot } from './step-pins.js';
 import { StepStore } from './step-store.js';
+import { VerifierOutputs } from './verifier-outputs.js';
 
 const episodeRecordSchema = z.object({
   view: episodeViewSchema,
@@ -30,6 +39,15 @@ const holdSchema = z.object({
   workflowId: z.string(),
   snapshotIds: z.array(idSchema),
   prepared: z.custom<Prepared>().optional(),
+});
+
+/** What a regrading was asked to do. */
+const regradeOrderSchema = z.object({
+  createdAt: z.iso.datetime(),
+  selection: selectionSchema.strip(),
+  tests: correctionSchema.omit({ tasks: true }).strip(),
+  /** Of the corrected tasks, each after its name. */
+  taskIds: z.array(z.tuple([z.string(), z.string()])),
 });
 
 /** A hold has the id of its episode, and perhaps then of a sandbox; or of its rollout and then its group. */
@@ -50,6 +68,7 @@ export class RlCatalog {
   readonly scratch: Scratch;
   readonly tasks: Tasks;
   readonly steps: StepStore;
+  readonly verifierOutputs: VerifierOutputs;
   readonly holds: Records<z.infer<typeof holdSchema>>;
   /** Those that have ended. */
   readonly episodes: Records<EpisodeRecord>;
@@ -57,18 +76,31 @@ export class RlCatalog {
   readonly rollouts: Records<RolloutView>;
   /** By rollout, and then by the order in which groups finished. */
   readonly groups: Records<Result[]>;
+  /** By rollout. Whoever starts another from one checks it. */
+  readonly plans: Records<RolloutPlan>;
+  /** By rollout, and then by their own id. */
+  readonly regrades: Records<z.infer<typeof regradeOrderSchema>>;
+  readonly kept: KeptEpisodes;
   readonly #prompts: Records<string>;
 
-  constructor(store: ObjectStore) {
+  constructor(private readonly store: ObjectStore) {
     this.baselines = new Baselines(store);
     this.bundles = new Bundles(store);
     this.scratch = new Scratch(store);
     this.tasks = new Tasks(store, this.bundles);
     this.steps = new StepStore(store);
+    this.verifierOutputs = new VerifierOutputs(store);
     this.holds = new Records(store, 'rl/holds/', holdSchema);
     this.episodes = new Records<EpisodeRecord>(store, 'rl/episodes/', episodeRecordSchema);
     this.rollouts = new Records(store, 'rl/rollouts/', rolloutViewSchema);
     this.groups = new Records(store, 'rl/groups/', z.array(resultSchema));
+    this.plans = new Records(
+      store,
+      'rl/plans/',
+      z.custom<RolloutPlan>((value) => value instanceof Object),
+    );
+    this.regrades = new Records(store, 'rl/regrades/', regradeOrderSchema);
+    this.kept = new KeptEpisodes(store, this.episodes);
     this.#prompts = new Records(store, 'rl/prompts/', z.string());
   }
 
@@ -120,6 +152,11 @@ export class RlCatalog {
       recordEvents.emit('unreadable', scratchKey(actionId));
       throw new UnreadableRecord(scratchKey(actionId), false);
     }
+  }
+
+  async putTrajectory(record: EpisodeRecord): Promise<void> {
+    const trajectory = toAtif(await this.storyOf(record), 'compact');
+    await this.store.put(`rl/trajectories/${record.view.episodeId}.json`, Buffer.from(JSON.stringify(trajectory)));
   }
 
   async storyOf(record: EpisodeRecord): Promise<Story> {

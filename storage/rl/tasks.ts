@@ -2,7 +2,7 @@ import { LRUCache } from 'lru-cache';
 import type { z } from 'zod';
 import { mapLimited } from '../../domain/async.js';
 import { CoppiceError, hasType } from '../../domain/errors.js';
-import type { Keys } from '../../domain/keys.js';
+import { type Keys, sha256 } from '../../domain/keys.js';
 import type { RolloutPlan } from '../../domain/rl/rollout.js';
 import { type Task, type taskRequestSchema, taskSchema } from '../../domain/rl/task.js';
 import type { ObjectStore } from '../stores/object-store.js';
@@ -53,6 +53,13 @@ export class Tasks {
     });
     const taskId = keys.digest(`task ${JSON.stringify(request)}`);
     await this.#records.update(taskId, (current) => current ?? sealed(request, keys), { replaceDamaged: true });
+    return taskId;
+  }
+
+  /** One that is made of stored tasks' parts. */
+  async addSealed(task: Task): Promise<string> {
+    const taskId = sha256(JSON.stringify(task)).slice(0, 20);
+    await this.#records.update(taskId, (current) => current ?? task, { replaceDamaged: true });
     return taskId;
   }
 

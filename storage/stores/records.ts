@@ -114,6 +114,13 @@ export class Records<Value> {
     return (await this.store.list(this.prefix + folder)).map(({ key }) => key.slice(this.prefix.length));
   }
 
+  /** Of each, in bytes. */
+  async sizes(): Promise<Map<string, number>> {
+    return new Map(
+      (await this.store.list(this.prefix)).map(({ key, bytes }) => [key.slice(this.prefix.length), bytes]),
+    );
+  }
+
   async survey(folder = ''): Promise<Survey<Value>> {
     const read = async (id: string) => [id, await this.get(id).catch(asUnreadable)] as const;
     const survey: Survey<Value> = { readable: new Map(), unreadable: new Map() };

@@ -57,7 +57,10 @@ describe('checkpoints after steps', { skip: !findSeaweed() && withoutSeaweed }, 
       for (const number of upTo(3)) await count(episode, number);
       assert.deepEqual(await listed(episode), expected, JSON.stringify(options));
       if (!expected.includes(1)) {
-        await assert.rejects(episode.grade(1), { status: 409, message: /Step 1 has no checkpoint; these do: 0/ });
+        await assert.rejects(episode.grade(1), {
+          status: 409,
+          message: /Step 1 has no checkpoint. The nearest step that has one is 0/,
+        });
       }
       await assert.rejects(episode.grade(4), { status: 400, message: /step must be/ });
       await episode.close();

@@ -29,6 +29,7 @@ test('recorded workflow histories replay', async (t) => {
     ...['setNetwork', 'buildStep', 'moveSandboxesOff', 'step', 'branch', 'grade', 'askModel', 'publishGroups'],
     ...['claimBuild', 'giveUpBuild', 'claimBaseline', 'sandboxResumed', 'findUnsaved'],
     ...['serveAgent', 'awaitModel', 'chooseStarts'],
+    ...['keepEpisode', 'prepareTerminal', 'findChanges', 'recordRegrade', 'planRegrade'],
   ]) {
     assert.ok(covered.has(path), `no history has ${path}`);
   }

@@ -150,7 +150,13 @@ test('a task is judged by the rewards of the oracle and the no-op', () => {
 
 test('views and results from before agent_error, building and warning read whole', async () => {
   const { rl } = new Catalog(new FolderStore(newPath()));
-  const view = firstRolloutView('old', { tasks: ['a'], groupSize: 1, concurrency: 1, policy: { type: 'noop' } });
+  const view = firstRolloutView('old', {
+    tasks: ['a'],
+    groupSize: 1,
+    concurrency: 1,
+    policy: { type: 'noop' },
+    episode: {},
+  });
   view.progress.outcomes.completed = 1;
   const old = structuredClone(view);
   delete old.progress.outcomes.agent_error;

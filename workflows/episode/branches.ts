@@ -1,6 +1,7 @@
 /** A branch is a new episode that starts from one of this one's checkpoints, and shares the steps before it. */
 import { CancellationScope, startChild, workflowInfo } from '@temporalio/workflow';
 import { CoppiceError } from '../../domain/errors.js';
+import { checkpointAt } from '../../domain/rl/keeping.js';
 import { rlLimits } from '../../domain/rl/limits.js';
 import type { EpisodeCheckpoint, EpisodeInput, EpisodeState, EpisodeUpdates } from '../../domain/rl/messages.js';
 import { childIdsOf } from '../../domain/sandbox/sandbox.js';
@@ -8,7 +9,7 @@ import { episodeWorkflowId } from '../../domain/temporal/names.js';
 import { ignoreIfAlreadyStarted, outlivesParent } from '../shared/children.js';
 import { newId } from '../shared/ids.js';
 import { requireId, wholeNumber } from '../shared/requests.js';
-import { checkpointAt, takeCheckpoint } from './checkpoints.js';
+import { takeCheckpoint } from './checkpoints.js';
 import type { Episode } from './episode.js';
 import { nowInIso, stateAt } from './ledger.js';
 
@@ -25,11 +26,19 @@ export async function startBranches(episode: Episode, request: EpisodeUpdates['b
   requireId('key', key);
 
   const isOfPresent = step === nextIndex && request.fromCheckpoint !== true;
-  const from = isOfPresent ? await takeCheckpoint(episode, 'checkpoint') : checkpointAt(episode, step);
+  const from = isOfPresent ? await takeCheckpoint(episode, 'checkpoint') : checkpointAt(ledger.state.checkpoints, step);
+  return await startBranchesAt(() => ledger.state, from, { count, key });
+}
+
+export async function startBranchesAt(
+  parentState: () => EpisodeState,
+  from: EpisodeCheckpoint,
+  { count, key }: { count: number; key: string },
+): Promise<string[]> {
   const ids = childIdsOf(key, count);
   for (let first = 0; first < count; first += branchesPerTask) {
     const batch = ids.slice(first, first + branchesPerTask);
-    await CancellationScope.nonCancellable(() => Promise.all(batch.map((id) => startBranch(ledger.state, from, id))));
+    await CancellationScope.nonCancellable(() => Promise.all(batch.map((id) => startBranch(parentState(), from, id))));
   }
   return ids;
 }

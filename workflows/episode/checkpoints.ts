@@ -5,7 +5,7 @@
  * them. Any other is asked of the sandbox's workflow, and held from here.
  */
 import { patched, workflowInfo } from '@temporalio/workflow';
-import { CoppiceError, hasType } from '../../domain/errors.js';
+import { hasType } from '../../domain/errors.js';
 import type { Durability, SnapshotRef } from '../../domain/fleet/machine.js';
 import { rlLimits } from '../../domain/rl/limits.js';
 import { type EpisodeCheckpoint, type EpisodeState, leafHoldId } from '../../domain/rl/messages.js';
@@ -58,15 +58,9 @@ export function isDueAfterStep({ options: { checkpointEvery = 0 }, view }: Episo
   return checkpointEvery > 0 && (view.nextIndex + 1) % checkpointEvery === 0 && patched('step-checkpoints');
 }
 
-/** The newest at that step. */
-export function checkpointAt({ ledger }: Episode, step: number): EpisodeCheckpoint {
-  const found = ledger.state.checkpoints.findLast((checkpoint) => checkpoint.step === step);
-  if (found) return found;
-  throw new CoppiceError(
-    'WrongState',
-    `Step ${step} has no checkpoint; these do: ${ledger.view.checkpoints.join(', ')}`,
-  );
-}
+/** An episode that its caller closes between two steps is kept as it is then, and not as at its last checkpoint. */
+export const wantsLastCheckpoint = ({ entity, sandbox, state }: Episode): boolean =>
+  (state.options.keep ?? 'none') !== 'none' && sandbox !== undefined && !entity.isBusy && patched('keep-checkpoints');
 
 /** Takes the periodic checkpoint if it is due. For a caller that has its turn, and would leave no gap for it. */
 export async function checkpointIfDue(episode: Episode): Promise<void> {

@@ -48,7 +48,7 @@ function throwIfFallen(error: unknown): void {
 }
 
 export interface SandboxStart {
-  readonly role: 'setup' | Phase;
+  readonly role: 'setup' | 'inspection' | Phase;
   readonly origin: SandboxOrigin;
   readonly egress: Egress | undefined;
 }

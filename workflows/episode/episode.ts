@@ -3,6 +3,7 @@ import { CoppiceError, problemOf } from '../../domain/errors.js';
 import { episodeLifecycle } from '../../domain/rl/episode-states.js';
 import type { Grade } from '../../domain/rl/episode.js';
 import { shortMessage } from '../../domain/rl/excerpts.js';
+import { keptUntilOf } from '../../domain/rl/keeping.js';
 import { type EpisodeState, metadataKeys } from '../../domain/rl/messages.js';
 import { withFinalGrade } from '../../domain/rl/outcomes.js';
 import { rlControl } from '../shared/activity-options.js';
@@ -50,6 +51,10 @@ export class Episode {
     });
   }
 
+  get state(): EpisodeState {
+    return this.ledger.state;
+  }
+
   get hasEnded(): boolean {
     return this.ledger.view.endedAt !== null;
   }
@@ -88,13 +93,13 @@ export class Episode {
     return this.operate(undefined, () => Promise.resolve());
   }
 
-  /** Cuts short the operation in progress, kills the sandbox, and stores the episode's record. */
+  /** Cuts short the operation in progress, kills the sandbox, and stores the episode's record and any checkpoints to keep. */
   end(event: 'close' | 'fail', reason: string | null, grade?: Grade): Promise<void> {
     return this.entity.end(async () => {
       await this.sandbox?.kill();
       const { ledger } = this;
       const { view } = ledger;
-      const ended = withFinalGrade({
+      const unkept = withFinalGrade({
         ...view,
         state: episodeLifecycle.transitions[event].to,
         reason: reason && shortMessage(reason),
@@ -103,13 +108,20 @@ export class Episode {
         grade: grade ?? view.grade,
         checkpoints: [],
       });
+      const keptUntil = view.checkpoints.length > 0 ? keptUntilOf(ledger.state.options, unkept) : undefined;
+      // The patch keeps a worker of an earlier release, which would keep nothing, from going on with this run.
+      const isKept = keptUntil !== undefined && patched('keep-checkpoints');
+      const ended = isKept ? { ...unkept, keptUntil, checkpoints: view.checkpoints } : unkept;
       try {
+        if (isKept) {
+          await rlControl.keepEpisode({ ...ledger.state, ending: ledger.state.ending ?? ledger.limit }, keptUntil);
+        }
         await rlControl.recordEpisode({ ...ledger.record, view: ended });
-        ledger.apply(event, { checkpoints: [] }, ended);
+        ledger.apply(event, isKept ? {} : { checkpoints: [] }, ended);
       } catch (error) {
         if (!patched('end-unrecorded')) throw error;
         const cause = shortMessage(`Its trajectory cannot be stored. ${problemOf(error).message}`);
-        ledger.apply('fail', { checkpoints: [] }, withFinalGrade({ ...ended, state: 'failed', reason: cause }));
+        ledger.apply('fail', { checkpoints: [] }, withFinalGrade({ ...unkept, state: 'failed', reason: cause }));
       }
     });
   }

@@ -1,11 +1,12 @@
 import { CoppiceError } from '../../domain/errors.js';
 import type { Grade, Outcome } from '../../domain/rl/episode.js';
+import { checkpointAt } from '../../domain/rl/keeping.js';
 import { agentErrorOf, gradeOf } from '../../domain/rl/outcomes.js';
 import { followsPolicy } from '../../domain/rl/policy-facts.js';
-import { Blame } from './blame.js';
-import { checkpointAt, takeCheckpoint } from './checkpoints.js';
+import { takeCheckpoint } from './checkpoints.js';
 import { blamesAgents, type CaptureKind, SandboxLost } from './episode-sandbox.js';
 import type { Episode } from './episode.js';
+import { FaultFinder, type Gradable } from './fault-finder.js';
 import { type Finding, gradeCheckpoint } from './phases.js';
 
 const maxAttempts = 3;
@@ -32,13 +33,18 @@ export async function gradeNow(episode: Episode, ending: Outcome, kind: CaptureK
 
 /** Needs a turn. The episode's own grade stays as it is, and its sandbox is left alone. */
 export async function gradeEarlier(episode: Episode, step: number): Promise<Grade> {
-  const from = checkpointAt(episode, step);
   const startedAt = Date.now();
+  const grade = await gradeStep(episode, step, 'completed');
+  episode.ledger.change({}, episode.ledger.spent('gradeMs', Date.now() - startedAt));
+  return grade;
+}
+
+/** Changes nothing of the episode. */
+export async function gradeStep(episode: Gradable, step: number, ending: Outcome): Promise<Grade> {
+  const from = checkpointAt(episode.state.checkpoints, step);
   for (let attempt = 1; ; attempt++) {
     try {
-      const grade = await judge(episode, step, 'completed', await gradeCheckpoint(episode.owner, from));
-      episode.ledger.change({}, episode.ledger.spent('gradeMs', Date.now() - startedAt));
-      return grade;
+      return await judge(episode, step, ending, await gradeCheckpoint(episode.owner, from));
     } catch (error) {
       requireAnotherAttempt(error, attempt);
     }
@@ -53,12 +59,12 @@ function requireAnotherAttempt(error: unknown, attempt: number): void {
 }
 
 /** A verifier that gives no reward is at fault, unless the agent is what broke it. */
-async function judge(episode: Episode, step: number, ending: Outcome, finding: Finding): Promise<Grade> {
+async function judge(episode: Gradable, step: number, ending: Outcome, finding: Finding): Promise<Grade> {
   const { result } = finding;
-  const { view, options } = episode.ledger.state;
+  const { view, options } = episode.state;
   // A caller who drives the episode may have acted through the sandbox's id.
   const mayHaveActed = step > 0 || !followsPolicy(view);
   const isAgentsFault =
-    result.reward === null && mayHaveActed && blamesAgents() && (await new Blame(episode).brokeGrading(finding));
+    result.reward === null && mayHaveActed && blamesAgents() && (await new FaultFinder(episode).brokeGrading(finding));
   return isAgentsFault ? agentErrorOf(step, result, options.agentErrorReward) : gradeOf(step, ending, result);
 }

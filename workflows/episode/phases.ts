@@ -2,7 +2,12 @@
 import { CancellationScope } from '@temporalio/workflow';
 import { hasType, problemOf } from '../../domain/errors.js';
 import { shortMessage } from '../../domain/rl/excerpts.js';
-import type { AgentInstall, EpisodeCheckpoint, VerifierResult } from '../../domain/rl/messages.js';
+import {
+  type AgentInstall,
+  type EpisodeCheckpoint,
+  metadataKeys,
+  type VerifierResult,
+} from '../../domain/rl/messages.js';
 import { rlControl } from '../shared/activity-options.js';
 import { newId } from '../shared/ids.js';
 import {
@@ -21,7 +26,7 @@ export interface Finding {
   readonly cause?: 'fall' | 'environment';
 }
 
-async function withSandbox<Value>(
+export async function withSandbox<Value>(
   owner: SandboxOwner,
   start: SandboxStart,
   work: (sandbox: EpisodeSandbox) => Promise<Value>,
@@ -116,13 +121,21 @@ async function gradeFork(owner: SandboxOwner, from: EpisodeCheckpoint): Promise<
   }
 }
 
-async function runTests(sandbox: EpisodeSandbox, { plan }: SandboxOwner, artifactsId?: string): Promise<Finding> {
+async function runTests(
+  sandbox: EpisodeSandbox,
+  { plan, metadata }: SandboxOwner,
+  artifactsId?: string,
+): Promise<Finding> {
   const { fault } = await sandbox.call('Place the tests', 'verifier', 0, (host, call) =>
     host.placeTests(call, artifactsId),
   );
   if (fault !== undefined) return noReward('Cannot place the tests', fault);
   const { timeoutMs } = plan.verifier;
-  return { result: await sandbox.call('Verify', 'verifier', timeoutMs, (host, call) => host.runVerifier(call)) };
+  return {
+    result: await sandbox.call('Verify', 'verifier', timeoutMs, (host, call) =>
+      host.runVerifier(call, metadata[metadataKeys.episode]),
+    ),
+  };
 }
 
 function noReward(what: string, fault: string, cause?: Finding['cause']): Finding {

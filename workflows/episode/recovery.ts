@@ -8,7 +8,7 @@ import { rlLimits } from '../../domain/rl/limits.js';
 import type { EpisodeCheckpoint } from '../../domain/rl/messages.js';
 import { agentErrorOf } from '../../domain/rl/outcomes.js';
 import { newId } from '../shared/ids.js';
-import { Blame } from './blame.js';
+import { FaultFinder } from './fault-finder.js';
 import { retainSnapshots } from './checkpoints.js';
 import { EpisodeSandbox, isFall, maxFalls, originAt, SandboxLost } from './episode-sandbox.js';
 import type { Episode } from './episode.js';
@@ -113,7 +113,7 @@ async function countFall(episode: Episode, cause: string): Promise<void> {
   const { nextIndex } = ledger.view;
   let reason = `Its guest went down ${maxFalls} times. ${cause}`;
   try {
-    if (nextIndex > 0 && (await new Blame(episode).brokeGuest())) {
+    if (nextIndex > 0 && (await new FaultFinder(episode).brokeGuest())) {
       episode.fatalGrade = agentErrorOf(nextIndex, { error: reason }, ledger.state.options.agentErrorReward);
     } else {
       reason = `The task's guest goes down with no agent in it. ${cause}`;

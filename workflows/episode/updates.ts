@@ -1,5 +1,6 @@
 /** What a caller can ask of an episode. */
 import { allHandlersFinished, defineUpdate, patched, setHandler } from '@temporalio/workflow';
+import { ignore } from '../../domain/async.js';
 import { CoppiceError } from '../../domain/errors.js';
 import { rlLimits } from '../../domain/rl/limits.js';
 import type { EpisodeUpdateName, EpisodeUpdates } from '../../domain/rl/messages.js';
@@ -9,7 +10,7 @@ import { toFailure } from '../shared/failures.js';
 import { wholeNumber } from '../shared/requests.js';
 import { continuingAsNew, isEpisodeRunOverdue } from '../shared/runs.js';
 import { startBranches } from './branches.js';
-import { awaitSaved, checkpointIfDue, takeCheckpoint } from './checkpoints.js';
+import { awaitSaved, checkpointIfDue, takeCheckpoint, wantsLastCheckpoint } from './checkpoints.js';
 import type { Episode } from './episode.js';
 import { gradeEarlier, gradeNow } from './grading.js';
 import { takeStep } from './steps.js';
@@ -79,6 +80,9 @@ const handlers: Handlers = {
   },
 
   async close(episode) {
+    if (wantsLastCheckpoint(episode)) {
+      await episode.entity.takeTurn(() => takeCheckpoint(episode, 'pause')).catch(ignore);
+    }
     await episode.end('close', 'It was closed');
     return episode.ledger.view;
   },

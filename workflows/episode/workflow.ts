@@ -9,13 +9,14 @@ import {
   allHandlersFinished,
   CancellationScope,
   condition,
+  defineQuery,
   makeContinueAsNewFunc,
   setHandler,
   workflowInfo,
 } from '@temporalio/workflow';
 import { deferred } from '../../domain/async.js';
 import type { EpisodeView, Reset } from '../../domain/rl/episode.js';
-import type { EpisodeInput } from '../../domain/rl/messages.js';
+import type { EpisodeInput, EpisodeState } from '../../domain/rl/messages.js';
 import { withWeights } from '../../domain/rl/policy-facts.js';
 import { rlControl } from '../shared/activity-options.js';
 import { reasonOf, toFailure } from '../shared/failures.js';
@@ -43,6 +44,8 @@ export async function episode(given: EpisodeInput | Reset | null): Promise<Episo
   const opened = deferred<Episode>();
   const started = deferred<Episode>();
   handleUpdates(opened.promise, started.promise);
+  // For workflows/inspection.
+  setHandler(defineQuery<EpisodeState | undefined>('state'), () => self?.state);
   // Whether its rollout is paused.
   let isHeld = input.state?.isHeld;
   setHandler(holdSignal, (shouldWait) => {

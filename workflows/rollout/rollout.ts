@@ -1,4 +1,5 @@
 import { condition, patched, setCurrentDetails, upsertMemo, workflowInfo } from '@temporalio/workflow';
+import type { GroupUnderWay } from '../../domain/rl/rollout-messages.js';
 import { withEveryCounter } from '../../domain/rl/rollout-view.js';
 import type { RolloutPlan, RolloutView } from '../../domain/rl/rollout.js';
 import { Schedule, type ScheduleState } from '../../domain/rl/schedule.js';
@@ -40,6 +41,8 @@ export class Rollout {
   #toldWeights: string | undefined;
   #recipesKeptAt: number;
   #auditAt: number;
+  /** Those that were under way when the publishing in progress began. */
+  #beforePublishing: readonly GroupUnderWay[] | undefined;
   #starting: Promise<unknown> = Promise.resolve();
 
   constructor(
@@ -72,6 +75,10 @@ export class Rollout {
       recipesKeptAt: this.#recipesKeptAt,
       auditAt: this.#auditAt,
     };
+  }
+
+  get underWay(): readonly GroupUnderWay[] {
+    return this.#beforePublishing ?? this.#schedule.underWay;
   }
 
   get #hasNewWeights(): boolean {
@@ -134,6 +141,7 @@ export class Rollout {
       retries,
       settingUp,
       running: running.length - settingUp,
+      awaitingGroup: this.#countAwaiting(change),
       building: change.endedAt ? 0 : this.#schedule.builds.unbuilt.reduce((sum, groups) => sum + groups.length, 0),
     };
     const { desired: state, weightsVersion = this.#view.weightsVersion, warning } = this.inbox;
@@ -143,6 +151,12 @@ export class Rollout {
     this.#view = view;
     upsertMemo({ view });
     setCurrentDetails(`**${view.state}**: ${progress.finished} of ${progress.total} episodes`);
+  }
+
+  /** Absent in a run of an earlier release, which showed no change when one episode took another's place. */
+  #countAwaiting({ endedAt }: Partial<RolloutView>): number | undefined {
+    if (!patched('count-each-episode')) return undefined;
+    return endedAt ? 0 : this.underWay.reduce((sum, { ended }) => sum + ended.length, 0);
   }
 
   /** Its children would run on with nobody to hear them. Each frees its own sandboxes once it is cancelled. */
@@ -159,9 +173,12 @@ export class Rollout {
 
   /** Returns whether there was anything to publish. */
   async #publish(evenIfShort: boolean): Promise<boolean> {
+    const before = this.#schedule.underWay;
     const groups = this.#schedule.takeFinished(groupsPerCall, evenIfShort);
     if (groups.length === 0) return false;
+    this.#beforePublishing = before;
     const results = await rlControl.publishGroups(this.#view.rolloutId, this.#view.progress.groupsFinished, groups);
+    this.#beforePublishing = undefined;
     const { progress } = this.#view;
     const outcomes = { ...progress.outcomes };
     for (const { outcome, reward } of results) {

@@ -9,6 +9,7 @@
 import {
   CancellationScope,
   ContinueAsNew,
+  defineQuery,
   defineUpdate,
   makeContinueAsNewFunc,
   patched,
@@ -17,7 +18,7 @@ import {
   workflowInfo,
 } from '@temporalio/workflow';
 import { shortMessage } from '../../domain/rl/excerpts.js';
-import { rolloutUpdates, type RolloutUpdateName } from '../../domain/rl/rollout-messages.js';
+import { type GroupUnderWay, rolloutUpdates, type RolloutUpdateName } from '../../domain/rl/rollout-messages.js';
 import { rolloutLifecycle } from '../../domain/rl/rollout-states.js';
 import { firstRolloutView } from '../../domain/rl/rollout-view.js';
 import type { RolloutPlan, RolloutView } from '../../domain/rl/rollout.js';
@@ -64,6 +65,7 @@ export function rollout(input: RolloutInput): Promise<RolloutView> {
     show();
   });
   setHandler(reportSignal, (report) => inbox.addReport(report));
+  setHandler(defineQuery<readonly GroupUnderWay[]>('underWay'), () => self?.underWay ?? []);
   CancellationScope.current().cancelRequested.catch(() => receive('cancel'));
 
   return CancellationScope.nonCancellable(async () => {
@@ -90,7 +92,7 @@ async function begin(rolloutId: string, given: unknown): Promise<{ plan: Rollout
 }
 
 async function live(self: Rollout, isFirstRun: boolean): Promise<RolloutView> {
-  if (isFirstRun) await rlControl.recordRollout(self.view);
+  if (isFirstRun) await rlControl.recordRollout(self.view, self.plan);
   const outcome = await self.run();
   self.show();
   if (outcome === 'run too long') {

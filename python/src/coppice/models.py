@@ -46,12 +46,19 @@ class Grade(Model):
     error: str | None
     warning: str | None = None
     output: str | None = None
+    output_id: str | None = None
+    corrected_task_id: str | None = None
 
     def require_reward(self) -> float:
         """For a trainer that has no way to leave an episode out."""
         if self.reward is None:
             raise NoReward(f"The episode has no reward ({self.outcome}): {self.error}")
         return self.reward
+
+
+class EarlierGrade(Grade):
+    regrade_id: str
+    replaced_at: datetime
 
 
 class Timings(Model):
@@ -79,6 +86,8 @@ class EpisodeView(Model):
     next_index: int
     checkpoints: list[int]
     grade: Grade | None
+    earlier_grades: list[EarlierGrade] = []
+    kept_until: datetime | None = None
     reason: str | None
     policy: str | None = None
     warning: str | None = None
@@ -91,6 +100,7 @@ class Progress(Model):
     total: int
     finished: int
     running: int
+    awaiting_group: int = 0
     setting_up: int
     building: int = 0
     groups_finished: int
@@ -108,6 +118,9 @@ class RolloutView(Model):
     task_count: int
     group_size: int
     concurrency: int
+    keep: str | None = None
+    retry_of: str | None = None
+    regraded_at: datetime | None = None
     progress: Progress
     error: str | None = None
     warning: str | None = None
@@ -136,6 +149,9 @@ class Result(Model):
     rewards: dict[str, float] | None
     error: str | None
     warning: str | None = None
+    earlier_rewards: list[float | None] = []
+    corrected_task_id: str | None = None
+    kept_until: datetime | None = None
     trajectory: str | None
     steps: int
     attempts: int

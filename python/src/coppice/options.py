@@ -48,6 +48,8 @@ class EpisodeOptions(TypedDict, total=False):
     checkpoint_every: int | None
     lifetime_seconds: float | None
     agent_error_reward: float | None
+    keep: Literal["none", "failed", "all"] | None
+    keep_seconds: float | None
 
 
 class ResetOptions(EpisodeOptions, total=False):

@@ -80,10 +80,16 @@ const needs = [
     /episodes\/\{id/,
     async (things) => {
       const { episodeId, nextIndex } = await things.episode();
-      return { id: episodeId, 'path.index': 0, 'body.index': nextIndex, 'body.command': 'true' };
+      return { id: episodeId, 'path.index': 0, 'body.index': nextIndex, 'body.command': 'true', 'body.path': '/home' };
     },
   ],
-  [/rollouts\/.*(results|sequences)$/, async (things) => ({ id: (await things.finishedRollout()).rolloutId })],
+  [
+    /rollouts\/.*(results|sequences|retry|regrade|\{other\})$/,
+    async (things) => {
+      const { rolloutId } = await things.finishedRollout();
+      return { id: rolloutId, other: rolloutId, 'body.tasks': ['t'] };
+    },
+  ],
   [/rollouts\/\{id/, async (things) => ({ id: (await things.rollout()).rolloutId })],
 ];
 
@@ -108,8 +114,18 @@ async function letRun(hasEnded) {
   for (let look = 0; look < 30 * Math.min(effort, 5) && !(await hasEnded()); look++) await sleep(100);
 }
 
+async function letJobRun(call, path) {
+  const hasEnded = async () => (await call('GET', path)).state !== 'running';
+  await letRun(hasEnded);
+  await call('DELETE', path);
+  await until('the job ends', hasEnded);
+}
+
 /** What was accepted is then used, since a value may do its harm only later, and is cleared away. */
 const sequels = [
+  [/episodes.*fork$/, (call, { sandboxId }) => call('DELETE', `/sandboxes/${sandboxId}`)],
+  [/^POST .*blame$/, (call, _answer, { id }) => letJobRun(call, `/coppice/v1/episodes/${id}/blame`)],
+  [/^POST .*regrade$/, (call, _answer, { id }) => letJobRun(call, `/coppice/v1/rollouts/${id}/regrade`)],
   [/^POST \/(v2\/)?sandboxes$/, useSandbox],
   [/fork$/, (call, children) => Promise.all(children.map(({ sandbox }) => sandbox && useSandbox(call, sandbox)))],
   [/snapshots$/, (call) => call('GET', '/snapshots')],
@@ -144,7 +160,7 @@ const sequels = [
   ],
   [/steps$/, (call, _answer, { id }) => call('GET', `/coppice/v1/episodes/${id}/trajectory`)],
   [
-    /^POST .*\/rollouts$/,
+    /^POST .*\/(rollouts|retry)$/,
     async (call, { rolloutId }) => {
       const path = `/coppice/v1/rollouts/${rolloutId}`;
       const read = () => call('GET', path);
@@ -160,7 +176,7 @@ const firstFor = (table, name) => table.find(([pattern]) => pattern.test(name))?
 
 /** These start, stop or save a VM, so fewer of their requests may be accepted. */
 const costlyPattern =
-  /^(DELETE .*\{id\}|POST .*(sandboxes|resume|pause|timeout|fork|snapshots|checkpoint|rollback|\{buildId\}|task-sets|tasks|episodes|steps|branch|grade|rollouts|cancel|drain|gc))$/;
+  /^(DELETE .*\{id\}|POST .*(sandboxes|resume|pause|timeout|fork|snapshots|checkpoint|rollback|\{buildId\}|task-sets|tasks|episodes|steps|branch|grade|diff|blame|rollouts|retry|cancel|drain|gc))$/;
 
 function routeOf(method, path, { querystring: query, body, takesArchive, takesKey } = {}) {
   const name = `${method} ${path}`;

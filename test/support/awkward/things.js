@@ -124,7 +124,7 @@ export class Things {
 
   finishedRollout() {
     const run = async () => {
-      const plan = { tasks: [await this.task()], policy: { type: 'noop' } };
+      const plan = { tasks: [await this.task()], policy: { type: 'noop' }, episode: { keep: 'all' } };
       const { rolloutId } = await this.local.call('POST', '/coppice/v1/rollouts', plan);
       const hasEnded = async () => (await this.#read(`/coppice/v1/rollouts/${rolloutId}`)).endedAt;
       await until('the rollout ends', hasEnded);

@@ -1,14 +1,19 @@
 /** Tells the agent's faults from the task's and the cluster's, by trying the set-up that no agent has touched. */
 import { CancellationScope, workflowInfo } from '@temporalio/workflow';
 import { CoppiceError } from '../../domain/errors.js';
-import type { Baseline, EpisodeCheckpoint } from '../../domain/rl/messages.js';
+import type { Baseline, EpisodeCheckpoint, EpisodeState } from '../../domain/rl/messages.js';
 import { fallsShortOf } from '../../domain/rl/outcomes.js';
 import { rlControl } from '../shared/activity-options.js';
 import { SandboxLost, type SandboxOwner } from './episode-sandbox.js';
-import type { Episode } from './episode.js';
 import { type Finding, gradeCheckpoint, setUpTask, tryStarting } from './phases.js';
 
 const attempts = 3;
+
+/** An episode, or the checkpoints of one, as grading sees it. */
+export interface Gradable {
+  readonly owner: SandboxOwner;
+  readonly state: EpisodeState;
+}
 
 function baselineOf({ result, cause }: Finding): Baseline {
   if (cause === 'fall') return 'fall';
@@ -17,13 +22,13 @@ function baselineOf({ result, cause }: Finding): Baseline {
 }
 
 /** A task's baseline is what grading its untouched set-up gives. */
-export class Blame {
+export class FaultFinder {
   readonly #owner: SandboxOwner;
   readonly #setUp: EpisodeCheckpoint | undefined;
 
-  constructor({ owner, ledger }: Episode) {
+  constructor({ owner, state }: Gradable) {
     this.#owner = owner;
-    this.#setUp = ledger.state.checkpoints[0];
+    this.#setUp = state.checkpoints[0];
   }
 
   async #onUntouched<Value>(work: (owner: SandboxOwner, from: EpisodeCheckpoint) => Promise<Value>): Promise<Value> {

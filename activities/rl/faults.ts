@@ -6,7 +6,7 @@ import type { Action, ActionSource, Baseline, Path, TaskPlan } from '../../domai
 import type { RlCatalog } from '../../storage/rl/rl-catalog.js';
 
 /** For episodes whose agent may have broken its verifier or its guest. */
-export function blameActivities(rl: RlCatalog, isOpen: (workflowId: string) => Promise<boolean>) {
+export function faultActivities(rl: RlCatalog, isOpen: (workflowId: string) => Promise<boolean>) {
   async function actionFrom(source: ActionSource, taskId: string, index: number): Promise<Action> {
     if ('action' in source) return source.action;
     if ('decision' in source) return actionOf(source.decision, index);
