@@ -18,6 +18,15 @@ export function positive(text: string): number {
   throw new InvalidArgumentError('It must be more than 0.');
 }
 
+const unitSeconds: Readonly<Record<string, number>> = { m: 60, h: 3600, d: 86400 };
+
+/** In seconds. */
+export function duration(text: string): number {
+  const [, count, unit = ''] = /^(\d{1,9}(?:\.\d+)?) ?([smhd]?)$/.exec(text.trim().toLowerCase()) ?? [];
+  if (Number(count) > 0) return Number(count) * (unitSeconds[unit] ?? 1);
+  throw new InvalidArgumentError('It must be a time, such as 90s, 45m, 12h or 3d.');
+}
+
 export const examples = (...lines: string[]): string =>
   `\nExamples:\n${lines.map((line) => `  coppice ${line}`).join('\n')}`;
 

@@ -1,10 +1,11 @@
 import { Command } from 'commander';
 import { messageOf } from '../domain/errors.js';
 
+import { addEpisodeCommands } from './episodes.js';
 import { addFleetCommands } from './fleet.js';
 import { rememberedPort, sdkExports, withLocalSecrets } from './local-settings.js';
 import { examples } from './flags.js';
-import { plain } from './output.js';
+import { plainLines } from './output.js';
 import { addRolloutCommands } from './rollout.js';
 import { addSandboxCommands } from './sandbox/lifecycle.js';
 import { clientConfigOf, clusterFlags, configOf, withFlags } from './settings.js';
@@ -82,6 +83,7 @@ addSnapshotCommands(program);
 addTemplateCommands(program);
 addTaskCommands(program);
 addRolloutCommands(program);
+addEpisodeCommands(program);
 addFleetCommands(program);
 
 function hintFor(error: unknown): string {
@@ -96,6 +98,6 @@ function hintFor(error: unknown): string {
 try {
   await program.parseAsync();
 } catch (error) {
-  console.error(`coppice: ${messageOf(error).split('\n').map(plain).join('\n')}${hintFor(error)}`);
+  console.error(`coppice: ${plainLines(messageOf(error)).join('\n')}${hintFor(error)}`);
   process.exit(1);
 }

@@ -1,8 +1,9 @@
 import { closeSync, openSync, writeFileSync } from 'node:fs';
 import { type Rollout, unreadGroups } from '../client/rollout.js';
+import { groupedBy } from '../domain/grouped.js';
 import { mean } from '../domain/mean.js';
 import type { Result, RolloutView } from '../domain/rl/rollout.js';
-import { plain, printTable, StatusLine } from './output.js';
+import { plain, plainJson, plainLines, printTable, StatusLine } from './output.js';
 
 const maxComplaintsShown = 10;
 
@@ -14,12 +15,14 @@ export function passAtK(rewards: readonly number[], k: number): number | undefin
   return rewards.length < k ? undefined : 1 - allFail;
 }
 
-function printSummary(byTask: ReadonlyMap<string, (number | null)[]>, groupSize: number): void {
+type Scored = Pick<Result, 'task' | 'reward'>;
+
+export function printSummary(episodes: readonly Scored[], groupSize: number): void {
   const ks = [...new Set([1, groupSize])];
-  const rows = [...byTask]
+  const rows = [...groupedBy(episodes, ({ task }) => task)]
     .sort(([a], [b]) => (a < b ? -1 : 1))
     .map(([task, all]) => {
-      const rewards = all.filter((reward) => reward !== null);
+      const rewards = all.flatMap(({ reward }) => reward ?? []);
       return {
         task,
         count: all.length,
@@ -42,8 +45,8 @@ function printSummary(byTask: ReadonlyMap<string, (number | null)[]>, groupSize:
 }
 
 export function progressOf({ state, progress }: RolloutView): string {
-  const { finished, total, running, settingUp, building, meanReward } = progress;
-  const parts = [`${finished}/${total} episodes`, `${running} running`, `${settingUp} setting up`];
+  const { finished, awaitingGroup = 0, total, running, settingUp, building, meanReward } = progress;
+  const parts = [`${finished + awaitingGroup}/${total} episodes`, `${running} running`, `${settingUp} setting up`];
   if (building > 0) parts.push(`${building} task(s) to build`);
   parts.push(`mean reward ${meanReward?.toFixed(3) ?? '-'}`);
   return `${state}: ${parts.join(', ')}`;
@@ -113,33 +116,33 @@ class Complaints {
   add(label: string, text: string): void {
     this.#count++;
     const brief = text.length > 400 ? `${text.slice(0, 200)} … ${text.slice(-200)}` : text;
-    if (this.#lines.size < maxComplaintsShown) this.#lines.add(`${label}: ${brief}`);
+    if (this.#lines.size < maxComplaintsShown) this.#lines.add(`${plain(label)}: ${brief}`);
   }
 
   say(): void {
     if (this.#count > 0) console.error(`${this.#count} episode(s) ${this.what}:`);
-    for (const line of this.#lines) console.error(`  ${plain(line.replaceAll('\n', '\\n'))}`);
+    for (const text of this.#lines) console.error(`  ${plainLines(text).join('\n    ')}`);
   }
 }
 
 /** Follows a rollout from its first result to its end. Fails unless it completed, and gave some reward. */
 export async function follow(rollout: Rollout, file: number | undefined, asJson: boolean): Promise<void> {
-  const byTask = new Map<string, (number | null)[]>();
+  const scored: Scored[] = [];
   const errors = new Complaints('got no reward');
   const agentErrors = new Complaints("broke their verifier or their guest, and got the rollout's reward for that");
   const warnings = new Complaints('have a reward with a warning');
   const view = await watch(rollout, (result) => {
     const { task, outcome, reward, error, warning } = result;
     if (file !== undefined) writeFileSync(file, `${JSON.stringify(result)}\n`);
-    if (asJson) console.log(JSON.stringify(result));
-    byTask.set(task, [...(byTask.get(task) ?? []), reward]);
+    if (asJson) console.log(plainJson(result));
+    scored.push({ task, reward });
     if (reward === null) errors.add(`${task}: ${outcome}`, error ?? '');
     else if (outcome === 'agent_error') agentErrors.add(task, error ?? '');
     if (warning) warnings.add(task, warning);
   });
   if (file !== undefined) closeSync(file);
   for (const complaints of [errors, agentErrors, warnings]) complaints.say();
-  if (!asJson) printSummary(byTask, view.groupSize);
+  if (!asJson) printSummary(scored, view.groupSize);
   const { finished, total, meanReward } = view.progress;
   if (view.state !== 'completed') {
     throw new Error(`The rollout ended as ${view.state}, after ${finished} of ${total} episodes${causeOf(view)}`);

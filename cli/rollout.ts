@@ -1,13 +1,15 @@
-import { rmSync } from 'node:fs';
+import { existsSync, rmSync } from 'node:fs';
 import { type Command, Option } from 'commander';
 import { Rollout } from '../client/rollout.js';
 import type { RolloutView } from '../domain/rl/rollout.js';
-import { decimal, examples, whole } from './flags.js';
+import { decimal, duration, examples, whole } from './flags.js';
 import { print, printTable } from './output.js';
 import { policyOf, type PolicyOptions, withPolicyFlags } from './policy-flags.js';
 import { addExportCommand } from './rollout-export.js';
+import { addRolloutInspectionCommands } from './rollout-inspection.js';
 import { follow, openResults, progressOf } from './rollout-report.js';
 import { apiOf, withServerFlags } from './settings.js';
+import { nearestName } from './suggest.js';
 import { attemptsFlag, concurrencyFlag, readAsFlagged, sendForRollout, withSendingFlags } from './task-flags.js';
 
 interface Options extends PolicyOptions {
@@ -20,6 +22,8 @@ interface Options extends PolicyOptions {
   readonly maxSteps?: number;
   readonly stepTimeout?: number;
   readonly checkpointEvery?: number;
+  readonly keep?: string;
+  readonly keepFor?: number;
   readonly name?: string;
   readonly tree?: string;
   readonly treeRoots?: number;
@@ -45,7 +49,8 @@ async function start(path: string, options: Options, command: Command): Promise<
     import('../client/index.js'),
   ]);
   const { group: groupSize, concurrency, buildConcurrency, attempts, name, out } = options;
-  const { maxSteps, stepTimeout: stepTimeoutSeconds, checkpointEvery, agentErrorReward } = options;
+  const { maxSteps, stepTimeout: stepTimeoutSeconds, checkpointEvery, agentErrorReward, keep, keepFor } = options;
+  if (keepFor !== undefined && keep === undefined) throw new Error('--keep-for needs --keep failed or --keep all');
   const asked = {
     policy: policyOf(options),
     groupSize,
@@ -54,7 +59,7 @@ async function start(path: string, options: Options, command: Command): Promise<
     buildConcurrency,
     attempts,
     name,
-    episode: { maxSteps, stepTimeoutSeconds, checkpointEvery, agentErrorReward },
+    episode: { maxSteps, stepTimeoutSeconds, checkpointEvery, agentErrorReward, keep, keepSeconds: keepFor },
   };
   const request = checked(rolloutRequestSchema.omit({ tasks: true }), asked);
   const local = await readAsFlagged(command, path, options.policy === 'oracle' ? 'oracle' : 'agent');
@@ -85,8 +90,19 @@ async function start(path: string, options: Options, command: Command): Promise<
   await follow(rollout, file, options.json ?? false);
 }
 
+/** Since `run` may be left out, any other word would be taken for its tasks. */
+function refuseUnknownCommand(rollout: Command): void {
+  const [word = ''] = rollout.args;
+  const names = rollout.commands.map((command) => command.name());
+  if (!/^[a-z][a-z-]*$/i.test(word) || names.includes(word) || existsSync(word)) return;
+  const nearest = nearestName(word, names);
+  const remedy = nearest === undefined ? `The commands are ${names.join(', ')}.` : `Did you mean ${nearest}?`;
+  throw new Error(`'${word}' is no command of \`coppice rollout\`, and no file or folder. ${remedy}`);
+}
+
 export function addRolloutCommands(program: Command): void {
   const rollout = program.command('rollout').description('run a policy on tasks, and grade it');
+  rollout.hook('preSubcommand', refuseUnknownCommand);
   const subcommand = (usage: string, isDefault = false): Command =>
     withServerFlags(rollout.command(usage, { isDefault }));
   const outFlag = ['--out <file>', 'write a line of JSON for each episode'] as const;
@@ -102,6 +118,14 @@ export function addRolloutCommands(program: Command): void {
     .option('--step-timeout <seconds>', 'for each command (default: 600)', whole)
     .option('--checkpoint-every <steps>', 'steps between checkpoints; 0 for none (default: 1)', whole)
     .option('--agent-error-reward <reward>', 'for an agent that breaks its verifier or its guest (default: 0)', decimal)
+    .addOption(
+      new Option('--keep <episodes>', 'whose checkpoints to keep, for `coppice episodes` (default: none)').choices([
+        'none',
+        'failed',
+        'all',
+      ]),
+    )
+    .option('--keep-for <time>', 'such as 90m, 12h or 3d (default: 7d)', duration)
     .option('--name <text>', 'shown in lists')
     .addOption(new Option('--tree <where>', 'make each group a tree, and branch there').choices(['random', 'entropy']))
     .option('--tree-roots <count>', 'leaves that start at the set-up (default: 1)', whole)
@@ -130,6 +154,7 @@ export function addRolloutCommands(program: Command): void {
     });
 
   addExportCommand(subcommand('export <id>'));
+  addRolloutInspectionCommands(subcommand);
 
   subcommand('ls')
     .description('show the rollouts, newest first')

@@ -14,11 +14,16 @@ function editsBetween(a: string, b: string): number {
   return row[b.length] ?? 0;
 }
 
-/** A sentence to append to an error, with its leading space. */
-export function didYouMean(given: string, known: readonly string[]): string {
+export function nearestName(given: string, known: readonly string[]): string | undefined {
   const [best] = known
     .map((name) => ({ name, edits: editsBetween(simplified(given), simplified(name)) }))
     .filter(({ edits }) => edits <= Math.min(maxEdits, simplified(given).length / 2))
     .sort((a, b) => a.edits - b.edits);
-  return best ? ` Did you mean ${best.name}?` : ' docs/configuration.md lists the settings.';
+  return best?.name;
+}
+
+/** A sentence to append to an error about a setting, with its leading space. */
+export function didYouMean(given: string, known: readonly string[]): string {
+  const nearest = nearestName(given, known);
+  return nearest === undefined ? ' docs/configuration.md lists the settings.' : ` Did you mean ${nearest}?`;
 }

@@ -32,7 +32,19 @@ export class ApiError extends Error {
   }
 }
 
-type Job<Result> = { state: 'running' } | { state: 'done'; result: Result } | { state: 'failed'; message: string };
+interface Progress {
+  readonly done: number;
+  readonly total: number;
+}
+
+export interface JobWatch {
+  readonly onProgress?: (progress: Progress) => void;
+  /** Stops the job, and not only the wait for it. */
+  readonly signal?: AbortSignal;
+}
+
+type Job<Result> =
+  { state: 'running'; progress?: Progress } | { state: 'done'; result: Result } | { state: 'failed'; message: string };
 type Headers = Readonly<Record<string, string>>;
 
 const passingStatuses = new Set([0, 429, 502, 503, 504]);
@@ -121,13 +133,18 @@ export class Connection {
 
   /** Every page of a list. */
   async list<Item>(path: string): Promise<Item[]> {
-    const items: Item[] = [];
+    return (await this.firstPages(path, Infinity)).items as Item[];
+  }
+
+  /** Until it has so many items. The headers are the last page's. */
+  async firstPages(path: string, count: number): Promise<{ items: unknown[]; headers: http.IncomingHttpHeaders }> {
+    const items: unknown[] = [];
     let query = '';
     for (;;) {
       const { value, headers } = await this.#send('GET', this.url + path + query, { 'x-api-key': this.key });
-      items.push(...(value as Item[]));
+      items.push(...(value as unknown[]));
       const token = headers['x-next-token'];
-      if (typeof token !== 'string') return items;
+      if (typeof token !== 'string' || items.length >= count) return { items, headers };
       query = `${path.includes('?') ? '&' : '?'}nextToken=${token}`;
     }
   }
@@ -140,13 +157,14 @@ export class Connection {
     return value as Value;
   }
 
-  async runJob<Result>(path: string): Promise<Result> {
-    let job = await this.call<Job<Result>>('POST', path);
+  async runJob<Result>(path: string, body?: object, { onProgress, signal }: JobWatch = {}): Promise<Result> {
+    let job = await this.call<Job<Result>>('POST', path, body);
     for (;;) {
       if (job.state === 'done') return job.result;
-      if (job.state === 'failed') throw new Error(job.message);
+      if (job.state === 'failed') throw signal?.aborted ? signal.reason : new Error(job.message);
+      if (job.progress) onProgress?.(job.progress);
       await sleep(500);
-      job = await this.patiently(() => this.call('GET', path));
+      job = await this.patiently(() => this.call(signal?.aborted ? 'DELETE' : 'GET', path));
     }
   }
 }

@@ -1,10 +1,21 @@
 import { randomUUID } from 'node:crypto';
+import type { z } from 'zod';
 import type { Durability } from '../domain/fleet/machine.js';
 import type { Trajectory } from '../domain/rl/atif.js';
 import type { Decision } from '../domain/rl/decision.js';
 import type { EpisodeView, Grade, StepResult } from '../domain/rl/episode.js';
+import type {
+  Blame,
+  blameRequestSchema,
+  CorrectionRequest,
+  Diff,
+  diffRequestSchema,
+  EpisodeFork,
+  forkRequestSchema,
+} from '../domain/rl/inspection.js';
 import type { Sequence } from '../domain/rl/sequences.js';
-import { ApiError, type Connection } from './connection.js';
+import type { Transcript } from '../domain/rl/transcript.js';
+import { ApiError, type Connection, type JobWatch } from './connection.js';
 import { episodeSequences, type SequenceOptions } from './sequences.js';
 
 export const newKey = (): Record<string, string> => ({ 'idempotency-key': randomUUID() });
@@ -73,9 +84,27 @@ export class Episode {
     throw new Error(`Branch ${failed.episodeId} did not start: ${failed.reason ?? ''}`);
   }
 
-  /** As it is now, or at an earlier step that has a checkpoint. */
-  grade(step?: number): Promise<Grade> {
-    return this.#call('POST', '/grade', { generation: this.#position.generation, step });
+  /** As it is now, or at an earlier step that has a checkpoint. A grade with corrected `tests` is only returned. */
+  grade(step?: number, tests?: CorrectionRequest): Promise<Grade> {
+    return this.#call('POST', '/grade', { generation: this.#position.generation, step, tests });
+  }
+
+  /** Starts a throwaway sandbox from a step. Use it with E2B's SDK. */
+  fork(request: z.input<typeof forkRequestSchema> = {}): Promise<EpisodeFork> {
+    return this.#call('POST', '/fork', request);
+  }
+
+  diff(request: z.input<typeof diffRequestSchema> = {}): Promise<Diff> {
+    return this.#call('POST', '/diff', request);
+  }
+
+  /** Grades each checkpoint, and gives the steps at which the reward changed. */
+  blame(request: z.input<typeof blameRequestSchema> = {}, watch?: JobWatch): Promise<Blame> {
+    return this.api.runJob(`/coppice/v1/episodes/${this.episodeId}/blame`, request, watch);
+  }
+
+  transcript(): Promise<Transcript> {
+    return this.#call('GET', '/transcript');
   }
 
   describe(): Promise<EpisodeView> {
@@ -86,7 +115,9 @@ export class Episode {
   async awaitEnd(): Promise<EpisodeView> {
     for (;;) {
       const view = await this.#call<EpisodeView>('GET', '?wait=30');
-      if (view.endedAt !== null) return view;
+      if (view.endedAt === null) continue;
+      this.#position = { generation: view.generation, nextIndex: view.nextIndex };
+      return view;
     }
   }
 

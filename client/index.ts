@@ -4,6 +4,7 @@ import type { EpisodeView, Reset } from '../domain/rl/episode.js';
 import { type RolloutRequest, rolloutRequestSchema, type RolloutView } from '../domain/rl/rollout.js';
 import type { LightTask } from '../domain/rl/task.js';
 import { Connection, type ConnectionOptions } from './connection.js';
+import { type EpisodeFilter, type EpisodeList, listEpisodes } from './episode-list.js';
 import { Episode, newKey } from './episode.js';
 import { Rollout } from './rollout.js';
 import type { TaskBuildOptions } from './tasks/environments.js';
@@ -17,8 +18,11 @@ export type { EpisodeView, Grade, Outcome, StepResult } from '../domain/rl/episo
 export type { BranchPoint, BranchQuestion, PolicyInput } from '../domain/rl/messages.js';
 export type { Result, RolloutRequest, RolloutView } from '../domain/rl/rollout.js';
 export type { Sequence } from '../domain/rl/sequences.js';
+export type { Blame, CorrectionRequest, Diff, EpisodeFork, Regrade } from '../domain/rl/inspection.js';
+export type { Comparison, EpisodeSummary } from '../domain/rl/summaries.js';
+export type { Transcript } from '../domain/rl/transcript.js';
 export { ApiError } from './connection.js';
-export { type AddedTask, type ConnectionOptions, Episode, type LightTask, type Remark, Rollout };
+export { type AddedTask, type ConnectionOptions, Episode, type EpisodeFilter, type LightTask, type Remark, Rollout };
 
 export interface AddTasksOptions extends TaskOptions, TaskBuildOptions {
   /** Hears of each task that `skipInvalid` leaves out. */
@@ -67,6 +71,10 @@ export class Coppice {
   async episode(episodeId: string): Promise<Episode> {
     const path = `/coppice/v1/episodes/${encodeURIComponent(episodeId)}`;
     return new Episode(this.#api, await this.#api.patiently(() => this.#api.call<EpisodeView>('GET', path)));
+  }
+
+  episodes(filter: EpisodeFilter = {}, limit?: number): Promise<EpisodeList> {
+    return listEpisodes(this.#api, filter, limit);
   }
 
   async startRollout(

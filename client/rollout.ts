@@ -1,6 +1,10 @@
+import type { z } from 'zod';
+import type { Regrade, regradeRequestSchema, retryRequestSchema } from '../domain/rl/inspection.js';
 import type { Result, ResultsPage, RolloutView } from '../domain/rl/rollout.js';
 import type { Sequence } from '../domain/rl/sequences.js';
-import type { Connection } from './connection.js';
+import type { Comparison, RolloutReport, RolloutStorage } from '../domain/rl/summaries.js';
+import type { Connection, JobWatch } from './connection.js';
+import { newKey } from './episode.js';
 import { rolloutSequences, type SequenceOptions } from './sequences.js';
 
 export const unreadGroups = (errors: readonly string[]): Error =>
@@ -13,10 +17,12 @@ export class Rollout {
     readonly rolloutId: string,
   ) {}
 
-  #call<Value>(method: string, path = '', body?: object): Promise<Value> {
-    return this.api.patiently(() =>
-      this.api.call<Value>(method, `/coppice/v1/rollouts/${encodeURIComponent(this.rolloutId)}${path}`, body),
-    );
+  get #path(): string {
+    return `/coppice/v1/rollouts/${encodeURIComponent(this.rolloutId)}`;
+  }
+
+  #call<Value>(method: string, path = '', body?: object, headers?: Record<string, string>): Promise<Value> {
+    return this.api.patiently(() => this.api.call<Value>(method, this.#path + path, body, headers));
   }
 
   describe(): Promise<RolloutView> {
@@ -64,5 +70,28 @@ export class Rollout {
 
   cancel(): Promise<RolloutView> {
     return this.#call('POST', '/cancel');
+  }
+
+  report(): Promise<RolloutReport> {
+    return this.#call('GET', '/report');
+  }
+
+  storage(): Promise<RolloutStorage> {
+    return this.#call('GET', '/storage');
+  }
+
+  /** This one is A. */
+  compare(otherId: string): Promise<Comparison> {
+    return this.#call('GET', `/compare/${encodeURIComponent(otherId)}`);
+  }
+
+  /** Starts a new rollout. By default it runs the episodes that got no reward, or never ran. */
+  async retry(request: z.input<typeof retryRequestSchema> = {}): Promise<Rollout> {
+    return new Rollout(this.api, (await this.#call<RolloutView>('POST', '/retry', request, newKey())).rolloutId);
+  }
+
+  /** Grades its kept episodes again. Their old grades stay on record. */
+  regrade(request: z.input<typeof regradeRequestSchema> = {}, watch?: JobWatch): Promise<Regrade> {
+    return this.api.runJob(`${this.#path}/regrade`, request, watch);
   }
 }

@@ -15,6 +15,7 @@ import { pipeline } from 'node:stream/promises';
 import { create, extract } from 'tar';
 import { isSpecial, notAFile } from '../../client/file-kinds.js';
 import { randomId } from '../../domain/keys.js';
+import { plain } from '../output.js';
 import type { Guest } from './guest.js';
 
 type Counted = (content: AsyncIterable<Buffer>) => AsyncIterable<Buffer>;
@@ -37,7 +38,7 @@ export async function copyIn(guest: Guest, from: string, to: string, counted: Co
   const archive = `/var/tmp/coppice-${randomId()}.tar`;
   const filter = (path: string, facts: unknown): boolean => {
     if (!isSpecial(facts as Stats)) return true;
-    console.error(`Left out: ${notAFile(JSON.stringify(join(from, path)), facts as Stats)}`);
+    console.error(plain(`Left out: ${notAFile(`"${join(from, path)}"`, facts as Stats)}`));
     return false;
   };
   await guest.write(archive, counted(create({ cwd: from, portable: true, filter }, ['.'])));
@@ -59,7 +60,7 @@ export async function copyOut(guest: Guest, from: string, to: string, counted: C
     let problems = 0;
     const onwarn = (_code: string, message: string): void => {
       problems++;
-      console.error(`Left out: ${JSON.stringify(message)}`);
+      console.error(`Left out: ${plain(message)}`);
     };
     // Synchronous, since `tar` can forget to ask for more after it has pushed back.
     const unpacking = extract({ cwd: target, sync: true, preserveOwner: false, onReadEntry, onwarn });

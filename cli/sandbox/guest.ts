@@ -8,8 +8,9 @@ import { createConnectTransport } from '@connectrpc/connect-node';
 import type { Connection } from '../../client/connection.js';
 import { ignore } from '../../domain/async.js';
 import { Process } from '../../host/server/envd/gen/process_pb.js';
+import { timeOnResume } from './time-left.js';
 
-/** What a sandbox is granted when a command of the CLI wakes it, or finds it close to its end. */
+/** The least that a sandbox is granted when a command of the CLI wakes it, or finds it close to its end. */
 const grantedSeconds = 300;
 
 /** The inside of one sandbox. Not through E2B's SDK, which turns output into text and keeps all of it. */
@@ -43,7 +44,8 @@ export class Guest {
   /** Resumes the sandbox if it is paused. */
   static async open(api: Connection, sandboxId: string, user?: string): Promise<Guest> {
     const path = `/v2/sandboxes/${encodeURIComponent(sandboxId)}/connect`;
-    const { envdAccessToken } = await api.call<{ envdAccessToken: string }>('POST', path, { timeout: grantedSeconds });
+    const timeout = await timeOnResume(api, sandboxId, grantedSeconds);
+    const { envdAccessToken } = await api.call<{ envdAccessToken: string }>('POST', path, { timeout });
     return new Guest(api, sandboxId, { 'e2b-sandbox-id': sandboxId, 'x-access-token': envdAccessToken }, user);
   }
 

@@ -5,6 +5,7 @@ import { examples, pairs, whole } from '../flags.js';
 import { print, printTable, withProgress } from '../output.js';
 import { apiOf, withServerFlags } from '../settings.js';
 import { addInsideCommands } from './inside.js';
+import { timeOnResume } from './time-left.js';
 
 interface Options {
   readonly timeout: number;
@@ -19,7 +20,10 @@ interface Options {
 
 const pathOf = (sandboxId: string): string => `/sandboxes/${encodeURIComponent(sandboxId)}`;
 const waitQuery = ({ wait }: Options): string => (wait ? `?wait=${wait}` : '');
-const timeoutFlag = (): Option => new Option('--timeout <seconds>', 'how long it lives').argParser(whole).default(3600);
+const defaultTimeoutSeconds = 3600;
+
+const timeoutFlag = (): Option =>
+  new Option('--timeout <seconds>', 'how long it lives').argParser(whole).default(defaultTimeoutSeconds);
 const waitFlag = (): Option =>
   new Option('--wait <level>', 'return once the data has got this far').choices(['held', 'local', 'durable']);
 
@@ -118,9 +122,13 @@ export function addSandboxCommands(program: Command): void {
     );
 
   subcommand('resume <ids...>', 'start paused sandboxes again')
-    .addOption(timeoutFlag())
-    .action((ids: string[], { timeout }: Options, command: Command) =>
-      forEach(ids, command, 'Resuming', (id) => apiOf(command).call('POST', `/v2${pathOf(id)}/connect`, { timeout })),
+    .option('--timeout <seconds>', 'how long it lives (default: what it had left, and at least 3600)', whole)
+    .action((ids: string[], { timeout: given }: Partial<Options>, command: Command) =>
+      forEach(ids, command, 'Resuming', async (id) => {
+        const api = apiOf(command);
+        const timeout = given ?? (await timeOnResume(api, id, defaultTimeoutSeconds));
+        return api.call('POST', `/v2${pathOf(id)}/connect`, { timeout });
+      }),
     );
 
   subcommand('fork <id>', "copy a running sandbox, and print the copies' ids")

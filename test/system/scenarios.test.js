@@ -12,6 +12,7 @@ import { addToCounter, sh, startCounter } from '../support/client.js';
 import { outsideAddress } from '../support/emulated-host.js';
 import { resumeHintOf, sendHint, wasHinted } from '../support/hints.js';
 import { killHostWorker } from '../support/host-worker.js';
+import { enterKeptEpisode } from '../support/inspection-scenario.js';
 import { requireIsolation } from '../support/isolate.js';
 import { coppiceCommand, repository, runToEnd, scratchFolder } from '../support/processes.js';
 import { allResults, rlClient } from '../support/rl.js';
@@ -219,6 +220,8 @@ test("an episode's steps share one bash, through `exit`, a timeout and a branchi
 
 test("a branch from each of an episode's steps has that step's files and memory", () =>
   branchFromEveryStep(rlClient(cluster)));
+
+test('a kept episode is entered, compared and graded after its end', (t) => enterKeptEpisode(t, cluster));
 
 test('an agent in a guest with no network is forked while it waits for the model, through a kill of the host worker', (t) =>
   forkRunningAgent(t, cluster, tinyAgent, { waitMs: 200_000 }));
