@@ -1,38 +1,60 @@
-import { h, type Page, showProblem } from './dom.js';
+import { type Address, readAddress } from './address.js';
+import { branchesPage } from './branches.js';
+import { comparePage } from './compare.js';
+import { field, h, messageOf, type Page, quiet, showProblem } from './dom.js';
+import { episodesPage } from './episode-table.js';
+import { episodePage } from './episode.js';
 import { hostsPage } from './hosts.js';
-import { episodePage, rolloutPage, rolloutsPage } from './rollouts.js';
-import { apiKey, loadInfo, Unauthorized } from './server.js';
+import { rolloutPage, rolloutsPage } from './rollouts.js';
+import { apiKey, loadInfo, NotFound, Unauthorized } from './server.js';
 import { treePage, treesPage } from './trees.js';
+import { advanceTimes, spanText } from './wording.js';
 
 const refreshMs = 1500;
-const pages = new Map<string, (id: string) => Page>(
-  Object.entries({
-    hosts: hostsPage,
-    tree: treePage,
-    rollouts: rolloutsPage,
-    rollout: rolloutPage,
-    episode: episodePage,
-  }),
-);
+/** A refresh that takes longer has stalled. */
+const stallMs = 4000;
+
+/** Each with the link of the header that it belongs under. */
+const pages = new Map<string, readonly [(address: Address) => Page, string]>([
+  ['tree', [treePage, 'trees']],
+  ['hosts', [hostsPage, 'hosts']],
+  ['rollouts', [rolloutsPage, 'rollouts']],
+  ['rollout', [rolloutPage, 'rollouts']],
+  ['compare', [comparePage, 'rollouts']],
+  ['episodes', [episodesPage, 'episodes']],
+  ['episode', [episodePage, 'episodes']],
+  ['branches', [branchesPage, 'episodes']],
+]);
 const main = document.querySelector('main');
 const signOut = document.getElementById('sign-out');
+const staleBanner = document.getElementById('stale');
+
+/** Of the page that is shown. */
+let freshness: { freshAt?: number; askedAt?: number; failure?: unknown } = {};
+
+function stalenessText(): string {
+  const { freshAt, askedAt = Infinity, failure } = freshness;
+  const waitedMs = Date.now() - askedAt;
+  if (failure === undefined && waitedMs < stallMs) return '';
+  const cause = failure === undefined ? `No answer for ${spanText(waitedMs)}` : messageOf(failure).replace(/\.$/, '');
+  return freshAt === undefined ? `${cause}.` : `What you see is ${spanText(Date.now() - freshAt)} old. ${cause}.`;
+}
+
+function showStaleness(): void {
+  if (!staleBanner) return;
+  staleBanner.textContent = stalenessText();
+  staleBanner.hidden = staleBanner.textContent === '';
+}
 
 function signInForm(): HTMLElement {
-  const input = h('input', {
-    type: 'password',
-    size: 48,
-    required: '',
-    pattern: '\\s*[!-~]+\\s*',
-    'aria-label': 'API key',
-  });
+  const input = h('input', { type: 'password', required: '', autocomplete: 'off', pattern: '\\s*[!-~]+\\s*' });
   const form = h(
     'form',
-    {},
-    h('h1', {}, 'API key'),
-    h('p', {}, '`coppice env` prints it.'),
-    input,
-    ' ',
-    h('button', {}, 'Open'),
+    { class: 'sign-in' },
+    h('h1', {}, 'Open the console'),
+    field('API key', input),
+    quiet(h('code', {}, 'coppice env'), ' prints it. It is kept only for this tab.'),
+    h('button', { class: 'primary' }, 'Open'),
   );
   form.addEventListener('submit', (event) => {
     event.preventDefault();
@@ -43,21 +65,29 @@ function signInForm(): HTMLElement {
 }
 
 /** Waits for each refresh before the next, so a slow server gets no pile of them. */
-async function keepFresh(page: Page): Promise<void> {
-  let hasFailed = false;
-  while (page.element.isConnected) {
-    if (!document.hidden) {
+async function keepFresh(page: Page, loading: HTMLElement): Promise<void> {
+  const own: typeof freshness = {};
+  freshness = own;
+  const isShown = (): boolean => page.element.isConnected;
+  while (isShown()) {
+    if (!document.hidden || own.freshAt === undefined) {
+      own.askedAt = Date.now();
       try {
         await loadInfo();
         await page.refresh();
-        if (hasFailed) showProblem();
-        hasFailed = false;
+        Object.assign(own, { freshAt: own.askedAt, failure: undefined });
       } catch (error) {
-        if (!main?.contains(page.element)) return;
-        if (error instanceof Unauthorized) forgetKey();
-        showProblem(error);
-        hasFailed = true;
+        own.failure = error;
       }
+      own.askedAt = undefined;
+      if (!isShown()) return;
+      if (own.failure instanceof Unauthorized) {
+        forgetKey();
+        return showProblem(own.failure);
+      }
+      if (own.failure === undefined || own.failure instanceof NotFound) loading.remove();
+      document.title = `${page.title} · Coppice`;
+      showStaleness();
     }
     await new Promise((resolve) => setTimeout(resolve, refreshMs));
   }
@@ -65,12 +95,23 @@ async function keepFresh(page: Page): Promise<void> {
 
 function show(): void {
   const hasKey = apiKey.get() !== null;
+  const address = readAddress();
+  const [makePage, section] = pages.get(address.name) ?? [treesPage, 'trees'];
+  for (const dialog of document.querySelectorAll('dialog')) dialog.close();
+  for (const each of document.querySelectorAll('nav a')) {
+    each.ariaCurrent = hasKey && each.getAttribute('href') === `#/${section}` ? 'page' : null;
+  }
+  freshness = {};
   showProblem();
+  showStaleness();
   if (signOut) signOut.hidden = !hasKey;
-  const [, name = '', id = ''] = /^#\/(\w+)(?:\/([a-z0-9]+))?$/.exec(location.hash) ?? [];
-  const page = hasKey ? (pages.get(name) ?? treesPage)(id) : undefined;
-  main?.replaceChildren(page?.element ?? signInForm());
-  if (page) void keepFresh(page);
+  const page = hasKey ? makePage(address) : undefined;
+  const loading = quiet('Loading…');
+  document.title = `${page?.title ?? 'API key'} · Coppice`;
+  main?.replaceChildren(...(page ? [page.element, loading] : [signInForm()]));
+  (page ? main : main?.querySelector('input'))?.focus({ preventScroll: true });
+  scrollTo(0, 0);
+  if (page) void keepFresh(page, loading);
 }
 
 function forgetKey(): void {
@@ -80,4 +121,8 @@ function forgetKey(): void {
 
 signOut?.addEventListener('click', forgetKey);
 addEventListener('hashchange', show);
+setInterval(() => {
+  showStaleness();
+  advanceTimes();
+}, 1000);
 show();

@@ -1,185 +1,155 @@
-import type { Trajectory } from '../domain/rl/atif.js';
-import type { EpisodeView } from '../domain/rl/episode.js';
-import type { Result, ResultsPage, RolloutView } from '../domain/rl/rollout.js';
-import { button, type Child, facts, gauge, h, link, type Page, rounded, showIfChanged, table } from './dom.js';
-import { call, get, list, workflowLink } from './server.js';
+import type { Outcome } from '../domain/rl/episode.js';
+import type { RolloutView } from '../domain/rl/rollout.js';
+import type { RolloutReport, RolloutStorage } from '../domain/rl/summaries.js';
+import type { Address } from './address.js';
+import { button, type Child, facts, gauge, h, link, type Page, row, showIfChanged, table } from './dom.js';
+import { EpisodeTable } from './episode-table.js';
+import { openCompare, openRegrade, openRetry } from './rollout-dialogs.js';
+import { get, list, post, workflowLink } from './server.js';
+import { counted, outcomeLabels, printed, rounded, sizeText, stateBadge, when } from './wording.js';
 
-const rowsAtOnce = 200;
-const maxBars = 10;
-const actionsByState: Partial<Record<RolloutView['state'], string[]>> = {
-  running: ['Pause', 'Cancel'],
-  paused: ['Resume', 'Cancel'],
-};
+const maxListed = 100;
+
+const endedOf = ({ progress: { finished, awaitingGroup = 0, total } }: RolloutView) =>
+  gauge(finished + awaitingGroup, total);
 
 export function rolloutsPage(): Page {
   const element = h('div');
-  const rowOf = ({ rolloutId, name, state, policy, progress, createdAt }: RolloutView) => [
-    link(`rollout/${rolloutId}`, name ?? rolloutId),
-    state,
-    policy,
-    gauge(progress.finished, progress.total),
-    rounded(progress.meanReward),
-    new Date(createdAt).toLocaleString(),
+  const rowOf = (view: RolloutView) => [
+    h(
+      'span',
+      { class: 'name' },
+      link(`rollout/${view.rolloutId}`, view.name ?? view.rolloutId),
+      view.retryOf && ' (retry)',
+    ),
+    stateBadge(view.state),
+    endedOf(view),
+    rounded(view.progress.meanReward),
+    h('span', { class: 'name' }, view.policy),
+    when(view.createdAt),
   ];
-  const headings = ['Rollout', 'State', 'Policy', 'Episodes', 'Mean reward', 'Started'];
+  const headings = ['Rollout', 'State', 'Episodes', 'Mean reward', 'Policy', 'Started'];
   return {
     element,
+    title: 'Rollouts',
     async refresh() {
-      const views = await list<RolloutView>('/rollouts', 100);
+      const views = await list<RolloutView>('/rollouts', maxListed);
       showIfChanged(element, views, () => [
         h('h1', {}, 'Rollouts'),
-        table(headings, views.map(rowOf), 'None yet. `coppice rollout` starts one.'),
+        table('Rollouts', headings, views.map(rowOf), 'None yet. “coppice rollout” starts one.'),
       ]);
     },
   };
 }
 
-/** A bar for each reward while there are few, and for each tenth of their range after that. */
-function distribution(results: readonly Result[]): HTMLElement {
-  const rewards = results.flatMap(({ reward }) => reward ?? []).sort((a, b) => a - b);
-  const least = rewards[0] ?? 0;
-  const most = rewards.at(-1) ?? 0;
-  const width = new Set(rewards).size > maxBars ? (most - least) / maxBars : 0;
-  const counts = new Map<string, number>();
-  for (const reward of rewards) {
-    const from = least + width * Math.min(maxBars - 1, Math.floor((reward - least) / width));
-    const label = width > 0 ? `${rounded(from)} to ${rounded(from + width)}` : rounded(reward);
-    counts.set(label, (counts.get(label) ?? 0) + 1);
-  }
-  if (rewards.length < results.length) counts.set('none', results.length - rewards.length);
-  return table(
-    ['Reward', 'Episodes'],
-    [...counts].map(([label, count]) => [label, gauge(count, results.length)]),
-    'No group has finished.',
+function distribution({ rewards, withoutReward }: RolloutReport): HTMLElement {
+  const bars = rewards.map(({ from, to, episodes }) => ({
+    label: from === to ? rounded(from) : `${rounded(from)} to ${rounded(to)}`,
+    episodes,
+  }));
+  if (withoutReward > 0) bars.push({ label: 'none', episodes: withoutReward });
+  const total = bars.reduce((sum, { episodes }) => sum + episodes, 0);
+  const rows = bars.map(({ label, episodes }) => [label, gauge(episodes, total)]);
+  return table('Rewards', ['Reward', 'Episodes'], rows, 'No episode has ended.');
+}
+
+function actionsOf(view: RolloutView, { kept }: RolloutReport, refresh: () => Promise<void>): HTMLElement {
+  const { rolloutId, state, endedAt } = view;
+  const send = (verb: string) => post(`/rollouts/${rolloutId}/${verb}`).then(refresh);
+  const cancel = () => confirm('Cancel this rollout? This cannot be undone.') && send('cancel');
+  return row(
+    state === 'running' && button('Pause', () => send('pause'), { 'data-key': 'toggle', busyLabel: 'Pausing…' }),
+    state === 'paused' && button('Resume', () => send('resume'), { 'data-key': 'toggle', busyLabel: 'Resuming…' }),
+    (state === 'running' || state === 'paused') && button('Cancel', cancel, { class: 'danger' }),
+    endedAt !== null && button('Retry…', () => openRetry(rolloutId)),
+    endedAt !== null && kept > 0 && button('Regrade…', () => openRegrade(rolloutId)),
+    button('Compare…', () => openCompare(rolloutId)),
   );
 }
 
-export function rolloutPage(rolloutId: string): Page {
-  const summary = h('div');
-  const listing = h('div');
-  const results: Result[] = [];
-  let cursor = 0;
-  let rowsShown = rowsAtOnce;
-  const action = (label: string) =>
-    button(label, async () => {
-      if (label !== 'Cancel' || confirm('Cancel this rollout? This cannot be undone.')) {
-        await call('POST', `/coppice/v1/rollouts/${rolloutId}/${label.toLowerCase()}`);
-      }
-    });
-
-  const unread: string[] = [];
-  const drawSummary = ({ name, state, error, policy, progress }: RolloutView): Child[] => [
-    h('h1', {}, `Rollout ${name ?? rolloutId}`),
-    h('div', { class: 'row' }, ...(actionsByState[state] ?? []).map(action)),
-    facts([
-      ['State', error === undefined ? state : `${state}: ${error}`],
-      ['Policy', policy],
-      ['Episodes', gauge(progress.finished, progress.total)],
-      ['Under way', `${progress.running} episodes, ${progress.settingUp} set-ups`],
-      [
-        'Outcomes',
-        Object.entries(progress.outcomes)
-          .flatMap(([outcome, count]) => (count > 0 ? `${count} ${outcome}` : []))
-          .join(', '),
-      ],
-      ['Retries', progress.retries],
-      ['Mean reward', rounded(progress.meanReward)],
-      ['Workflow', workflowLink(`rollout-${rolloutId}`)],
-    ]),
-  ];
-  const rowOf = ({ task, member, episode, outcome, reward, steps, error, trajectory }: Result) => [
-    task,
-    trajectory ? link(`episode/${episode}`, `episode ${member}`) : `episode ${member}`,
-    outcome,
-    rounded(reward),
-    steps,
-    error?.slice(0, 200),
-  ];
-  const showResults = (): void =>
-    showIfChanged(listing, [cursor, rowsShown], () => [
-      unread.length > 0 && h('p', {}, `${unread.length} group(s) cannot be read. ${unread[0] ?? ''}`),
-      distribution(results),
-      h('h2', {}, 'Episodes'),
-      table(
-        ['Task', 'Trajectory', 'Outcome', 'Reward', 'Steps', 'Error'],
-        results.slice(0, rowsShown).map(rowOf),
-        'None has finished.',
-      ),
-      results.length > rowsShown && button('Show more', showMore),
-    ]);
-  const showMore = (): void => {
-    rowsShown += rowsAtOnce;
-    showResults();
-  };
-
-  return {
-    element: h('div', {}, summary, listing),
-    async refresh() {
-      const view = await get<RolloutView>(`/rollouts/${rolloutId}`);
-      showIfChanged(summary, view, () => drawSummary(view));
-      while (cursor < view.progress.groupsFinished) {
-        const page = await get<ResultsPage>(`/rollouts/${rolloutId}/results?cursor=${cursor}`);
-        results.push(...page.results);
-        unread.push(...(page.errors ?? []));
-        cursor = page.cursor;
-      }
-      showResults();
-    },
-  };
+function storageText({ checkpointBytes, stepBytes, isEstimate }: RolloutStorage): string {
+  return `${isEstimate ? 'about ' : ''}${sizeText(checkpointBytes)} of checkpoints, ${sizeText(stepBytes)} of steps`;
 }
 
-/** An agent in the guest has tools of its own, with any arguments. */
-function commandIn(given: Readonly<Record<string, unknown>>): string {
-  const text = given.command ?? given.unparsed;
-  return typeof text === 'string' ? text : JSON.stringify(given);
-}
-
-function drawStep(step: Trajectory['steps'][number]): HTMLElement {
-  const turn = 'timestamp' in step ? step : undefined;
-  const calls = (turn?.tool_calls ?? []).flatMap(({ arguments: given }, at) => [
-    h('pre', {}, h('strong', {}, `$ ${commandIn(given)}`), '\n', turn?.observation?.results[at]?.content),
-  ]);
-  const reasoning =
-    turn?.reasoning_content && h('details', {}, h('summary', {}, 'Reasoning'), h('pre', {}, turn.reasoning_content));
-  return h(
-    'section',
+function factsOf(view: RolloutView, report: RolloutReport, episodes: EpisodeTable, held: HTMLElement): HTMLElement {
+  const { rolloutId, progress, retryOf, regradedAt } = view;
+  const { running, settingUp, building } = progress;
+  const outcomes = Object.entries(progress.outcomes).filter(([, count]) => count > 0);
+  const narrow = (label: string, only: 'open' | 'flat' | 'warned') =>
+    button(label, () => episodes.showOnly(only), { class: 'link', 'data-key': only });
+  const others = [
+    settingUp > 0 && counted(settingUp, 'set-up'),
+    building > 0 && `${counted(building, 'task')} to build`,
+  ];
+  const underWay = h(
+    'span',
     {},
-    h('h2', {}, `${step.step_id}. ${step.source}`),
-    reasoning,
-    step.message && h('pre', {}, step.message),
-    ...calls,
+    narrow(counted(running, 'episode'), 'open'),
+    ...others.map((text) => text && `, ${text}`),
   );
+  const flat = `${report.groupsWithNoSpread.toLocaleString('en')} of ${counted(report.groups, 'group')}`;
+  return facts([
+    ['State', stateBadge(view.state)],
+    ['Policy', view.policy],
+    ['Retry of', retryOf && link(`rollout/${retryOf}`, retryOf)],
+    ['Episodes', endedOf(view)],
+    ['Under way', view.endedAt === null && underWay],
+    [
+      'Outcomes',
+      outcomes.map(([name, count]) => `${count.toLocaleString('en')} ${outcomeLabels[name as Outcome]}`).join(', '),
+    ],
+    ['Repeated attempts', progress.retries > 0 && progress.retries],
+    [
+      'Mean reward',
+      progress.groupsFinished === 0
+        ? 'no group has finished'
+        : h('span', {}, rounded(progress.meanReward), ...(regradedAt ? [', regraded ', when(regradedAt)] : [])),
+    ],
+    ['No spread', view.groupSize > 1 && report.groups > 0 && narrow(flat, 'flat')],
+    ['Warnings', report.withWarning > 0 && narrow(`on ${counted(report.withWarning, 'reward')}`, 'warned')],
+    [
+      'Kept',
+      report.firstExpiry &&
+        h(
+          'span',
+          {},
+          report.kept === 1 ? '1 episode, which expires ' : `${counted(report.kept, 'episode')}; the first expires `,
+          when(report.firstExpiry),
+        ),
+    ],
+    ['Holds', held],
+    ['Workflow', workflowLink(`rollout-${rolloutId}`)],
+  ]);
 }
 
-export function episodePage(episodeId: string): Page {
-  const element = h('div');
-  let seen = '';
-  return {
-    element,
-    async refresh() {
-      const view = await get<EpisodeView>(`/episodes/${episodeId}`);
-      if (JSON.stringify(view) === seen) return;
-      const { steps } = await get<Trajectory>(`/episodes/${episodeId}/trajectory?prompts=compact`);
-      seen = JSON.stringify(view);
-      showIfChanged(element, view, () => [
-        h('h1', {}, `Episode of ${view.task}`),
-        facts([
-          ['State', view.state],
-          ['Outcome', view.grade?.outcome],
-          ['Rewards', view.grade?.rewards && JSON.stringify(view.grade.rewards)],
-          ['Error', view.grade?.error ?? view.reason],
-          ['Rollout', view.rolloutId && link(`rollout/${view.rolloutId}`, view.rolloutId)],
-          [
-            'Branch of',
-            view.parent &&
-              link(`episode/${view.parent.episodeId}`, `${view.parent.episodeId}, step ${view.parent.step}`),
-          ],
-          ['Sandbox', view.sandboxId && link(`tree/${view.sandboxId}`, view.sandboxId)],
-          ['Workflow', workflowLink(`episode-${episodeId}`)],
-        ]),
-        ...steps.map(drawStep),
-        view.grade?.output && h('section', {}, h('h2', {}, 'Verifier'), h('pre', {}, view.grade.output)),
-      ]);
-    },
+export function rolloutPage({ id: rolloutId, query }: Address): Page {
+  const summary = h('div');
+  const episodes = new EpisodeTable(query, rolloutId);
+  const listing = h('section', { hidden: '' }, h('h2', {}, 'Episodes'), episodes.element);
+  const held = h('span');
+  const measure = async (): Promise<void> => {
+    const text = storageText(await get<RolloutStorage>(`/rollouts/${rolloutId}/storage`));
+    showIfChanged(held, text, () => [text]);
   };
+  held.append(button('Measure', measure, { class: 'link', busyLabel: 'Measuring…' }));
+
+  const draw = (view: RolloutView, report: RolloutReport): Child[] => [
+    h('div', { class: 'row title' }, h('h1', {}, page.title), actionsOf(view, report, refresh)),
+    view.error !== undefined && h('div', { class: 'note bad' }, h('strong', {}, 'It failed'), printed(view.error)),
+    view.warning !== undefined && h('p', { class: 'note' }, view.warning),
+    h('div', { class: 'columns' }, factsOf(view, report, episodes, held), distribution(report)),
+  ];
+
+  async function refresh(): Promise<void> {
+    const [view, report] = await Promise.all([
+      get<RolloutView>(`/rollouts/${rolloutId}`),
+      get<RolloutReport>(`/rollouts/${rolloutId}/report`),
+      episodes.refresh(),
+    ]);
+    page.title = `Rollout ${view.name ?? rolloutId}`;
+    listing.hidden = false;
+    showIfChanged(summary, [view, report], () => draw(view, report));
+  }
+  const page = { element: h('div', {}, summary, listing), title: 'Rollout', refresh };
+  return page;
 }

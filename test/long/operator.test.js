@@ -156,8 +156,8 @@ test(
     await allResults(rollout);
     await page.getByRole('link', { name: 'Rollouts' }).click();
     await page.getByRole('link', { name: markup }).click();
-    await page.getByRole('link', { name: 'episode 0' }).click();
-    await page.getByText('2. agent').waitFor();
+    await page.getByRole('link', { name: 'g0m0' }).click();
+    await page.getByRole('heading', { name: 'Step 1' }).waitFor();
     await requireText(3);
     await page.locator('dt:text("Sandbox") + dd a').click();
     await page.locator('.node', { hasText: 'reward 1' }).waitFor();
