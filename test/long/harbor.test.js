@@ -7,7 +7,8 @@ import { startChatServer } from '../support/chat-server.js';
 import { HarborJob, harborVariables } from '../support/harbor-jobs.js';
 import { Local } from '../support/local.js';
 import { findHarbor, withoutHarbor } from '../support/long-tools.js';
-import { repository, runToEnd } from '../support/processes.js';
+import { codeBlocksOf } from '../support/markdown.js';
+import { Child, repository, runToEnd } from '../support/processes.js';
 import { allResults, rlClient } from '../support/rl.js';
 
 const skip = !findHarbor() && withoutHarbor;
@@ -56,4 +57,20 @@ test('the examples of episodes run', { skip }, async () => {
     await succeed(findHarbor(), 'examples/temporal_episode.py', `127.0.0.1:${local.port + 1}`),
     /hello\nreward 1\n/,
   );
+});
+
+test("the manual's policy in Python takes its steps", { skip }, async (t) => {
+  const read = (path) => readFileSync(join(repository, path), 'utf8');
+  const [shown] = codeBlocksOf(read('docs/policies.md')).filter(({ language }) => language === 'python');
+  assert.ok(read('examples/temporal_policy.py').includes(shown.text));
+  const worker = new Child([
+    findHarbor(),
+    join(repository, 'examples/temporal_policy.py'),
+    `127.0.0.1:${local.port + 1}`,
+  ]);
+  t.after(() => worker.kill());
+  const task = { id: 'look', instruction: 'Look.', verify: 'true' };
+  const episode = await rlClient(local).reset(task, { policy: { type: 'activity', taskQueue: 'mine' } });
+  await episode.awaitEnd();
+  assert.equal((await episode.transcript()).entries.at(-1).message, 'ls gave 0, and I am done.');
 });
