@@ -157,7 +157,7 @@ test(
     await page.getByRole('link', { name: 'Rollouts' }).click();
     await page.getByRole('link', { name: markup }).click();
     await page.getByRole('link', { name: 'g0m0' }).click();
-    await page.getByRole('heading', { name: 'Step 1' }).waitFor();
+    await page.getByRole('heading', { name: 'Step 1', exact: true }).waitFor();
     await requireText(3);
     await page.locator('dt:text("Sandbox") + dd a').click();
     await page.locator('.node', { hasText: 'reward 1' }).waitFor();
@@ -172,7 +172,7 @@ test(
       });
     }
     await page.goto(`${local.url}/console#/tree/${sandboxId}`);
-    await page.getByText('1002 sandboxes, 1 alive').waitFor();
+    await page.getByText('1,002 sandboxes, 1 alive').waitFor();
     await page.getByLabel('Find').fill('n999');
     await page.locator('.node[data-id=n998]').click();
     await page.getByRole('heading', { name: 'n998' }).waitFor();
