@@ -164,8 +164,8 @@ describe('a fleet', { skip: !findSeaweed() && withoutSeaweed }, () => {
     // Until then the API's choice of a host may be one that the last test stopped.
     await sleep(1400);
     await until('it is tried', async () => /refused: Access Denied/.test((await fleet.tryCreate()).body.message), 5000);
-    await fleet.addHost('allowed');
-    await until('the API knows of it', async () => (await fleet.tryCreate()).status === 201, 10_000);
+    await fleet.addHost('allowed', { room: 5 });
+    await fleet.createOne();
     for (let count = 0; count < 4; count++) assert.equal((await fleet.tryCreate()).status, 201);
   });
 
