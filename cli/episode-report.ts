@@ -1,6 +1,7 @@
 /** What `coppice episodes` prints. Nearly all of it was written by a guest or a model. */
 import type { EpisodeView, Grade } from '../domain/rl/episode.js';
 import type { Blame, Diff, FileChange } from '../domain/rl/inspection.js';
+import { isKept } from '../domain/rl/keeping.js';
 import type { EpisodeSummary } from '../domain/rl/summaries.js';
 import type { Transcript, TranscriptEntry } from '../domain/rl/transcript.js';
 import { counted, plain, plainLines, printTable } from './output.js';
@@ -23,7 +24,7 @@ export function printSummaries(episodes: readonly EpisodeSummary[]): void {
       outcome ?? state,
       reward === null ? '-' : rewardText(reward),
       steps ?? '-',
-      Date.parse(keptUntil ?? '') > Date.now() ? 'yes' : '-',
+      isKept({ keptUntil }) ? 'yes' : '-',
       plainLines(error ?? warning ?? '')
         .join(' ')
         .slice(0, 80),

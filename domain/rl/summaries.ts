@@ -5,7 +5,7 @@ import { groupedBy } from '../grouped.js';
 import { mean } from '../mean.js';
 import { type EpisodeView, episodeViewSchema, outcomeSchema } from './episode.js';
 import type { Selection } from './inspection.js';
-import { hasPassed } from './keeping.js';
+import { hasPassed, isKept } from './keeping.js';
 import { withFinalGrade } from './outcomes.js';
 import type { Result } from './rollout.js';
 
@@ -132,8 +132,10 @@ function barsOf(episodes: readonly EpisodeSummary[]): RolloutReport['rewards'] {
 
 export function reportOf(finished: readonly EpisodeSummary[], underWay: readonly EpisodeSummary[]): RolloutReport {
   const ended = [...finished, ...underWay.filter(hasEnded)];
-  const now = new Date().toISOString();
-  const expiries = ended.flatMap(({ keptUntil = '' }) => (keptUntil > now ? keptUntil : [])).sort();
+  const expiries = ended
+    .filter(isKept)
+    .flatMap(({ keptUntil }) => keptUntil ?? [])
+    .sort();
   return {
     rewards: barsOf(ended),
     withoutReward: ended.length - rewardsOf(ended).length,
