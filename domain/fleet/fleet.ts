@@ -16,10 +16,18 @@ export const hostReportSchema = z.object({
   /** Steps of builds under way, pulls included. */
   builds: z.int().optional(),
   cpus: z.int().optional(),
-  cache: z.object({ usedMb: z.number(), limitMb: z.number(), snapshotIds: z.array(idSchema) }),
+  cache: z.object({
+    usedMb: z.number(),
+    limitMb: z.number(),
+    snapshotIds: z.array(idSchema),
+    /** The layers of images that it has lately used. */
+    layerIds: z.array(idSchema).optional(),
+  }),
   snapshotsNotDurable: z.int(),
   /** Hosts are upgraded last, so this also says that every API waits for a fork's children (api/births.ts). */
   takesHints: z.boolean().optional(),
+  /** Its lease counts from the start of this report, unless it has told its watch that it renews through Temporal. */
+  renewsByReport: z.boolean().optional(),
 });
 export type HostReport = z.infer<typeof hostReportSchema>;
 
@@ -35,3 +43,17 @@ export type HostStanding = z.infer<typeof hostStandingSchema>;
 export const goodStanding: HostStanding = { revokedGeneration: 0, lostGeneration: 0, draining: false };
 
 export type Host = HostReport & HostStanding;
+
+/** What a host's watch is told when the host has stopped reporting. */
+export interface Silence {
+  readonly beat: number;
+  /** That report has been in the store for at least this long. */
+  readonly quietMs: number;
+}
+
+export interface WatchSignals {
+  /** From the survey of the fleet: something about the host has changed. */
+  look: Silence | null;
+  /** From the host: it begins or ends a time in which it renews its lease through Temporal. */
+  renewsThroughTemporal: { readonly token: string; readonly isOver: boolean };
+}

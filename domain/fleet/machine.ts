@@ -41,6 +41,8 @@ export const snapshotRefSchema = z.object({
   /** Where it was taken or last used: the only host that has it until it is durable. */
   hostId: hostIdSchema,
   takenAt: z.number(),
+  /** Of a template's: the last few layers of its image, each a snapshot of a disk, lowest first. They guide placement. */
+  layerIds: z.array(idSchema).optional(),
 });
 export type SnapshotRef = z.infer<typeof snapshotRefSchema>;
 

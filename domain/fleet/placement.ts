@@ -21,14 +21,20 @@ const maxPicksRemembered = 1024;
 
 /** What this process has just sent to each host. Without it, all of a burst would go where the last reports point. */
 export class RecentPicks {
-  readonly #picks: { hostId: string; at: number }[] = [];
+  /** The times, by host. */
+  readonly #picks = new Map<string, number[]>();
+  readonly #order: string[] = [];
 
   add(hostId: string, now: number): void {
-    if (this.#picks.push({ hostId, at: now }) > maxPicksRemembered) this.#picks.shift();
+    this.#picks.set(hostId, [...(this.#picks.get(hostId) ?? []), now]);
+    if (this.#order.push(hostId) <= maxPicksRemembered) return;
+    const oldest = this.#order.shift() ?? '';
+    this.#picks.get(oldest)?.shift();
+    if (this.#picks.get(oldest)?.length === 0) this.#picks.delete(oldest);
   }
 
   notYetReportedBy({ hostId, reportedAt }: Host): number {
-    return this.#picks.filter((pick) => pick.hostId === hostId && pick.at + pickDelayMs > reportedAt).length;
+    return this.#picks.get(hostId)?.filter((at) => at + pickDelayMs > reportedAt).length ?? 0;
   }
 
   /** The hosts, with their builds and these picks counted as sandboxes. */
@@ -65,6 +71,11 @@ function weightedSum(terms: readonly (readonly [weight: number, measure: Measure
   return (host) => terms.reduce((sum, [weight, measure]) => sum + weight * Number(measure(host)), 0);
 }
 
+/** From 0 to 1. A host that has used a layer has used those beneath it. */
+function shareOfLayers({ cache }: Host, layerIds: readonly string[] = []): number {
+  return (layerIds.findLastIndex((id) => cache.layerIds?.includes(id)) + 1) / Math.max(1, layerIds.length);
+}
+
 /** The hosts that may take a sandbox, best first. */
 export function hostsForSandbox(
   hosts: readonly Host[],
@@ -86,6 +97,7 @@ export function hostsForSandbox(
     // Or a host with much memory and the template cached would get every sandbox, however busy it was.
     [-1, ({ sandboxes, cpus = 1 }) => sandboxes / (sandboxes + cpus)],
     [0.25, (host) => isHome(host) || isCached(host)],
+    [0.5, (host) => shareOfLayers(host, snapshot?.layerIds)],
     // Enough to outweigh chance, and no more: the API guessed from older reports.
     [1.5 * jitter, ({ hostId }) => hostId === hintedHostId],
     [2, (host) => home !== undefined && isHome(host)],

@@ -2,6 +2,7 @@
 import { excerpt } from './excerpts.js';
 import { rlLimits } from './limits.js';
 import type { Report } from './messages.js';
+import { type Numbering, numberOf } from './windows.js';
 
 /** Groups whose tasks need the same builds. The first one's task stands for them all. */
 type Sharers = number[];
@@ -30,7 +31,11 @@ export function firstBuildQueue(groupCount: number, unbuilt: Sharers[]): BuildQu
 export class BuildQueue {
   constructor(
     private readonly rolloutId: string,
-    private readonly shape: { readonly buildConcurrency: number; readonly attempts: number },
+    private readonly shape: {
+      readonly buildConcurrency: number;
+      readonly attempts: number;
+      readonly numbering?: Numbering;
+    },
     readonly state: BuildQueueState,
   ) {}
 
@@ -54,7 +59,11 @@ export class BuildQueue {
       const groups = earlier?.groups ?? waiting.shift();
       if (!groups) break;
       const attempt = (earlier?.attempt ?? 0) + 1;
-      const job = { workflowId: `builds-${this.rolloutId}g${groups[0] ?? 0}a${attempt}`, groups, attempt };
+      const job = {
+        workflowId: `builds-${this.rolloutId}g${numberOf(groups[0] ?? 0, this.shape.numbering)}a${attempt}`,
+        groups,
+        attempt,
+      };
       jobs.push(job);
       running.push(job);
     }

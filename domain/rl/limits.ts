@@ -1,9 +1,14 @@
 /** docs/episodes.md, docs/inspecting.md, docs/mcp.md, docs/rollouts.md, docs/subtasks.md and docs/tasks.md list them. */
 export const rlLimits = {
-  tasksPerRollout: 20_000,
+  tasksPerRollout: 100_000,
   groupSize: 64,
-  concurrency: 512,
-  buildConcurrency: 64,
+  concurrency: 10_240,
+  buildConcurrency: 1024,
+  /** What one workflow runs by itself. A larger rollout is cut into windows. */
+  perWorkflow: { tasks: 20_000, concurrency: 512, buildConcurrency: 64 },
+  tasksPerWindow: 10_000,
+  /** Of the request that starts a rollout. */
+  rolloutBodyBytes: 4 << 20,
   attempts: 10,
   steps: 10_000,
   commandsPerStep: 16,
@@ -19,6 +24,8 @@ export const rlLimits = {
   /** A larger action goes through the store, and only its name through Temporal. */
   inlineActionBytes: 16 << 10,
   outputBytes: 256 << 10,
+  /** As JSON, of a step's result that goes through Temporal though its caller could read the store. */
+  inlineResultBytes: 300,
   /** As JSON, of a step's result and of a policy's input. Temporal takes 2 MiB. */
   resultBytes: 1_700_000,
   /** As JSON, of a cause that a rollout hands from run to run. It may hold one for each of 512 groups. */

@@ -16,8 +16,8 @@ import type {
   StepResult,
 } from './episode.js';
 import type { AgentInstall, AgentRefusal } from './agent-messages.js';
-import type { ActionSource } from './policy-messages.js';
-import type { Policy } from './policy.js';
+import type { ActionSource, ModelTurn } from './policy-messages.js';
+import type { ChatPolicy, Policy } from './policy.js';
 
 export type * from './agent-messages.js';
 export type * from './policy-messages.js';
@@ -82,6 +82,8 @@ export interface TaskPlan {
   readonly pacing: Pacing;
   /** It has MCP servers or skills. */
   readonly needsSurvey?: boolean;
+  /** The policy `chat` asks its model from the sandbox's host. */
+  readonly chatsOnHost?: boolean;
   readonly subtasks?: readonly SubtaskPlan[];
   readonly rewardStrategy?: 'mean' | 'final';
   /** The one whose `agent` and `verifier` the plan has, counted from 0. */
@@ -183,7 +185,7 @@ interface Guarded {
 export interface EpisodeUpdates {
   /** Waits until the task is set up. */
   started: { request: undefined; result: EpisodeView & { instruction: string } };
-  step: { request: StepUpdate; result: StepResult };
+  step: { request: StepUpdate; result: StepAnswer };
   checkpoint: { request: Guarded & { wait?: Durability }; result: EpisodeView };
   /** The branches' ids are made from `key`, so a repeat makes no more of them. Returns the ids. */
   branch: {
@@ -227,16 +229,44 @@ export interface StepCall extends TaskCall {
   readonly outputBytes: number;
   /** The id of the episode, if it wants a checkpoint after this step. */
   readonly checkpointFor?: string;
+  /** Whoever wants the command and the output can read the store. */
+  readonly byReference?: boolean;
 }
+
+/** The second argument of the update `step`. */
+export type StepWishes = Pick<StepCall, 'byReference'>;
+
+/** With a `turnId` it lacks its command and its output, which that step in the store has. */
+export type StepAnswer = StepResult & { readonly turnId?: string };
 
 export interface StepDone {
   /** Of its last command. */
-  readonly result: StepResult;
+  readonly result: StepAnswer;
   readonly hasCalls: boolean;
   readonly durationMs: number;
   readonly storedBytes: number;
   /** The guest after this step. Absent unless it was asked for and could be taken. */
   readonly snapshot?: SnapshotRef;
+}
+
+/** Asks a host to take turns of the policy `chat`, from the record's next index on. */
+export interface TurnsCall extends TaskCall, Pick<StepCall, 'timeoutMs' | 'budgetMs' | 'outputBytes' | 'startedAt'> {
+  /** The same in each repeat of the call. */
+  readonly tryId: string;
+  readonly policy: ChatPolicy;
+  readonly record: EpisodeRecord;
+  /** It ends with a checkpoint, at an index that is a multiple of this. 0 means never. */
+  readonly checkpointEvery: number;
+  /** It asks the model nothing more once it has reached any of these. */
+  readonly stop: { readonly index: number; readonly storedBytes: number; readonly afterMs: number };
+}
+
+export interface TurnsDone extends Pick<StepDone, 'durationMs' | 'storedBytes' | 'snapshot'> {
+  readonly steps: number;
+  /** A turn that has not been acted on, since it ends the episode or has a warning. */
+  readonly next?: ModelTurn;
+  /** The model gave this host no answer. */
+  readonly isUnanswered?: boolean;
 }
 
 export type VerifierResult = Pick<Grade, 'reward' | 'rewards' | 'error' | 'warning' | 'output' | 'outputId'>;

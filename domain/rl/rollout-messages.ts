@@ -3,6 +3,7 @@ import type { BuildInput, BuildRef } from '../templates/build.js';
 import type { AgentInstall } from './agent-messages.js';
 import type { Outcome } from './episode.js';
 import type { Tree, TreeNode } from './tree.js';
+import type { RolloutView } from './rollout.js';
 
 /** The updates of a `rollout` workflow. Only `resume` takes anything, and none returns anything. */
 export const rolloutUpdates = ['pause', 'resume', 'cancel'] as const;
@@ -11,6 +12,30 @@ export type RolloutUpdateName = (typeof rolloutUpdates)[number];
 export interface RolloutSignals {
   report: Report;
   warn: string;
+  /** From a window. It sends no more groups until these are `published`. */
+  windowNews: WindowNews;
+}
+
+export interface WindowSignals {
+  /** What its rollout has last been asked. */
+  order: { readonly update: RolloutUpdateName; readonly weightsVersion?: string };
+  published: readonly Published[];
+}
+
+/** Of an episode whose group has been. */
+export interface Published {
+  readonly outcome: Outcome;
+  readonly reward: number | null;
+}
+
+export type WindowCounters = Required<
+  Pick<RolloutView['progress'], 'running' | 'settingUp' | 'awaitingGroup' | 'building' | 'retries'>
+>;
+
+export interface WindowNews {
+  readonly window: number;
+  readonly counters: WindowCounters;
+  readonly groups?: readonly FinishedGroup[];
 }
 
 /** A group's episodes, as they are handed over to be published. */

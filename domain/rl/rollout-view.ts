@@ -1,5 +1,6 @@
 import { describePolicy } from './policy-facts.js';
 import type { RolloutPlan, RolloutView } from './rollout.js';
+import type { Published } from './rollout-messages.js';
 
 export const noOutcomes: RolloutView['progress']['outcomes'] = {
   completed: 0,
@@ -41,3 +42,31 @@ export const firstRolloutView = (rolloutId: string, plan: RolloutPlan): RolloutV
   createdAt: new Date().toISOString(),
   endedAt: null,
 });
+
+export interface Rewards {
+  sum: number;
+  count: number;
+}
+
+/** The progress after so many more groups, with these results, whose rewards are added to `rewards`. */
+export function withPublished(
+  progress: RolloutView['progress'],
+  rewards: Rewards,
+  groups: number,
+  results: readonly Published[],
+): RolloutView['progress'] {
+  const outcomes = { ...progress.outcomes };
+  for (const { outcome, reward } of results) {
+    outcomes[outcome]++;
+    if (reward === null) continue;
+    rewards.sum += reward;
+    rewards.count++;
+  }
+  return {
+    ...progress,
+    finished: progress.finished + results.length,
+    groupsFinished: progress.groupsFinished + groups,
+    outcomes,
+    meanReward: rewards.count > 0 ? rewards.sum / rewards.count : null,
+  };
+}

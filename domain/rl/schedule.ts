@@ -4,6 +4,7 @@ import { excerpt } from './excerpts.js';
 import { rlLimits } from './limits.js';
 import type { BranchPoint, FinishedGroup, GroupUnderWay, LeafStart, Report } from './messages.js';
 import type { Tree } from './tree.js';
+import { type Numbering, numberOf } from './windows.js';
 
 /** A group that has begun and has not been published. */
 interface Group {
@@ -45,12 +46,17 @@ interface Shape {
   readonly buildConcurrency: number;
   readonly attempts: number;
   readonly tree?: Pick<Tree, 'roots' | 'rounds' | 'fanOut'>;
+  /** Of a window. Its state counts groups from 0, and all that leaves it has the rollout's numbers. */
+  readonly numbering?: Numbering;
 }
 
 const range = (from: number, to: number): number[] => Array.from({ length: to - from }, (_, at) => from + at);
 
 export const episodeIdOf = (rolloutId: string, group: number, member: number, attempt: number): string =>
   `${rolloutId}g${group}m${member}a${attempt}`;
+
+/** Nothing for an episode that no rollout started. */
+export const rolloutOfEpisode = (episodeId: string): string | undefined => /^(.+)g\d+m\d+a\d+$/.exec(episodeId)?.[1];
 
 export function firstSchedule(groupCount: number, unbuilt: number[][]): ScheduleState {
   const state = { nextGroup: 0, groups: [], running: [], retries: 0 };
@@ -80,7 +86,7 @@ export class Schedule {
 
   get underWay(): GroupUnderWay[] {
     return this.state.groups.map(({ group, attempts, done, waiting }) => ({
-      group,
+      group: this.numberOf(group),
       taskId: this.shape.tasks[group] ?? '',
       attempts,
       ended: done,
@@ -88,12 +94,16 @@ export class Schedule {
     }));
   }
 
+  numberOf(group: number): number {
+    return numberOf(group, this.shape.numbering);
+  }
+
   preparedId(group: number): string {
-    return `${this.rolloutId}g${group}`;
+    return `${this.rolloutId}g${this.numberOf(group)}`;
   }
 
   #episodeId({ group, attempts }: Group, member: number): string {
-    return episodeIdOf(this.rolloutId, group, member, attempts[member] ?? 0);
+    return episodeIdOf(this.rolloutId, this.numberOf(group), member, attempts[member] ?? 0);
   }
 
   #newGroup(group: number): Group {
@@ -217,7 +227,7 @@ export class Schedule {
       });
     }
     return finished.map((open) => ({
-      group: open.group,
+      group: this.numberOf(open.group),
       taskId: this.shape.tasks[open.group] ?? '',
       preparedId: this.preparedId(open.group),
       error: open.error,

@@ -45,4 +45,9 @@ export interface SandboxSignals {
   vmMissing: undefined;
   /** The lease was revoked and has been waited out. */
   hostLost: HostLease;
+  /** It was started by a release with fewer search attributes, and should set the rest. */
+  index: undefined;
 }
+
+/** For a sandbox's caller, with the id of a host: any call about the sandbox that waits there should be made again. */
+export const interruptSignalOf = (sandboxId: string): string => `interrupt-${sandboxId}`;

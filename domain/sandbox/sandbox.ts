@@ -60,6 +60,8 @@ export interface SandboxSpec {
   readonly fingerprint?: string;
   /** The workflow that pauses it when idle. If another caller resumes it, it keeps its life, and that workflow is told. */
   readonly keeperId?: string;
+  /** The workflow that works in it through its host, and is told when that host or its worker dies. */
+  readonly callerId?: string;
 }
 
 export interface Recovery {
@@ -227,6 +229,7 @@ export function recordOfChild(
       createdAt: fork.bornAt,
       fingerprint: undefined,
       keeperId: undefined,
+      callerId: undefined,
     },
     status: {
       revision: 0,

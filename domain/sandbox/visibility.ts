@@ -7,10 +7,39 @@ type Name = keyof typeof searchAttributes;
 const keyword = (name: Name, value: string | undefined): SearchAttributePair[] =>
   value === undefined ? [] : [{ key: defineSearchAttributeKey(name, 'KEYWORD'), value }];
 
+export const createdAttribute = defineSearchAttributeKey('CoppiceCreatedMs' satisfies Name, 'INT');
+const startedAttribute = defineSearchAttributeKey('CoppiceStartedMs' satisfies Name, 'INT');
+
+/** Temporal takes 2 KiB in one attribute. A sandbox with more pairs gets `anyLabel`, which every filter asks for too. */
+const maxLabels = 64;
+export const anyLabel = 'any';
+
+/** FNV-1a, since workflows have no other hash. Labels only narrow a search, so two pairs may well share one. */
+function labelOf(...parts: string[]): string {
+  const text = JSON.stringify(parts);
+  let hash = 0x811c9dc5;
+  for (let at = 0; at < text.length; at++) hash = Math.imul(hash ^ text.charCodeAt(at), 0x01000193);
+  return `l${(hash >>> 0).toString(36)}`;
+}
+
+export const labelOfPair = (key: string, value: string): string => labelOf(key, value);
+export const labelOfTemplate = (templateId: string): string => labelOf(templateId);
+
+/** What lists need of a sandbox, and never changes. */
+export function listAttributes({ createdAt, templateId, metadata }: SandboxSpec): SearchAttributePair[] {
+  const pairs = Object.entries(metadata).map(([key, value]) => labelOfPair(key, value));
+  const labels = [labelOfTemplate(templateId), ...(pairs.length > maxLabels ? [anyLabel] : pairs)];
+  return [
+    { key: createdAttribute, value: Math.floor(createdAt) },
+    { key: defineSearchAttributeKey('CoppiceLabels' satisfies Name, 'KEYWORD_LIST'), value: labels },
+  ];
+}
+
 export const changingAttributes = ({ status }: SandboxRecord, now: number): SearchAttributePair[] => [
   ...keyword('CoppiceState', status.state),
   ...keyword('CoppiceHost', status.placement?.hostId),
   { key: defineSearchAttributeKey('CoppiceUpdatedAt' satisfies Name, 'DATETIME'), value: new Date(now) },
+  { key: startedAttribute, value: Math.floor(status.startedAt) },
 ];
 
 const templateOf = (spec: SandboxSpec): string => spec.templateName ?? spec.templateId;
@@ -24,6 +53,7 @@ export function presentationOf(record: SandboxRecord, now: number) {
     staticSummary: `${birth} (${spec.machine.cpuCount} vCPU, ${spec.machine.memoryMb} MiB)`,
     typedSearchAttributes: [
       ...changingAttributes(record, now),
+      ...listAttributes(spec),
       ...keyword('CoppiceTemplate', templateOf(spec)),
       ...keyword('CoppiceParent', spec.parentId),
       ...keyword('CoppiceRoot', spec.rootId),

@@ -1,6 +1,6 @@
 /** What the API, the build workflow and the hosts say to each other about building a template. */
 import { z } from 'zod';
-import { idSchema, machineSchema, snapshotRefSchema } from '../fleet/machine.js';
+import { idSchema, machineSchema, type Platform, snapshotRefSchema } from '../fleet/machine.js';
 import { commandDefaultsSchema, type Sealed, sealedSchema } from './template.js';
 
 export { buildLimits, dayMs } from './limits.js';
@@ -36,6 +36,8 @@ export const stageSchema = z.object({
   buildArguments: sealedSchema.optional(),
   /** `start` and `ready` commands. */
   launch: sealedSchema.optional(),
+  /** Of a finished one: the snapshot from before those ran. */
+  beforeLaunch: snapshotRefSchema.optional(),
   /** What its image asks of a Dockerfile that starts from it: SHELL, and ONBUILD, which may read the build context. */
   inherited: z.object({ hasShell: z.boolean(), triggers: z.enum(['none', 'plain', 'copying']) }).optional(),
 });
@@ -135,6 +137,12 @@ export interface BuildInput extends BuildRef {
   readonly launch?: Sealed;
   readonly force: boolean;
   readonly timeScale: number;
+}
+
+/** Asks for a finished build to be booted on another platform. */
+export interface BootRequest extends BuildRef {
+  readonly stage: Stage;
+  readonly platform: Platform;
 }
 
 export interface Finish {

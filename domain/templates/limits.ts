@@ -16,6 +16,12 @@ export const buildLimits = {
   workingDiskMb: 8 << 10,
   /** A Dockerfile's extra space is rounded up to this, so that builds which ask for about as much share steps. */
   diskStepMb: 10 << 10,
+  /** An image's disk has room for one of these, so that images of about one size share their layers. */
+  imageClassesMb: [4 << 10, 16 << 10, 64 << 10],
+  /** For another host that is making the same layer. */
+  layerWaitMs: 1200_000,
+  /** Besides the platform that it was built on. */
+  bootsPerBuild: 4,
   imagesPerDockerfile: 32,
   pullsAtOnce: 2,
   /** For another build with the same first steps, which may be in its own last ones by then. */

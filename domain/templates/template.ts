@@ -20,10 +20,12 @@ export const commandDefaultsSchema = z.object({
 });
 export type CommandDefaults = z.infer<typeof commandDefaultsSchema>;
 
-export const buildSchema = z.object({
+/** A build's disk as it runs on one platform. */
+const bootSchema = z.object({ snapshot: snapshotRefSchema, machine: machineSchema });
+export type Boot = z.infer<typeof bootSchema>;
+
+export const buildSchema = bootSchema.extend({
   buildId: z.uuid(),
-  snapshot: snapshotRefSchema,
-  machine: machineSchema,
   defaults: commandDefaultsSchema,
   /** Set when the build is a snapshot of a sandbox. */
   sandboxId: idSchema.optional(),
@@ -33,6 +35,11 @@ export const buildSchema = z.object({
   createdAt: z.number().optional(),
   /** The `start` and `ready` commands, which a template built on this one inherits. */
   launch: sealedSchema.optional(),
+  /** The snapshot from before they ran, whose disk is booted for another platform. */
+  beforeLaunch: snapshotRefSchema.optional(),
+  /** Those that were made later, for other platforms. Oldest first. */
+  boots: z.array(bootSchema).optional(),
+  readyAt: z.number().optional(),
 });
 export type Build = z.infer<typeof buildSchema>;
 
@@ -46,6 +53,10 @@ export const templateSchema = z.object({
   tags: z.array(z.object({ tag: z.string(), buildId: z.uuid(), createdAt: z.number().optional() })),
   /** Oldest first. */
   builds: z.array(buildSchema),
+  /** The builds that were asked for and are not ready. Where it is absent, only their own records say which they are. */
+  openBuildIds: z.array(z.uuid()).optional(),
+  /** Of a task's template, to within half a day. */
+  usedAt: z.number().optional(),
 });
 export type Template = z.infer<typeof templateSchema>;
 
@@ -57,3 +68,10 @@ export interface TemplateTarget {
 
 export const defaultTag = 'default';
 export const baseTemplateName = 'base';
+
+/** Snapshots of sandboxes have a list of their own. */
+export const isSnapshot = ({ builds }: Template): boolean =>
+  builds.length > 0 && builds.every(({ sandboxId }) => sandboxId);
+
+/** client/tasks/recipe.ts makes these names. */
+export const isTaskTemplate = ({ name = '' }: Template): boolean => /^task-[0-9a-f]{24}$/.test(name);

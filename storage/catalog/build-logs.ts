@@ -1,9 +1,9 @@
 import { z } from 'zod';
 import { buildLimits, type LogEntry, logEntrySchema } from '../../domain/templates/build.js';
-import type { Listed, ObjectStore } from '../stores/object-store.js';
+import type { ObjectStore } from '../stores/object-store.js';
 import { Records } from '../stores/records.js';
 
-const prefix = 'builds/logs/';
+export const logsPrefix = 'builds/logs/';
 const pageLines = 100;
 
 /** An entry of a command's output, which is dropped once the log is full. */
@@ -14,7 +14,7 @@ export class BuildLogs {
   readonly #pages: Records<LogEntry[]>;
 
   constructor(private readonly store: ObjectStore) {
-    this.#pages = new Records(store, prefix, z.array(logEntrySchema));
+    this.#pages = new Records(store, logsPrefix, z.array(logEntrySchema));
   }
 
   /** Up to the end of the page that `offset` is in. */
@@ -25,7 +25,7 @@ export class BuildLogs {
 
   /** Returns whether the log is now full. */
   async append(buildId: string, entries: readonly NewLogEntry[]): Promise<boolean> {
-    let page = Math.max(0, (await this.store.list(`${prefix}${buildId}/`)).length - 1);
+    let page = Math.max(0, (await this.store.list(`${logsPrefix}${buildId}/`)).length - 1);
     const isFull = (): boolean => page * pageLines >= buildLimits.logLines;
     for (let rest = entries; rest.length > 0;) {
       let taken = 0;
@@ -38,9 +38,5 @@ export class BuildLogs {
       if (rest.length > 0) page++;
     }
     return isFull();
-  }
-
-  async pages(): Promise<(Listed & { buildId: string })[]> {
-    return (await this.store.list(prefix)).map((page) => ({ ...page, buildId: page.key.split('/')[2] ?? '' }));
   }
 }

@@ -1,14 +1,9 @@
 import { z } from 'zod';
 import { mapLimited } from '../../domain/async.js';
-import {
-  type BuildInput,
-  buildLimits,
-  type BuildRecord,
-  buildRecordSchema,
-  type BuildRef,
-} from '../../domain/templates/build.js';
+import { type BuildInput, type BuildRecord, buildRecordSchema, type BuildRef } from '../../domain/templates/build.js';
 import type { ObjectStore } from '../stores/object-store.js';
 import { Records } from '../stores/records.js';
+import type { Template } from '../../domain/templates/template.js';
 
 const idOf = ({ templateId, buildId }: BuildRef): string => `${templateId}/${buildId}`;
 
@@ -30,10 +25,10 @@ export type DeferredBuild = z.infer<typeof deferredSchema>;
 export class Builds {
   /** By template. */
   readonly deferred: Records<DeferredBuild>;
-  readonly #records: Records<BuildRecord>;
+  readonly records: Records<BuildRecord>;
 
   constructor(store: ObjectStore) {
-    this.#records = new Records(store, 'builds/records/', buildRecordSchema);
+    this.records = new Records(store, 'builds/records/', buildRecordSchema);
     this.deferred = new Records(store, 'builds/deferred/', deferredSchema);
   }
 
@@ -50,16 +45,16 @@ export class Builds {
   }
 
   add(record: BuildRecord): Promise<void> {
-    return this.#records.put(idOf(record), record);
+    return this.records.put(idOf(record), record);
   }
 
   get(build: BuildRef): Promise<BuildRecord | undefined> {
-    return this.#records.get(idOf(build));
+    return this.records.get(idOf(build));
   }
 
   /** Only a build that has not ended changes. Returns it as it then is. */
   advance(build: BuildRef, change: Partial<BuildRecord>): Promise<BuildRecord | undefined> {
-    return this.#records.update(idOf(build), (current) =>
+    return this.records.update(idOf(build), (current) =>
       current?.status === 'waiting' || (current?.status === 'building' && change.status !== 'building')
         ? { ...current, ...change, updatedAt: Date.now() }
         : current,
@@ -67,27 +62,17 @@ export class Builds {
   }
 
   delete(build: BuildRef): Promise<void> {
-    return this.#records.delete(idOf(build));
+    return this.records.delete(idOf(build));
   }
 
-  /** With no template, those of all. */
-  async list(templateId?: string): Promise<BuildRecord[]> {
-    return [...(await this.#records.all(templateId && `${templateId}/`)).values()];
+  async list(templateId: string): Promise<BuildRecord[]> {
+    return [...(await this.records.all(`${templateId}/`)).values()];
   }
 
-  /** Returns the ids of the builds that are kept. */
-  async expire(now: number): Promise<Set<string>> {
-    await mapLimited(await this.deferred.ids(), 16, async (templateId) => {
-      const recipe = await this.deferred.getIfReadable(templateId);
-      if (recipe && now - recipe.usedAt > buildLimits.keepMs) await this.deferred.delete(templateId);
-    });
-    const { readable, unreadable } = await this.#records.survey();
-    const records = [...readable.values()];
-    const isOld = ({ updatedAt }: BuildRecord): boolean => now - updatedAt > buildLimits.keepMs;
-    await mapLimited(records.filter(isOld), 16, (record) => this.delete(record));
-    return new Set([
-      ...records.filter((record) => !isOld(record)).map(({ buildId }) => buildId),
-      ...[...unreadable.keys()].map((id) => id.slice(id.indexOf('/') + 1)),
-    ]);
+  /** At least those that are not ready, and with no listing where the template knows them. */
+  async listOpen({ templateId, openBuildIds }: Template): Promise<BuildRecord[]> {
+    if (!openBuildIds) return this.list(templateId);
+    const read = (buildId: string) => this.records.getIfReadable(idOf({ templateId, buildId }));
+    return (await mapLimited(openBuildIds, 4, read)).flatMap((record) => record ?? []);
   }
 }

@@ -4,6 +4,7 @@ import { BuildLogs } from './build-logs.js';
 import { Builds } from './builds.js';
 import { Checkpoints } from './checkpoints.js';
 import { Fleet } from './fleet.js';
+import { Indexes } from './indexes.js';
 import { Lineage } from './lineage.js';
 import { StepCache } from './step-cache.js';
 import { Templates } from './templates.js';
@@ -19,6 +20,7 @@ export class Catalog {
   readonly checkpoints: Checkpoints;
   readonly fleet: Fleet;
   readonly lineage: Lineage;
+  readonly indexes: Indexes;
   readonly rl: RlCatalog;
 
   constructor(readonly store: ObjectStore) {
@@ -30,6 +32,7 @@ export class Catalog {
     this.checkpoints = new Checkpoints(store);
     this.fleet = new Fleet(store);
     this.lineage = new Lineage(store);
+    this.indexes = new Indexes(store);
     this.rl = new RlCatalog(store);
   }
 }

@@ -14,15 +14,15 @@ export type CheckpointRecord = z.infer<typeof checkpointSchema>;
 
 /** Each sandbox's newest durable snapshot. */
 export class Checkpoints {
-  readonly #records: Records<CheckpointRecord>;
+  readonly records: Records<CheckpointRecord>;
 
   constructor(store: ObjectStore) {
-    this.#records = new Records(store, 'checkpoints/', checkpointSchema);
+    this.records = new Records(store, 'checkpoints/', checkpointSchema);
   }
 
   /** Ignored if a later epoch has written or claimed the record, or this one has written a newer snapshot. */
   async commit(sandboxId: string, epoch: number, snapshot: SnapshotRef, parentId?: string): Promise<void> {
-    await this.#records.update(sandboxId, (current) => {
+    await this.records.update(sandboxId, (current) => {
       const isOld =
         current?.epoch === epoch && !current.claimed && (current.snapshot?.takenAt ?? 0) >= snapshot.takenAt;
       return current && (current.epoch > epoch || isOld) ? current : { epoch, snapshot, parentId };
@@ -31,26 +31,17 @@ export class Checkpoints {
 
   /** Shuts out every earlier epoch, and returns what they left. */
   async claim(sandboxId: string, epoch: number): Promise<SnapshotRef | undefined> {
-    const claimed = await this.#records.update(sandboxId, (current) =>
+    const claimed = await this.records.update(sandboxId, (current) =>
       current && current.epoch >= epoch ? current : { ...current, epoch, claimed: true },
     );
     return claimed.snapshot;
   }
 
   async get(sandboxId: string): Promise<SnapshotRef | undefined> {
-    return (await this.#records.get(sandboxId))?.snapshot;
+    return (await this.records.get(sandboxId))?.snapshot;
   }
 
   delete(sandboxId: string): Promise<void> {
-    return this.#records.delete(sandboxId);
-  }
-
-  all(): Promise<Map<string, CheckpointRecord>> {
-    return this.#records.all();
-  }
-
-  /** Fails if any record cannot be read. */
-  async snapshotIds(): Promise<string[]> {
-    return [...(await this.#records.allOrFail()).values()].flatMap(({ snapshot }) => snapshot?.snapshotId ?? []);
+    return this.records.delete(sandboxId);
   }
 }

@@ -1,18 +1,23 @@
 import { LRUCache } from 'lru-cache';
 import { buildLimits, dayMs } from '../../domain/templates/build.js';
+import { ignore } from '../../domain/async.js';
 import { CoppiceError, hasType } from '../../domain/errors.js';
 import { sha256 } from '../../domain/keys.js';
 import { limits } from '../../domain/limits.js';
-import { idSchema } from '../../domain/fleet/machine.js';
+import { describePlatform, idSchema } from '../../domain/fleet/machine.js';
 import {
+  type Boot,
   type Build,
   defaultTag,
+  isSnapshot,
+  isTaskTemplate,
   type Template,
   templateSchema,
   type TemplateTarget,
 } from '../../domain/templates/template.js';
 import type { ObjectStore } from '../stores/object-store.js';
 import { Records } from '../stores/records.js';
+import { indexKey } from './indexes.js';
 
 /** A name is its template's id in disguise, so a template is one record and changes atomically. */
 export const templateIdOfName = (name: string): string => `t${sha256(name).slice(0, 19)}`;
@@ -65,21 +70,45 @@ function withTags(template: Template, tags: readonly string[], buildId: string):
   return { ...template, tags: merged, builds: template.builds.filter((build) => !dropped.includes(build)) };
 }
 
+export const snapshotsList = (sandboxId?: string): string => (sandboxId ? `snapshots-of/${sandboxId}` : 'snapshots');
+
+function indexKeysOf(template: Template): string[] {
+  const { templateId, createdAt, tags } = template;
+  const ofSnapshots = tags.flatMap(({ tag }) => {
+    const build = buildOfTag(template, tag);
+    if (!build?.sandboxId) return [];
+    const lists = [snapshotsList(), snapshotsList(build.sandboxId)];
+    // With a last dot, so that no tag makes the name of a temporary file.
+    return lists.map((list) => indexKey(list, [build.snapshot.takenAt, `${templateId}.${tag}.`]));
+  });
+  return isSnapshot(template) ? ofSnapshots : [indexKey('templates', [createdAt, templateId]), ...ofSnapshots];
+}
+
+export const tagInPlace = (id: string): string => id.slice(id.indexOf('.') + 1, -1);
+
+const maxOpenBuildIds = 16;
+
+function withOpenBuilds(template: Template, added: readonly string[], closedId?: string): Template {
+  const ids = template.openBuildIds && [...new Set([...template.openBuildIds, ...added])];
+  const open = ids?.filter((id) => id !== closedId);
+  return { ...template, openBuildIds: open && open.length <= maxOpenBuildIds ? open : undefined };
+}
+
 export class Templates {
-  readonly #records: Records<Template>;
+  readonly records: Records<Template>;
   /** Lets sandboxes be made from a known template while the store is down. */
   readonly #lastSeen = new LRUCache<string, Template>({ max: 1024 });
 
   constructor(store: ObjectStore) {
-    this.#records = new Records(store, 'templates/', templateSchema);
+    this.records = new Records(store, 'templates/', templateSchema, indexKeysOf);
   }
 
   async find(nameOrId: string): Promise<Template | undefined> {
     const name = nameOrId.toLowerCase();
     try {
       const template =
-        (await this.#records.get(templateIdOfName(name))) ??
-        (idSchema.safeParse(name).success ? await this.#records.get(name) : undefined);
+        (await this.records.get(templateIdOfName(name))) ??
+        (idSchema.safeParse(name).success ? await this.records.get(name) : undefined);
       this.#lastSeen.set(name, template);
       return template;
     } catch (error) {
@@ -102,33 +131,71 @@ export class Templates {
   }
 
   /** Makes the name known before its first build ends. */
-  reserve({ templateId, name }: TemplateTarget): Promise<Template> {
-    const fresh = { templateId, name, createdAt: Date.now(), tags: [], builds: [] };
-    return this.#records.update(templateId, (current) => current ?? fresh);
+  reserve({ templateId, name }: TemplateTarget, buildId?: string): Promise<Template> {
+    const fresh = { templateId, name, createdAt: Date.now(), tags: [], builds: [], openBuildIds: [] };
+    return this.records.update(templateId, (current) => {
+      if (current && !current.openBuildIds) return current;
+      return withOpenBuilds(current ?? fresh, buildId === undefined ? [] : [buildId]);
+    });
+  }
+
+  /** For a build that takes the place of a deferred one. */
+  async replaceOpenBuild(templateId: string, closedId: string, buildId: string): Promise<void> {
+    await this.records.update(templateId, (current) =>
+      current?.openBuildIds ? withOpenBuilds(current, [buildId], closedId) : current,
+    );
+  }
+
+  /** Keeps a task's template from its retention. Never fails, since nobody's start should for that. */
+  async noteUse(template: Template, now = Date.now()): Promise<void> {
+    const isDue = (known: Template): boolean => now - (known.usedAt ?? known.createdAt) > dayMs / 2;
+    if (!isTaskTemplate(template) || !isDue(template)) return;
+    await this.records
+      .update(template.templateId, (current) => (current && isDue(current) ? { ...current, usedAt: now } : current))
+      .catch(ignore);
   }
 
   async assignTags({ templateId }: Template, buildId: string, tags: readonly string[]): Promise<void> {
-    await this.#records.update(templateId, (current) => {
+    await this.records.update(templateId, (current) => {
       if (current?.builds.some((build) => build.buildId === buildId)) return withTags(current, tags, buildId);
       throw new CoppiceError('TemplateNotFound', `Build ${buildId} has just been deleted`);
     });
   }
 
   async setPublic({ templateId }: Template, isPublic: boolean): Promise<void> {
-    await this.#records.update(templateId, (current) => current && { ...current, isPublic });
+    await this.records.update(templateId, (current) => current && { ...current, isPublic });
   }
 
   /** Adding the same build again changes nothing. */
   async addBuild({ templateId, name, tags }: TemplateTarget, build: Build): Promise<void> {
-    await this.#records.update(templateId, (current) => {
+    await this.records.update(templateId, (current) => {
       if (current?.builds.some(({ buildId }) => buildId === build.buildId)) return current;
-      const template = current ?? { templateId, name, createdAt: build.snapshot.takenAt, tags: [], builds: [] };
+      const fresh = { templateId, name, createdAt: build.snapshot.takenAt, tags: [], builds: [], openBuildIds: [] };
+      const template = withOpenBuilds(current ?? fresh, [], build.buildId);
       return withTags({ ...template, builds: [...template.builds, build] }, tags, build.buildId);
     });
   }
 
+  /** Takes the place of any for the same platform. Does nothing if the build has been deleted. */
+  async addBoot(templateId: string, buildId: string, boot: Boot): Promise<void> {
+    const isOther = ({ machine }: Boot): boolean =>
+      describePlatform(machine.platform) !== describePlatform(boot.machine.platform);
+    const withBoot = (build: Build): Build => ({
+      ...build,
+      boots: [...(build.boots ?? []).filter(isOther), boot].slice(-buildLimits.bootsPerBuild),
+    });
+    await this.records.update(
+      templateId,
+      (current) =>
+        current && {
+          ...current,
+          builds: current.builds.map((build) => (build.buildId === buildId ? withBoot(build) : build)),
+        },
+    );
+  }
+
   async removeTags({ templateId }: Template, tags: readonly string[]): Promise<void> {
-    await this.#records.update(templateId, (current) => {
+    await this.records.update(templateId, (current) => {
       if (!current) return current;
       const kept = current.tags.filter(({ tag }) => !tags.includes(tag));
       const isFreed = ({ buildId }: Build): boolean =>
@@ -138,18 +205,8 @@ export class Templates {
   }
 
   async delete(template: Template): Promise<void> {
-    await this.#records.delete(template.templateId);
+    await this.records.delete(template.templateId, template);
     this.#lastSeen.delete(template.templateId);
     if (template.name) this.#lastSeen.delete(template.name);
-  }
-
-  async all(): Promise<Template[]> {
-    return [...(await this.#records.all()).values()];
-  }
-
-  /** Fails if any record cannot be read. */
-  async snapshotIds(): Promise<string[]> {
-    const builds = [...(await this.#records.allOrFail()).values()].flatMap((template) => template.builds);
-    return builds.map(({ snapshot }) => snapshot.snapshotId);
   }
 }

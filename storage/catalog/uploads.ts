@@ -1,12 +1,11 @@
 import { createHash } from 'node:crypto';
-import { mapLimited } from '../../domain/async.js';
-import { buildLimits, dayMs, type Upload, uploadSchema } from '../../domain/templates/build.js';
+import { buildLimits, type Upload, uploadSchema } from '../../domain/templates/build.js';
 import { CoppiceError } from '../../domain/errors.js';
 import { randomId, sha256 } from '../../domain/keys.js';
-import type { Listed, ObjectStore } from '../stores/object-store.js';
+import type { ObjectStore } from '../stores/object-store.js';
 import { Records } from '../stores/records.js';
 
-const partsPrefix = 'uploads/parts/';
+export const partsPrefix = 'uploads/parts/';
 const partBytes = 4 << 20;
 
 /** The client's hash proves nothing about the bytes, so it is a name, and only within one template. */
@@ -17,19 +16,19 @@ export const uploadTooLarge = (maxBytes: number): CoppiceError =>
 
 /** Archives that clients send for builds. They are kept in parts, and no more than one part is ever in memory. */
 export class Uploads {
-  readonly #records: Records<Upload>;
+  readonly records: Records<Upload>;
 
   constructor(
     private readonly store: ObjectStore,
     private readonly maxBytes: number = buildLimits.uploadBytes,
   ) {
-    this.#records = new Records(store, 'uploads/records/', uploadSchema);
+    this.records = new Records(store, 'uploads/records/', uploadSchema);
   }
 
   /** Finding an upload counts as using it. */
   async find(templateId: string, hash: string, now = Date.now()): Promise<Upload | undefined> {
     const isFresh = (upload?: Upload): upload is Upload => !!upload && now - upload.usedAt <= buildLimits.keepMs;
-    return this.#records.update(idOf(templateId, hash), (current) => {
+    return this.records.update(idOf(templateId, hash), (current) => {
       if (!isFresh(current)) return undefined;
       return now - current.usedAt < 3600_000 ? current : { ...current, usedAt: now };
     });
@@ -58,7 +57,7 @@ export class Uploads {
     }
     if (upload.bytes === 0) throw new CoppiceError('BadRequest', 'The upload is empty; it must be a tar archive');
     if (filled > 0) await flush();
-    await this.#records.put(idOf(templateId, hash), { ...upload, sha256: digest.digest('hex'), usedAt: now });
+    await this.records.put(idOf(templateId, hash), { ...upload, sha256: digest.digest('hex'), usedAt: now });
   }
 
   async *read({ uploadId, parts, sha256: expected }: Upload): AsyncGenerator<Buffer, void> {
@@ -72,21 +71,5 @@ export class Uploads {
       }
       yield part;
     }
-  }
-
-  /** Forgets old uploads, and returns the parts that belong to none. Those of the last day may still be arriving. */
-  async expire(now: number): Promise<Listed[]> {
-    const parts = await this.store.list(partsPrefix);
-    const { readable, unreadable } = await this.#records.survey();
-    const records = [...readable];
-    const isOld = ([, { usedAt }]: [string, Upload]): boolean => now - usedAt > buildLimits.keepMs + dayMs;
-    await mapLimited(records.filter(isOld), 16, ([id]) => this.#records.delete(id));
-    // Any of the parts may be that record's.
-    if (unreadable.size > 0) return [];
-    const kept = new Set(records.filter((record) => !isOld(record)).map(([, { uploadId }]) => uploadId));
-    return parts.filter(({ key }) => {
-      const uploadId = key.split('/')[2] ?? '';
-      return !kept.has(uploadId) && now - Number.parseInt(uploadId) > dayMs;
-    });
   }
 }

@@ -1,5 +1,4 @@
 import { z } from 'zod';
-import { mapLimited } from '../../domain/async.js';
 import { sha256 } from '../../domain/keys.js';
 import { idSchema } from '../../domain/fleet/machine.js';
 import { unreadableRecords } from '../../domain/process/metrics.js';
@@ -18,6 +17,7 @@ import {
 } from '../../domain/rl/rollout.js';
 import { taskAt } from '../../domain/rl/subtasks.js';
 import { episodeWorkflowId, rolloutWorkflowId } from '../../domain/temporal/names.js';
+import { indexFolder, indexKey } from '../catalog/indexes.js';
 import type { ObjectStore } from '../stores/object-store.js';
 import { recordEvents, Records, UnreadableRecord } from '../stores/records.js';
 import { Baselines } from './baselines.js';
@@ -54,10 +54,17 @@ const regradeOrderSchema = z.object({
 });
 
 /** A hold has the id of its episode, and perhaps then of a sandbox; or of its rollout and then its group. */
-const possibleOwners = (id: string): string[] => [
+export const possibleOwners = (id: string): string[] => [
   episodeWorkflowId(id.replace(/-\w+$/, '')),
   rolloutWorkflowId(id.replace(/g\d+$/, '')),
 ];
+
+const removalSchema = z.object({ kind: z.enum(['rollout', 'episode']), id: idSchema });
+export type Removal = z.infer<typeof removalSchema>;
+export const removalIdOf = ({ kind, id }: Removal): string => `${kind}-${id}`;
+
+export const branchesFolder = indexFolder('branches');
+const branchKey = (parentId: string, episodeId: string): string => `${branchesFolder}${parentId}/${episodeId}`;
 
 const hasActionShape = z.object({ calls: z.array(z.object({ id: z.string(), command: z.string().optional() })) });
 const actionSchema = z.custom<Action>((value) => hasActionShape.safeParse(value).success);
@@ -84,6 +91,8 @@ export class RlCatalog {
   /** By rollout, and then by their own id. */
   readonly regrades: Records<z.infer<typeof regradeOrderSchema>>;
   readonly kept: KeptEpisodes;
+  /** Rollouts and episodes that have been removed, while any of their data is left. */
+  readonly removals: Records<Removal>;
   readonly #prompts: Records<string>;
   readonly #briefings: Records<Briefing>;
 
@@ -95,8 +104,12 @@ export class RlCatalog {
     this.steps = new StepStore(store);
     this.verifierOutputs = new VerifierOutputs(store);
     this.holds = new Records(store, 'rl/holds/', holdSchema);
-    this.episodes = new Records<EpisodeRecord>(store, 'rl/episodes/', episodeRecordSchema);
-    this.rollouts = new Records(store, 'rl/rollouts/', rolloutViewSchema);
+    this.episodes = new Records<EpisodeRecord>(store, 'rl/episodes/', episodeRecordSchema, ({ view }) =>
+      view.rolloutId === null && view.parent ? [branchKey(view.parent.episodeId, view.episodeId)] : [],
+    );
+    this.rollouts = new Records(store, 'rl/rollouts/', rolloutViewSchema, ({ createdAt, rolloutId }) => [
+      indexKey('rollouts', [Date.parse(createdAt), rolloutId]),
+    ]);
     this.groups = new Records(store, 'rl/groups/', z.array(resultSchema));
     this.plans = new Records(
       store,
@@ -104,7 +117,8 @@ export class RlCatalog {
       z.custom<RolloutPlan>((value) => value instanceof Object),
     );
     this.regrades = new Records(store, 'rl/regrades/', regradeOrderSchema);
-    this.kept = new KeptEpisodes(store, this.episodes);
+    this.kept = new KeptEpisodes(store);
+    this.removals = new Records(store, 'rl/removals/', removalSchema);
     this.#prompts = new Records(store, 'rl/prompts/', z.string());
     this.#briefings = new Records(store, 'rl/briefings/', briefingSchema);
   }
@@ -145,16 +159,9 @@ export class RlCatalog {
     });
   }
 
-  /** Drops the holds of workflows that have closed. A damaged one, which stops collection, is known by its id. */
-  async dropAbandonedHolds(isOpen: (workflowId: string) => Promise<boolean>): Promise<void> {
-    const { readable, unreadable } = await this.holds.survey();
-    const owned = [
-      ...[...readable].map(([id, { workflowId }]) => ({ id, owners: [workflowId] })),
-      ...[...unreadable].flatMap(([id, { isNewer }]) => (isNewer ? [] : { id, owners: possibleOwners(id) })),
-    ];
-    await mapLimited(owned, 8, async ({ id, owners }) => {
-      if (!(await mapLimited(owners, 1, isOpen)).includes(true)) await this.holds.delete(id);
-    });
+  /** Keeps the steps that a branch inherits from being removed with their episode. Its record does so too, once it has ended. */
+  noteBranch(parentId: string, episodeId: string): Promise<void> {
+    return this.store.put(branchKey(parentId, episodeId), Buffer.of());
   }
 
   /** The action itself if it is small enough for a history, and otherwise its name in the store. */

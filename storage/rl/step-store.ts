@@ -3,9 +3,11 @@ import { LRUCache } from 'lru-cache';
 import { z } from 'zod';
 import { mapLimited } from '../../domain/async.js';
 import { CoppiceError } from '../../domain/errors.js';
-import { Tokens, type Turn } from '../../domain/rl/actions.js';
+import { jsonBytes } from '../../domain/json.js';
+import { resultOf, Tokens, type Turn, withinPayload } from '../../domain/rl/actions.js';
 import { observationSchema } from '../../domain/rl/episode.js';
-import type { Action, Path } from '../../domain/rl/messages.js';
+import { rlLimits } from '../../domain/rl/limits.js';
+import type { Action, Path, StepCall, StepDone } from '../../domain/rl/messages.js';
 import { segmentOf } from '../../domain/rl/tree-shape.js';
 import type { ObjectStore } from '../stores/object-store.js';
 import { Records } from '../stores/records.js';
@@ -24,6 +26,20 @@ export function turnId(path: Path, index: number): string {
   return `${segment.episodeId}/${segment.nonce}-${index}`;
 }
 
+/** What a host answers, for the step at the end of the call's path. */
+export function stepDoneOf(turn: Turn, { path, byReference }: Pick<StepCall, 'path' | 'byReference'>): StepDone {
+  const whole = resultOf(turn, path.length);
+  const isInStore = byReference && jsonBytes(whole) > rlLimits.inlineResultBytes;
+  return {
+    result: isInStore
+      ? { ...whole, command: null, output: '', turnId: turnId(path, path.length) }
+      : withinPayload(whole),
+    hasCalls: turn.calls.length > 0,
+    durationMs: turn.observations.reduce((sum, seen) => sum + seen.durationMs, 0),
+    storedBytes: sizeOfTurn(turn),
+  };
+}
+
 /** The steps of all episodes. Each is written once and never changes, so it can be cached and shared by branches. */
 export class StepStore {
   readonly #records: Records<Turn>;
@@ -38,15 +54,22 @@ export class StepStore {
   }
 
   async find(path: Path, index: number): Promise<Turn | undefined> {
-    const id = turnId(path, index);
+    return this.#find(turnId(path, index));
+  }
+
+  async #find(id: string): Promise<Turn | undefined> {
     const turn = this.#cache.get(id) ?? (await this.#records.get(id));
     if (turn) this.#cache.set(id, turn);
     return turn;
   }
 
   async get(path: Path, index: number): Promise<Turn> {
-    const turn = await this.find(path, index);
-    if (!turn) throw new CoppiceError('Corrupt', `Step ${turnId(path, index)} is not in the store`);
+    return this.getById(turnId(path, index));
+  }
+
+  async getById(id: string): Promise<Turn> {
+    const turn = await this.#find(id);
+    if (!turn) throw new CoppiceError('Corrupt', `Step ${id} is not in the store`);
     return turn;
   }
 

@@ -62,6 +62,12 @@ export class TaskBuilds {
     }
   }
 
+  /** Keeps it from its retention. */
+  async noteUse(reference: string): Promise<void> {
+    const template = await this.#templates.find(splitReference(reference).name);
+    if (template) await this.#templates.noteUse(template);
+  }
+
   /** None once it has expired, or its template was deleted. */
   async recipeOf(reference: string): Promise<DeferredBuild | undefined> {
     const { name, tag = defaultTag } = splitReference(reference.toLowerCase());
@@ -121,6 +127,7 @@ export class TaskBuilds {
       current && JSON.stringify(current.claim) === JSON.stringify(recipe.claim) ? { ...current, claim } : current,
     );
     if (updated?.claim !== claim) return { state: 'busy' };
+    await this.#templates.replaceOpenBuild(build.templateId, updated.asked.buildId, build.buildId);
     await this.#builds.add({ ...updated.asked, ...build, status: 'building', createdAt: at, updatedAt: at });
     await this.#builds.dropIfWaiting(updated.asked);
     return { state: 'claimed', input: { ...updated.input, ...build }, timeoutSeconds };

@@ -1,10 +1,10 @@
 import { EventEmitter } from 'node:events';
 import { setTimeout as sleep } from 'node:timers/promises';
 import type { z } from 'zod';
-import { backoffMs, mapLimited } from '../../domain/async.js';
+import { backoffMs, ignore, mapLimited } from '../../domain/async.js';
 import { CoppiceError } from '../../domain/errors.js';
 import { unreadableRecords } from '../../domain/process/metrics.js';
-import type { ObjectStore } from './object-store.js';
+import type { Entry, ObjectStore } from './object-store.js';
 
 const format = 1;
 const maxAttempts = 40;
@@ -35,12 +35,20 @@ export interface Survey<Value> {
   readonly unreadable: Map<string, UnreadableRecord>;
 }
 
-/** Small, versioned JSON objects of one kind, under one prefix. */
+export interface RecordEntry extends Entry {
+  readonly id: string;
+}
+
+/**
+ * Small, versioned JSON objects of one kind, under one prefix. A record's index keys (catalog/indexes.ts) are written
+ * before it, so none is ever missing, and some may name nothing.
+ */
 export class Records<Value> {
   constructor(
     private readonly store: ObjectStore,
     private readonly prefix: string,
     private readonly schema: z.ZodType<Value>,
+    readonly indexKeysOf: (value: Value) => string[] = () => [],
   ) {}
 
   #decode(id: string, data: Buffer): Value {
@@ -81,8 +89,31 @@ export class Records<Value> {
     return value instanceof UnreadableRecord ? undefined : value;
   }
 
-  put(id: string, value: Value): Promise<void> {
-    return this.store.put(this.prefix + id, this.#encode(value));
+  /** False while the store cannot say. */
+  async isMissing(id: string): Promise<boolean> {
+    return (await this.store.getRange(this.prefix + id, 0, 1).catch(() => null)) === undefined;
+  }
+
+  /** Those that `value` has and `other` lacks. */
+  #indexKeysBeyond(value: Value | undefined, other: Value | undefined): string[] {
+    const others = new Set(other === undefined ? [] : this.indexKeysOf(other));
+    return value === undefined ? [] : this.indexKeysOf(value).filter((key) => !others.has(key));
+  }
+
+  async index(value: Value, earlier?: Value): Promise<void> {
+    await mapLimited(this.#indexKeysBeyond(value, earlier), 8, (key) => this.store.put(key, Buffer.of()));
+  }
+
+  /** One that stays is dropped by the list that meets it. */
+  async #unindex(earlier: Value | undefined, value?: Value): Promise<void> {
+    await mapLimited(this.#indexKeysBeyond(earlier, value), 8, (key) => this.store.delete(key).catch(ignore));
+  }
+
+  async put(id: string, value: Value): Promise<void> {
+    const earlier = this.indexKeysOf(value).length > 0 ? await this.getIfReadable(id) : undefined;
+    await this.index(value);
+    await this.store.put(this.prefix + id, this.#encode(value));
+    await this.#unindex(earlier, value);
   }
 
   /**
@@ -100,14 +131,27 @@ export class Records<Value> {
         stored && (replaceDamaged ? this.#decodeUnlessDamaged(id, stored.data) : this.#decode(id, stored.data));
       const next = change(current);
       if (next === undefined || next === current) return next;
-      if (await this.store.putIf(this.prefix + id, this.#encode(next), stored?.version)) return next;
+      await this.index(next, current);
+      if (await this.store.putIf(this.prefix + id, this.#encode(next), stored?.version)) {
+        await this.#unindex(current, next);
+        return next;
+      }
       await sleep(Math.random() * backoffMs(attempt, 5, 500));
     }
     throw new CoppiceError('Busy', `Too many writers are changing ${this.prefix}${id}`);
   }
 
-  delete(id: string): Promise<void> {
-    return this.store.delete(this.prefix + id);
+  /** With its `value`, its index keys go too. */
+  async delete(id: string, value?: Value): Promise<void> {
+    await this.store.delete(this.prefix + id);
+    await this.#unindex(value);
+  }
+
+  /** Reads no record. `next` is the `after` of the following page, unless this is the last. */
+  async page(after: string | undefined, limit: number): Promise<{ entries: RecordEntry[]; next?: string }> {
+    const listed = await this.store.page(this.prefix, after && this.prefix + after, limit);
+    const entries = listed.map((entry) => ({ ...entry, id: entry.key.slice(this.prefix.length) }));
+    return { entries, next: entries[limit - 1]?.id };
   }
 
   async ids(folder = ''): Promise<string[]> {
@@ -134,12 +178,5 @@ export class Records<Value> {
   /** Leaves out those that cannot be read, so that one of them never hides the others. */
   async all(folder = ''): Promise<Map<string, Value>> {
     return (await this.survey(folder)).readable;
-  }
-
-  /** For whoever deletes what no record mentions. */
-  async allOrFail(): Promise<Map<string, Value>> {
-    const { readable, unreadable } = await this.survey();
-    for (const error of unreadable.values()) throw error;
-    return readable;
   }
 }

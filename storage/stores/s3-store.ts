@@ -8,7 +8,14 @@ import {
   type S3ServiceException,
 } from '@aws-sdk/client-s3';
 import { randomId } from '../../domain/keys.js';
-import { type Listed, maxObjectBytes, type ObjectStore, type StoredObject } from './object-store.js';
+import {
+  type Entry,
+  keysPerRequest,
+  type Listed,
+  maxObjectBytes,
+  type ObjectStore,
+  type StoredObject,
+} from './object-store.js';
 import { type Condition, type Dialect, ifAbsent, probeConditions } from './s3-conditions.js';
 import { isNamed, S3Connection, type S3Server, type Send, statusOf } from './s3-connection.js';
 
@@ -115,19 +122,26 @@ export class S3Store implements ObjectStore {
   }
 
   async list(prefix: string): Promise<Listed[]> {
+    return (await this.page(prefix, undefined, Infinity)).map(({ key, bytes }) => ({ key, bytes }));
+  }
+
+  async page(prefix: string, after: string | undefined, limit: number): Promise<Entry[]> {
     const { Bucket, Key: Prefix } = this.#locate(prefix);
-    const listed: Listed[] = [];
+    const entries: Entry[] = [];
     let token: string | undefined;
     do {
-      const input = { Bucket, Prefix, ContinuationToken: token };
+      const from =
+        token === undefined ? { StartAfter: after && this.#locate(after).Key } : { ContinuationToken: token };
+      const input = { Bucket, Prefix, MaxKeys: Math.min(keysPerRequest, limit - entries.length), ...from };
       const page = await this.#request(prefix, 0, (client, options) =>
         client.send(new ListObjectsV2Command(input), options),
       );
-      for (const { Key = '', Size = 0 } of page.Contents ?? []) {
-        if (!Key.endsWith('/')) listed.push({ key: Key.slice(this.options.prefix.length), bytes: Size });
+      for (const { Key = '', Size: bytes = 0, LastModified, ETag: stamp = '' } of page.Contents ?? []) {
+        const modifiedAt = LastModified?.getTime() ?? Date.now();
+        if (!Key.endsWith('/')) entries.push({ key: Key.slice(this.options.prefix.length), bytes, modifiedAt, stamp });
       }
       token = page.IsTruncated ? page.NextContinuationToken : undefined;
-    } while (token);
-    return listed;
+    } while (token && entries.length < limit);
+    return entries;
   }
 }
