@@ -15,7 +15,8 @@ import type { Keys } from '../domain/keys.js';
 import { canRestore, describePlatform, type Platform } from '../domain/fleet/machine.js';
 import { hostsForBuild, RecentPicks } from '../domain/fleet/placement.js';
 import { openCause } from '../domain/templates/sealed-cause.js';
-import { baseTemplateName } from '../domain/templates/template.js';
+import { baseTemplateName, type Boot } from '../domain/templates/template.js';
+import type { RecentLayers } from '../host/sandboxes/recent-layers.js';
 import type { Builder } from '../host/templates/builder.js';
 import type { Catalog } from '../storage/catalog/catalog.js';
 import { readRoot } from '../storage/remote/manifest.js';
@@ -24,10 +25,12 @@ import { asActivities } from './failures.js';
 const cancelled = (): AbortSignal => Context.current().cancellationSignal;
 
 /** On a host's queue. Effect of each: the stage is in the cache and on this host's disk. On failure: no VM is left. */
-export function createBuildHostActivities(builder: Builder, load = { builds: 0 }) {
-  const counted = (work: Promise<Stage>): Promise<Stage> => {
+export function createBuildHostActivities(builder: Builder, load: { builds: number }, recentLayers: RecentLayers) {
+  const counted = async (work: Promise<Stage>): Promise<Stage> => {
     load.builds++;
-    return work.finally(() => load.builds--);
+    const stage = await work.finally(() => load.builds--);
+    recentLayers.note(stage.snapshot);
+    return stage;
   };
   return asActivities(
     {
@@ -40,6 +43,9 @@ export function createBuildHostActivities(builder: Builder, load = { builds: 0 }
       /** Needs the same. Also: the start command runs in the snapshot, which is durable. */
       finalizeBuild: (call: StageCall, from: Stage, asked: Finish) =>
         counted(builder.finalize(call, from, asked, cancelled())),
+
+      /** Needs: a finished build's snapshot in the store. Effect: as of `finalizeBuild`, for this host's platform. */
+      bootAgain: (call: StageCall, built: Stage) => counted(builder.bootAgain(call, built, cancelled())),
     },
     'never',
   );
@@ -48,6 +54,8 @@ export function createBuildHostActivities(builder: Builder, load = { builds: 0 }
 export interface BuildHostRequest {
   readonly memoryMb: number;
   readonly platform?: Platform;
+  /** Saves a boot, and is not needed. */
+  readonly preferred?: Platform;
   /** Where the last snapshot is, which may not be in the store yet. */
   readonly hostId?: string;
   /** That snapshot, where it is known. */
@@ -62,8 +70,9 @@ export function createBuildControlActivities({ fleet, templates, builds, buildLo
   return asActivities(
     {
       /** Changes nothing. With no platform asked for, that of `base` is preferred, as most hosts can run it. */
-      async chooseBuildHost({ memoryMb, platform, hostId, snapshotId }: BuildHostRequest): Promise<string> {
-        const usual = platform ?? (await templates.find(baseTemplateName))?.builds.at(-1)?.machine.platform;
+      async chooseBuildHost({ memoryMb, platform, preferred, hostId, snapshotId }: BuildHostRequest): Promise<string> {
+        const usual =
+          platform ?? preferred ?? (await templates.find(baseTemplateName))?.builds.at(-1)?.machine.platform;
         const isDurable = snapshotId !== undefined && (await readRoot(store, snapshotId)) !== undefined;
         const able = (await fleet.read()).filter((host) => !platform || canRestore(host.platform, platform));
         if (able.length > 0 && able.every(({ memory }) => memory.capacityMb < memoryMb)) {
@@ -89,14 +98,21 @@ export function createBuildControlActivities({ fleet, templates, builds, buildLo
       },
 
       /** Effect: the tags name the build and it reads `ready`, unless its template was deleted meanwhile. */
-      async completeBuild(build: BuildRef, { snapshot, machine, defaults, launch }: Stage): Promise<void> {
+      async completeBuild(
+        build: BuildRef,
+        { snapshot, machine, defaults, launch, beforeLaunch }: Stage,
+      ): Promise<void> {
         const record = await builds.get(build);
         if (!record || record.status === 'ready') return;
         const { buildId, createdAt } = record;
-        await templates.addBuild(record, { buildId, createdAt, snapshot, machine, defaults, launch });
+        const made = { snapshot, machine, defaults, launch, beforeLaunch };
+        await templates.addBuild(record, { buildId, createdAt, readyAt: Date.now(), ...made });
         await say(buildId, 'info', `Built ${record.tags.map((tag) => `${record.name}:${tag}`).join(', ')}`);
         await builds.advance(build, { status: 'ready' });
       },
+
+      /** Effect: the build has it, unless that was deleted meanwhile. */
+      addBoot: ({ templateId, buildId }: BuildRef, boot: Boot) => templates.addBoot(templateId, buildId, boot),
 
       /** Effect: the build reads `error`, and its log ends with the reason. */
       async failBuild(build: BuildRef, given: NonNullable<BuildRecord['reason']>): Promise<void> {

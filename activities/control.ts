@@ -1,4 +1,3 @@
-import { Context } from '@temporalio/activity';
 import { mapLimited } from '../domain/async.js';
 import { type Config, leaseMsOf } from '../domain/process/config.js';
 import { CoppiceError, messageOf } from '../domain/errors.js';
@@ -8,10 +7,11 @@ import type { HostLease, SandboxRecord } from '../domain/sandbox/sandbox.js';
 import { hasEnded } from '../domain/sandbox/states.js';
 import type { Build, TemplateTarget } from '../domain/templates/template.js';
 import type { Catalog } from '../storage/catalog/catalog.js';
-import { collectGarbage } from '../storage/remote/collector.js';
+import { collectGarbage } from '../storage/collection/collector.js';
 import { readRoot } from '../storage/remote/manifest.js';
 import { asActivities } from './failures.js';
 import { fleetActivities } from './fleet.js';
+import { collectorOptionsOf } from './maintenance.js';
 
 /** The other workflows, as seen through a Temporal client. */
 export interface Workflows {
@@ -19,7 +19,9 @@ export interface Workflows {
   describe(sandboxId: string): Promise<{ workflow: 'open' | 'closed' | 'unknown'; record?: SandboxRecord }>;
   isOpen(workflowId: string): Promise<boolean>;
   tellHostLost(sandboxId: string, lease: HostLease): Promise<void>;
+  interruptCaller(record: SandboxRecord): Promise<void>;
   move(sandboxId: string, hostId: string): Promise<void>;
+  indexOld(): Promise<void>;
 }
 
 export interface DrainProgress {
@@ -42,19 +44,6 @@ const maxStuckShown = 100;
 export function createControlActivities(catalog: Catalog, workflows: Workflows, settings: Config) {
   const { fleet, checkpoints, templates, lineage, store } = catalog;
   const picks = new RecentPicks();
-
-  /** An unknown one may be a fork whose workflow is about to start, or belong to another namespace. */
-  async function stateOf(sandboxId: string): Promise<'open' | 'closed' | 'unknown'> {
-    const { workflow } = await workflows.describe(sandboxId);
-    return workflow === 'unknown' && (await lineage.find(sandboxId)) ? 'closed' : workflow;
-  }
-
-  async function isSandboxOpen(sandboxId: string, parentId: string | undefined): Promise<boolean> {
-    const state = await stateOf(sandboxId);
-    if (state !== 'unknown' || parentId === undefined) return state !== 'closed';
-    // Asked again, because a parent starts its children before it closes.
-    return (await workflows.describe(parentId)).workflow !== 'closed' || (await stateOf(sandboxId)) === 'open';
-  }
 
   /** The list that named the sandbox lags, so it may have left or ended. */
   async function moveOff(hostId: string, { spec, status: listed }: SandboxRecord): Promise<MoveOutcome> {
@@ -84,12 +73,14 @@ export function createControlActivities(catalog: Catalog, workflows: Workflows, 
         return hosts.slice(0, hostsTriedPerRound).map(({ hostId, generation }) => ({ hostId, generation }));
       },
 
-      /** Effect: each sandbox that was running under that lease has been told. Returns how many. */
+      /** Effect: each sandbox that was running under that lease has been told, and so has its caller. Returns how many. */
       async announceHostLoss(lease: HostLease): Promise<number> {
         const affected = (await workflows.sandboxesOn(lease.hostId, 'awake')).filter(
           ({ status }) => (status.placement?.generation ?? 0) <= lease.generation,
         );
-        await mapLimited(affected, 16, ({ spec }) => workflows.tellHostLost(spec.sandboxId, lease));
+        await mapLimited(affected, 16, (record) =>
+          Promise.all([workflows.tellHostLost(record.spec.sandboxId, lease), workflows.interruptCaller(record)]),
+        );
         return affected.length;
       },
 
@@ -124,13 +115,11 @@ export function createControlActivities(catalog: Catalog, workflows: Workflows, 
         await Promise.all([lineage.add(record), checkpoints.delete(record.spec.sandboxId)]);
       },
 
-      /** Effect: what nothing refers to is deleted. On failure: some of it is, and nothing else. */
+      /** For the workflows of an earlier release. Effect: what nothing refers to is deleted. On failure: some of it is, and nothing else. */
       collectGarbage: (graceMs: number, grace?: 'as set') =>
         collectGarbage(catalog, {
           graceMs: grace === 'as set' ? settings.gcGraceSeconds * 1000 : graceMs,
-          isSandboxOpen,
-          isWorkflowOpen: (workflowId) => workflows.isOpen(workflowId),
-          signal: Context.current().cancellationSignal,
+          ...collectorOptionsOf(catalog, workflows, settings),
         }),
     },
     'by table',

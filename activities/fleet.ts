@@ -1,3 +1,4 @@
+import { setTimeout as sleep } from 'node:timers/promises';
 import { CoppiceError, hostIsAlive } from '../domain/errors.js';
 import { type HostReport, type HostStanding, goodStanding } from '../domain/fleet/fleet.js';
 import { stateOfHost } from '../domain/fleet/states.js';
@@ -13,6 +14,7 @@ export interface Probe {
   /** What the host is set to. */
   readonly leaseMs?: number;
   readonly isRevoked?: boolean;
+  readonly renewsByReport?: boolean;
   /** Whether a live host could take this one's sandboxes. Histories have this name. */
   readonly hasHeir: boolean;
 }
@@ -22,6 +24,10 @@ export interface Removed {
   readonly sandboxes?: number;
   readonly snapshotsNotDurable?: number;
 }
+
+/** So that the watches of many hosts that are lost at once share one read of the fleet. */
+const heirsMaxAgeMs = 100;
+const digestWaits = 20;
 
 /** Hosts that fail together look ready for a while, and would each be taken for the other's failover host. */
 const hasOutlived = (failoverHost: HostReport, silent: HostReport): boolean =>
@@ -61,9 +67,14 @@ export function fleetActivities(
     async probeHost(hostId: string, isSilent: boolean, watched?: number): Promise<Probe> {
       const report = await fleet.reports.getIfReadable(hostId);
       const generation = report?.generation ?? watched;
-      const seen = { generation, beat: report?.beat ?? 0, leaseMs: report?.leaseMs };
+      const seen = {
+        generation,
+        beat: report?.beat ?? 0,
+        leaseMs: report?.leaseMs,
+        renewsByReport: report?.renewsByReport,
+      };
       if (!isSilent) return { ...seen, hasHeir: false };
-      const [hosts, { revokedGeneration }] = await Promise.all([fleet.read(), standingOrGood(hostId)]);
+      const [hosts, { revokedGeneration }] = await Promise.all([fleet.recent(heirsMaxAgeMs), standingOrGood(hostId)]);
       const hasHeir = hosts.some(
         (host) =>
           host.hostId !== hostId &&
@@ -73,8 +84,14 @@ export function fleetActivities(
       return { ...seen, hasHeir, isRevoked: revokedGeneration >= (generation ?? Infinity) };
     },
 
-    /** Effect: the host's standing is in the store. */
-    recordVerdict: (hostId: string, change: Partial<HostStanding>) => fleet.decide(hostId, change),
+    /** Effect: the host's standing is in the store. A drain is in the digest too, if there is one. */
+    async recordVerdict(hostId: string, change: Partial<HostStanding>): Promise<void> {
+      await fleet.decide(hostId, change);
+      for (let waits = 0; change.draining && waits < digestWaits; waits++) {
+        if ((await fleet.digest())?.hosts.find((host) => host.hostId === hostId)?.draining !== false) return;
+        await sleep(usualLeaseMs / 8);
+      }
+    },
 
     /** Changes nothing. Fails if the host still reports. */
     async describeDeadHost(hostId: string) {

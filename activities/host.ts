@@ -5,6 +5,7 @@ import type { Machine, SnapshotRef } from '../domain/fleet/machine.js';
 import type { PauseRequest } from '../domain/sandbox/sandbox.js';
 import type { Captures } from '../host/snapshots/captures.js';
 import type { Uploader } from '../host/snapshots/uploader.js';
+import type { RecentLayers } from '../host/sandboxes/recent-layers.js';
 import type { Sandboxes } from '../host/sandboxes/sandboxes.js';
 import type { Starter } from '../host/sandboxes/starter.js';
 import { namedPin } from '../storage/daemon/protocol.js';
@@ -18,6 +19,7 @@ interface Booted {
 export interface HostActivityParts {
   readonly sandboxes: Sandboxes;
   readonly starter: Starter;
+  readonly recentLayers: RecentLayers;
   readonly captures: Captures;
   readonly uploader: Uploader;
   readonly keys: Keys;
@@ -29,6 +31,7 @@ export interface HostActivityParts {
 export function createHostActivities({
   sandboxes,
   starter,
+  recentLayers,
   captures,
   uploader,
   keys,
@@ -39,7 +42,10 @@ export function createHostActivities({
   return asActivities(
     {
       /** Needs: the snapshot here or in the store. Effect: the guest runs, freshened. On failure: no VM. */
-      startSandbox: (call: StartCall) => starter.start(call),
+      async startSandbox(call: StartCall) {
+        await starter.start(call);
+        recentLayers.note(call.snapshot);
+      },
 
       /**
        * Needs: that epoch running here. Effect: one snapshot, held; the source running on, about to, or paused; each child

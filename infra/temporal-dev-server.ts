@@ -10,6 +10,8 @@ export const temporalSettings = {
   'matching.numTaskqueueReadPartitions': 1,
   'matching.numTaskqueueWritePartitions': 1,
   'frontend.namespaceRPS.visibility': 500,
+  // Each host keeps ten polls open, and the default allows 1,200 in all.
+  'frontend.namespaceCount': 20_000,
 };
 
 export interface DevServer {
@@ -21,7 +23,7 @@ export interface DevServer {
 }
 
 export function devServerCommand({ program, databaseFile, ip, port, uiPort }: DevServer): [string, ...string[]] {
-  const typeNames = { KEYWORD: 'Keyword', DATETIME: 'Datetime' };
+  const typeNames = { KEYWORD: 'Keyword', DATETIME: 'Datetime', INT: 'Int', KEYWORD_LIST: 'KeywordList' };
   return [
     program,
     ...['server', 'start-dev', '--disable-config-env', '--disable-config-file', '--log-level', 'error'],

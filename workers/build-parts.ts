@@ -6,6 +6,7 @@ import type { ImageMap } from '../domain/templates/image-name.js';
 import { type Keys, sha256 } from '../domain/keys.js';
 import type { PullProxy } from '../host/images/pull-proxy.js';
 import type { Admission } from '../host/sandboxes/admission.js';
+import type { RecentLayers } from '../host/sandboxes/recent-layers.js';
 import type { BootParts } from '../host/templates/base-template.js';
 import { Builder } from '../host/templates/builder.js';
 import type { Uploader } from '../host/snapshots/uploader.js';
@@ -25,6 +26,7 @@ export interface BuildHostParts extends BootParts {
   readonly sandboxes: Sandboxes;
   readonly captures: Captures;
   readonly keys: Keys;
+  readonly recentLayers: RecentLayers;
   readonly imageMap: ImageMap;
   readonly pullProxy: PullProxy;
 }
@@ -39,5 +41,9 @@ export function buildHostActivities(parts: BuildHostParts, load: { builds: numbe
     memoryMb: Math.min(config.buildMemoryMb, 2 * Math.floor(parts.admission.report().capacityMb / 4)),
   };
   const dockerImage = buildKitImage(config);
-  return createBuildHostActivities(new Builder({ ...parts, guestVersion, buildSize, dockerImage }), load);
+  return createBuildHostActivities(
+    new Builder({ ...parts, guestVersion, buildSize, dockerImage }),
+    load,
+    parts.recentLayers,
+  );
 }

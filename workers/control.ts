@@ -1,71 +1,59 @@
 import { setTimeout as sleep } from 'node:timers/promises';
 import { fileURLToPath } from 'node:url';
-import { type Client, Connection, isGrpcServiceError } from '@temporalio/client';
+import type { Client } from '@temporalio/client';
 import { createBuildControlActivities } from '../activities/build.js';
 import { createControlActivities } from '../activities/control.js';
+import { asActivities } from '../activities/failures.js';
+import { createMaintenanceActivities } from '../activities/maintenance.js';
 import { createRlControlActivities } from '../activities/rl/control.js';
+import { surveyFleet } from '../activities/survey.js';
+import { bootsOn } from '../api/temporal/boot-workflows.js';
 import { SandboxWorkflows } from '../api/temporal/sandbox-workflows.js';
+import { WorkflowClient } from '../api/temporal/workflow-client.js';
 import { backoffMs } from '../domain/async.js';
-import { type Config, required } from '../domain/process/config.js';
-import { messageOf, problemOf } from '../domain/errors.js';
+import { type Config, leaseMsOf, required } from '../domain/process/config.js';
+import { problemOf } from '../domain/errors.js';
 import { Keys } from '../domain/keys.js';
 import type { Logger } from '../domain/process/log.js';
 import { retries } from '../domain/process/metrics.js';
-import { controlQueue, searchAttributes } from '../domain/temporal/names.js';
+import { controlQueue, fleetQueue, maintenanceQueue, policyQueue } from '../domain/temporal/names.js';
 import { Catalog } from '../storage/catalog/catalog.js';
+import { TemplateBoots } from '../storage/catalog/template-boots.js';
 import { openStore } from '../storage/stores/open-store.js';
+import { watchesOn } from './host-watch.js';
+import { ensureSearchAttributes } from './search-attributes.js';
 import { createTemporalClient } from './temporal-client.js';
-import { createWorker } from './temporal-worker.js';
+import { createWorkers } from './temporal-worker.js';
 
 export const workflowBundlePath = fileURLToPath(new URL('../workflow-bundle.js', import.meta.url));
 
-/** Bounds the heap. A workflow that is not cached is replayed when it is next needed. */
-const maxCachedWorkflows = 500;
-/** Permission denied, unimplemented and unauthenticated. */
-const forbiddenCodes = new Set<number>([7, 12, 16]);
-const indexedTypes = { KEYWORD: 2, DATETIME: 6 };
+/** Activities at once. Most only wait, for a model or for a sandbox. */
+const slots = { control: 2000, policy: 4000, fleet: 200, maintenance: 8 };
+/** So that one which an operator has terminated comes back. */
+const restartStandingEveryMs = 60_000;
 
-/** Where this is not allowed, as in Temporal Cloud, the operator adds them. */
-async function addSearchAttributes({ connection }: Client, namespace: string): Promise<void> {
-  if (!(connection instanceof Connection)) throw new Error('The client has no operator service');
-  const { operatorService } = connection;
-  const { customAttributes } = await operatorService.listSearchAttributes({ namespace });
-  const missing = Object.entries(searchAttributes).filter(([name]) => !(name in customAttributes));
-  if (missing.length === 0) return;
-  const added = Object.fromEntries(missing.map(([name, type]) => [name, indexedTypes[type]]));
-  await operatorService.addSearchAttributes({ namespace, searchAttributes: added });
-}
-
-/** A Temporal that has only just been set up takes a moment to know its namespace. */
-async function ensureSearchAttributes(client: Client, config: Config, log: Logger): Promise<void> {
-  for (let attempt = 1; ; attempt++, await sleep(1000)) {
+/** Starts the workflows that a cluster always has, unless they run. */
+async function keepStandingWorkflows(client: Client, config: Config, log: Logger): Promise<never> {
+  const start = (type: string, workflowId: string, ...args: unknown[]) =>
+    client.workflow.start(type, {
+      workflowId,
+      args,
+      taskQueue: controlQueue,
+      workflowIdConflictPolicy: 'USE_EXISTING',
+    });
+  let hasStartedFill = false;
+  for (let failures = 0; ;) {
     try {
-      return await addSearchAttributes(client, config.temporalNamespace);
+      await start('surveyFleet', 'fleet-survey');
+      await start('collectGarbageHourly', 'gc-hourly', config.gcGraceSeconds * 1000);
+      if (!hasStartedFill) await start('fillIndexes', 'indexes');
+      hasStartedFill = true;
+      failures = 0;
+      await sleep(restartStandingEveryMs);
     } catch (error) {
-      const isForbidden = isGrpcServiceError(error) && forbiddenCodes.has(error.code);
-      if (!isForbidden && attempt < 60) continue;
-      return log.warn(
-        { cause: messageOf(error), searchAttributes },
-        'cannot check the search attributes; they must exist',
-      );
-    }
-  }
-}
-
-async function scheduleCollection(client: Client, config: Config, log: Logger): Promise<void> {
-  const options = {
-    workflowId: 'gc-hourly',
-    taskQueue: controlQueue,
-    workflowIdConflictPolicy: 'USE_EXISTING',
-  } as const;
-  for (let attempt = 0; ; attempt++) {
-    try {
-      await client.workflow.start('collectGarbageHourly', { ...options, args: [config.gcGraceSeconds * 1000] });
-      return;
-    } catch (error) {
-      log.warn({ cause: problemOf(error).message }, 'cannot schedule garbage collection yet');
+      log.warn({ cause: problemOf(error).message }, "cannot start the fleet's survey and garbage collection yet");
       retries.inc({ work: 'scheduleCollection', cause: problemOf(error).type });
-      await sleep(backoffMs(attempt, 1000, 300_000));
+      await sleep(backoffMs(failures++, 1000, restartStandingEveryMs));
     }
   }
 }
@@ -75,22 +63,36 @@ export async function run(config: Config, log: Logger): Promise<void> {
   const catalog = new Catalog(await openStore(config));
   const keys = new Keys(required(config, 'secret'));
   const workflows = new SandboxWorkflows(client, config.timeScale);
-  const worker = await createWorker(config, log, {
-    taskQueue: controlQueue,
-    workflowBundle: { codePath: workflowBundlePath },
-    activities: {
-      ...createControlActivities(catalog, workflows, config),
-      ...createRlControlActivities(catalog, workflows, keys, config),
-      ...createBuildControlActivities(catalog, keys),
+  const boots = new TemplateBoots(catalog, bootsOn(new WorkflowClient(client), keys, config.timeScale));
+  const control = createControlActivities(catalog, workflows, config);
+  const rl = createRlControlActivities(catalog, workflows, keys, config, boots);
+  const survey = { surveyFleet: () => surveyFleet(catalog.fleet, watchesOn(client), leaseMsOf(config)) };
+  const workers = await createWorkers(config, log, [
+    // The SDK sizes its cache of workflows by the heap. One that is not cached is replayed when it is next needed.
+    {
+      taskQueue: controlQueue,
+      workflowBundle: { codePath: workflowBundlePath },
+      // With those of the other queues, which the workflows of an earlier release call here.
+      activities: { ...control, ...rl, ...createBuildControlActivities(catalog, keys) },
+      maxConcurrentActivityTaskExecutions: slots.control,
+      // Or a killed worker would stall its workflows for 10 s.
+      stickyQueueScheduleToStartTimeout: Math.round(1000 * config.timeScale),
     },
-    maxCachedWorkflows,
-    // Most only wait, for a model or for a sandbox.
-    maxConcurrentActivityTaskExecutions: 2000,
-    // Or a killed worker would stall its workflows for 10 s.
-    stickyQueueScheduleToStartTimeout: Math.round(1000 * config.timeScale),
-  });
-  await ensureSearchAttributes(client, config, log);
-  void scheduleCollection(client, config, log);
+    { taskQueue: policyQueue, activities: rl, maxConcurrentActivityTaskExecutions: slots.policy },
+    {
+      taskQueue: fleetQueue,
+      activities: { ...control, ...asActivities(survey, 'by table', ['surveyFleet']) },
+      maxConcurrentActivityTaskExecutions: slots.fleet,
+    },
+    {
+      taskQueue: maintenanceQueue,
+      activities: createMaintenanceActivities(catalog, workflows, config),
+      maxConcurrentActivityTaskExecutions: slots.maintenance,
+      maxConcurrentActivityTaskPolls: 2,
+    },
+  ]);
+  await ensureSearchAttributes(client, config.temporalNamespace, log);
+  void keepStandingWorkflows(client, config, log);
   log.info('polling');
-  await worker.run();
+  await Promise.all(workers.map((worker) => worker.run()));
 }

@@ -21,6 +21,7 @@ import { MachineFirewall } from '../host/network/machine.js';
 import { Networks } from '../host/network/networks.js';
 import { Reconciler } from '../host/cluster/reconciler.js';
 import { StepUploader } from '../host/rl/step-uploader.js';
+import { RecentLayers } from '../host/sandboxes/recent-layers.js';
 import { Sandboxes } from '../host/sandboxes/sandboxes.js';
 import { Site } from '../host/network/site.js';
 import { Spares } from '../host/sandboxes/spares.js';
@@ -37,7 +38,7 @@ import { hostPaths, type HostPaths } from '../storage/host-paths.js';
 import { Fetcher } from '../storage/remote/fetcher.js';
 import { Origins } from '../storage/remote/origins.js';
 import { Publisher } from '../storage/remote/publisher.js';
-import { openStore } from '../storage/stores/open-store.js';
+import { isBucket, openStore } from '../storage/stores/open-store.js';
 import { signalVm } from '../storage/vm-process.js';
 import { hostWatchOn } from './host-watch.js';
 import { createTemporalClient } from './temporal-client.js';
@@ -141,9 +142,12 @@ export async function assembleHost(config: Config, log: Logger) {
   const reconciler = new Reconciler(hostId, hostGeneration, sandboxes, storage, workflows, log);
 
   const buildLoad = { builds: 0 };
+  const recentLayers = new RecentLayers();
   const lease: Lease = new Lease({
     hostId,
     leaseMs,
+    // A folder shares its disk with Temporal, so one slow disk would hold up both ways to renew.
+    renewsByReport: isBucket(config),
     storage,
     log,
     url: config.hostUrl ?? `http://${config.listen}:${port}`,
@@ -153,7 +157,12 @@ export async function assembleHost(config: Config, log: Logger) {
     roots: () => publisher.roots(),
     async describe() {
       const { cache, snapshotsNotDurable } = await storage.call('status');
-      const cached = { usedMb: cache.usedMb, limitMb: config.cacheMb, snapshotIds: cache.snapshotIds.slice(-256) };
+      const cached = {
+        usedMb: cache.usedMb,
+        limitMb: config.cacheMb,
+        snapshotIds: cache.snapshotIds.slice(-256),
+        layerIds: recentLayers.ids,
+      };
       const load = { memory: admission.report(), sandboxes: sandboxes.all().length, cpus: availableParallelism() };
       return { platform: driver.platform, ...load, ...buildLoad, cache: cached, snapshotsNotDurable, takesHints: true };
     },
@@ -180,6 +189,7 @@ export async function assembleHost(config: Config, log: Logger) {
     reconciler,
     lease,
     buildLoad,
+    recentLayers,
   };
 }
 

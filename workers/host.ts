@@ -2,6 +2,7 @@ import { once } from 'node:events';
 import { createHostActivities } from '../activities/host.js';
 import { Gateway } from '../activities/rl/gateway/gateway.js';
 import { createRlHostActivities } from '../activities/rl/host.js';
+import { ChatTurns, createTurnActivities } from '../activities/rl/turns.js';
 import { within } from '../domain/async.js';
 import type { Config } from '../domain/process/config.js';
 import { messageOf } from '../domain/errors.js';
@@ -25,25 +26,27 @@ import { type BaseState, ensureBaseTemplate, keepTrying } from './base-template.
 import { buildHostActivities } from './build-parts.js';
 import { observeHost } from './host-metrics.js';
 import { assembleHost, type HostParts } from './host-parts.js';
-import { createWorker } from './temporal-worker.js';
+import { createWorkers } from './temporal-worker.js';
 
-const sweepEveryMs = 10_000;
 const upkeepEveryMs = 30_000;
 const listWaitMs = 1500;
 
-/** Keeps the firewall's list of the cluster's addresses current, and clears away the cgroups of VMs that have gone. */
-async function startUpkeep({ config, paths, catalog, networks, vms, log }: HostParts): Promise<void> {
+/** Keeps the firewall's list of the cluster's addresses current, and clears away the cgroups of VMs that have gone. Returns a way to ask how many hosts there are. */
+async function startUpkeep({ config, paths, catalog, networks, vms, log }: HostParts): Promise<() => number> {
   const services = new ClusterServices(config, paths.services);
+  let hostCount = 1;
   const keepUp = async (): Promise<void> => {
-    const listing = within(listWaitMs * config.timeScale, 'Listing the hosts', catalog.fleet.recent());
-    const fleet = await listing.catch(() => undefined);
-    await networks.refresh(await services.find(fleet?.map(({ url }) => url)));
+    const listing = within(listWaitMs * config.timeScale, 'Listing the hosts', catalog.fleet.urls());
+    const urls = await listing.catch(() => undefined);
+    hostCount = urls?.length ?? hostCount;
+    await networks.refresh(await services.find(urls));
     vms.cgroups.sweep();
   };
   await keepUp();
   setInterval(() => {
     keepUp().catch((error: unknown) => log.warn({ cause: messageOf(error) }, 'cannot renew the firewall'));
   }, upkeepEveryMs * config.timeScale);
+  return () => hostCount;
 }
 
 /** Guests' traffic, and the API's questions. */
@@ -91,6 +94,9 @@ function activitiesOf(host: HostParts) {
   return {
     ...createHostActivities({ ...host, bootBase }),
     ...createRlHostActivities(runner, setUps, gateway, new Inspector(runner, catalog.rl.scratch)),
+    ...createTurnActivities(
+      new ChatTurns({ rl: catalog.rl, keys, sandboxes: host.sandboxes, runner, graceMs: 4 * host.guestWaitMs }),
+    ),
     ...buildHostActivities(host, host.buildLoad),
   };
 }
@@ -99,7 +105,7 @@ function activitiesOf(host: HostParts) {
 export async function run(config: Config, log: Logger): Promise<void> {
   const host = await assembleHost(config, log);
   const { hostId, lease, sandboxes, vms, reconciler } = host;
-  await startUpkeep(host);
+  const hostCount = await startUpkeep(host);
   observeHost(host);
 
   await host.fetcher.start();
@@ -110,19 +116,20 @@ export async function run(config: Config, log: Logger): Promise<void> {
   await host.stepUploader.start();
   lease.announce();
 
-  void reconciler.sweep();
-  setInterval(() => void reconciler.sweep(), sweepEveryMs);
+  void reconciler.keepSweeping(hostCount);
   const reclaimer = new Reclaimer(sandboxes, vms, host.guestWaitMs);
   setInterval(reclaimer.look.bind(reclaimer), reclaimEveryMs);
 
   let baseState = (): BaseState => ({ isReady: false });
   await serveHttp(host, () => baseState());
-  const worker = await createWorker(config, log, {
-    taskQueue: hostQueue(hostId),
-    activities: activitiesOf(host),
-    maxConcurrentActivityTaskExecutions: 2000,
-  });
+  const [worker] = await createWorkers(config, log, [
+    {
+      taskQueue: hostQueue(hostId),
+      activities: activitiesOf(host),
+      maxConcurrentActivityTaskExecutions: 2000,
+    },
+  ]);
   baseState = keepTrying(() => ensureBaseTemplate(config, vms.driver.platform, host.catalog, host.client), log);
   log.info({ hostId, generation: lease.generation, sandboxes: sandboxes.all().length }, 'polling');
-  await worker.run();
+  await worker?.run();
 }

@@ -10,8 +10,7 @@ import { temporalOptions } from './temporal-client.js';
 
 const expectedLine = /^(Activity failed|Workflow failed|No workflows registered)/;
 
-/** Waits out an outage of Temporal, however long, and throws what waiting cannot cure. */
-export async function createWorker(config: Config, log: Logger, options: WorkerOptions): Promise<Worker> {
+function installRuntime(log: Logger): void {
   Runtime.install({
     // A signal ends the process at once: every role is built to be killed.
     shutdownSignals: [],
@@ -29,30 +28,45 @@ export async function createWorker(config: Config, log: Logger, options: WorkerO
     }),
     telemetryOptions: { logging: { filter: { core: 'ERROR', other: 'ERROR' }, forward: {} } },
   });
-  const sinks = { ...(options.workflowBundle && eventSinks(log)), ...options.sinks };
-  const activity = [observeActivities(log), ...(options.interceptors?.activity ?? [])];
+}
+
+function createOn(connection: NativeConnection, config: Config, log: Logger, options: WorkerOptions): Promise<Worker> {
+  return Worker.create({
+    connection,
+    namespace: config.temporalNamespace,
+    dataConverter,
+    // The SDK would hold a beat back for 0.8 of its timeout. This sends each at once, for timeouts of 3 s or more.
+    maxHeartbeatThrottleInterval: '1 second',
+    ...options,
+    sinks: { ...(options.workflowBundle && eventSinks(log)), ...options.sinks },
+    interceptors: {
+      ...options.interceptors,
+      activity: [observeActivities(log), ...(options.interceptors?.activity ?? [])],
+    },
+  });
+}
+
+/** Waits out an outage of Temporal, however long, and throws what waiting cannot cure. They share one connection. */
+export async function createWorkers(config: Config, log: Logger, queues: readonly WorkerOptions[]): Promise<Worker[]> {
+  installRuntime(log);
   const server = temporalOptions(config);
   const patience = new Patience(config, log);
+  const workers: Worker[] = [];
+  let connection: NativeConnection | undefined;
   for (;;) {
-    let connection: NativeConnection | undefined;
     try {
-      connection = await NativeConnection.connect(server);
-      const worker = await Worker.create({
-        connection,
-        namespace: config.temporalNamespace,
-        dataConverter,
-        // The SDK would hold a beat back for 0.8 of its timeout. This sends each at once, for timeouts of 3 s or more.
-        maxHeartbeatThrottleInterval: '1 second',
-        ...options,
-        sinks,
-        interceptors: { ...options.interceptors, activity },
-      });
+      connection ??= await NativeConnection.connect(server);
+      for (const options of queues.slice(workers.length))
+        workers.push(await createOn(connection, config, log, options));
       const { workflowService } = connection;
-      readyWhen('serving', () => worker.getState() === 'RUNNING');
+      readyWhen('serving', () => workers.every((worker) => worker.getState() === 'RUNNING'));
       readyWhen('temporal', () => workflowService.getSystemInfo({}).then(Boolean));
-      return worker;
+      return workers;
     } catch (error) {
-      await connection?.close();
+      if (workers.length === 0) {
+        await connection?.close();
+        connection = undefined;
+      }
       await patience.waitOrThrow(error);
     }
   }

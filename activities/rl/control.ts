@@ -11,6 +11,7 @@ import { asActivities, mayPass } from '../failures.js';
 import { episodeActivities } from './episodes.js';
 import { faultActivities } from './faults.js';
 import { inspectionActivities } from './inspections.js';
+import type { Resolver } from './plans.js';
 import { policyActivities } from './policies.js';
 import { regradeActivities } from './regrades.js';
 import { rolloutActivities } from './rollouts.js';
@@ -33,12 +34,18 @@ const placementAndLoss = ({ status: { placement, recoveries, recoveryCount } }: 
 });
 
 /** What episodes and rollouts run on the control queue. All of it may be repeated. */
-export function createRlControlActivities(catalog: Catalog, workflows: RlWorkflows, keys: Keys, config: Config) {
+export function createRlControlActivities(
+  catalog: Catalog,
+  workflows: RlWorkflows,
+  keys: Keys,
+  config: Config,
+  templates: Resolver = catalog.templates,
+) {
   return asActivities(
     {
-      ...episodeActivities(catalog, keys, config),
+      ...episodeActivities(catalog, keys, config, templates),
       ...faultActivities(catalog.rl, (workflowId) => workflows.isOpen(workflowId)),
-      ...inspectionActivities(catalog, (workflowId, name) => workflows.query(workflowId, name), config),
+      ...inspectionActivities(catalog, (workflowId, name) => workflows.query(workflowId, name), config, templates),
       ...regradeActivities(catalog.rl),
       ...policyActivities(catalog.rl, keys),
       ...rolloutActivities(catalog.rl),

@@ -21,7 +21,7 @@ import { requestOfLightTask, taskRequestSchema } from '../../domain/rl/task.js';
 import type { Catalog } from '../../storage/catalog/catalog.js';
 import { manifestKey } from '../../storage/remote/manifest.js';
 import { systemPromptOf } from './chat.js';
-import { pacingOf, planTask } from './plans.js';
+import { pacingOf, planTask, type Resolver } from './plans.js';
 
 export interface Opened {
   readonly options: EpisodeOptions;
@@ -34,10 +34,17 @@ export interface Opened {
   readonly parent?: { readonly record: EpisodeRecord; readonly checkpoints: readonly EpisodeCheckpoint[] };
 }
 
-export function episodeActivities(catalog: Catalog, keys: Keys, config: Config) {
+export function episodeActivities(
+  catalog: Catalog,
+  keys: Keys,
+  config: Config,
+  templates: Resolver = catalog.templates,
+) {
   const { rl, store } = catalog;
-  const planOf = (taskId: string, isInRollout: boolean): Promise<TaskPlan> =>
-    planTask(catalog, taskId, pacingOf(config, isInRollout));
+  const planOf = async (taskId: string, isInRollout: boolean): Promise<TaskPlan> => ({
+    ...(await planTask(catalog, templates, taskId, pacingOf(config, isInRollout))),
+    chatsOnHost: config.chatOnHosts,
+  });
 
   /** Gives nothing if that has been damaged. The leaf then starts at the set-up, and its lineage shows it. */
   async function parentAt({ episode, step }: BranchPoint): Promise<Opened['parent']> {
@@ -85,9 +92,22 @@ export function episodeActivities(catalog: Catalog, keys: Keys, config: Config) 
       throw new CoppiceError('WrongPosition', `Step ${index} has been taken, with another command`);
     },
 
-    /** Effect: the collector keeps these snapshots, and no others under this id, while that workflow is open. */
-    holdSnapshots: (id: string, workflowId: string, snapshotIds: string[], prepared?: Prepared) =>
-      rl.holds.put(id, { workflowId, snapshotIds, prepared }),
+    /**
+     * Effect: the collector keeps these snapshots, and no others under this id, while that workflow is open.
+     * A branch names its parent, whose steps then outlast it.
+     */
+    async holdSnapshots(
+      id: string,
+      workflowId: string,
+      snapshotIds: string[],
+      prepared?: Prepared | null,
+      parentId?: string | null,
+    ) {
+      await Promise.all([
+        rl.holds.put(id, { workflowId, snapshotIds, prepared: prepared ?? undefined }),
+        parentId && rl.noteBranch(parentId, id),
+      ]);
+    },
 
     /** Changes nothing. Gives those that the store lacks. */
     async findUnsaved(snapshotIds: readonly string[]): Promise<string[]> {

@@ -22,14 +22,18 @@ const namingGuest =
     throw new CoppiceError('VmFailed', `${guestFaults.broken}: ${messageOf(error)}`);
   };
 /** A bad request there can be the caller's. */
-const inStep = namingGuest(isGuestError);
+export const inStep = namingGuest(isGuestError);
 const inGrading = namingGuest(isGuestsFault);
 
-/** On a host's queue. Each needs that epoch running here, and gives nothing if its work outlasts `waitMs`. */
-export function createRlHostActivities(runner: TaskRunner, setUps: SetUps, gateway: Gateway, inspector: Inspector) {
+/** A repeat of a call joins its work. Each waits only for its `waitMs`, and then gives nothing. */
+export function createJoin() {
   const running = new SharedWork<unknown>();
 
-  async function join<Value>(call: TaskCall, what: string, work: () => Promise<Value>): Promise<Value | undefined> {
+  return async function join<Value>(
+    call: TaskCall,
+    what: string,
+    work: () => Promise<Value>,
+  ): Promise<Value | undefined> {
     const done = new AbortController();
     const working = running.run(`${call.sandboxId} ${call.placement.epoch} ${what}`, work) as Promise<Value>;
     try {
@@ -37,8 +41,12 @@ export function createRlHostActivities(runner: TaskRunner, setUps: SetUps, gatew
     } finally {
       done.abort();
     }
-  }
+  };
+}
 
+/** On a host's queue. Each needs that epoch running here, and gives nothing if its work outlasts `waitMs`. */
+export function createRlHostActivities(runner: TaskRunner, setUps: SetUps, gateway: Gateway, inspector: Inspector) {
+  const join = createJoin();
   return asActivities(
     {
       /** Effect: the task's folders and files are there, its set-up has run once, and it is healthy. */

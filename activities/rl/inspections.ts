@@ -6,11 +6,11 @@ import type { EpisodeState } from '../../domain/rl/messages.js';
 import { episodeWorkflowId } from '../../domain/temporal/names.js';
 import type { Catalog } from '../../storage/catalog/catalog.js';
 import { snapshotIdsOf } from '../../storage/rl/kept-episodes.js';
-import { pacingOf, planVerifier } from './plans.js';
+import { pacingOf, planVerifier, type Resolver } from './plans.js';
 
 export type QueryWorkflow = (workflowId: string, name: string) => Promise<unknown>;
 
-export function inspectionActivities(catalog: Catalog, query: QueryWorkflow, config: Config) {
+export function inspectionActivities(catalog: Catalog, query: QueryWorkflow, config: Config, templates: Resolver) {
   const { rl } = catalog;
 
   async function stateOf(episodeId: string): Promise<EpisodeState> {
@@ -39,7 +39,7 @@ export function inspectionActivities(catalog: Catalog, query: QueryWorkflow, con
       const plan = { ...state.plan, pacing: pacingOf(config, waitsForRoom) };
       const { correctedTaskId: taskId } = input;
       if (taskId === undefined) return { ...state, plan };
-      const verifier = await planVerifier(catalog, await rl.tasks.get(taskId));
+      const verifier = await planVerifier(templates, await rl.tasks.get(taskId));
       return { ...state, view: { ...state.view, taskId }, plan: { ...plan, taskId, verifier } };
     },
 

@@ -27,7 +27,10 @@ function setupMsOf({
   return 1000 * ((setup === undefined ? 0 : setupTimeoutSeconds) + tries + grace);
 }
 
-async function planEnvironment({ templates }: Catalog, environment: Environment): Promise<EnvironmentPlan> {
+/** What says which snapshot a template's sandboxes start from. */
+export type Resolver = Pick<Catalog['templates'], 'resolve'>;
+
+async function planEnvironment(templates: Resolver, environment: Environment): Promise<EnvironmentPlan> {
   const { template, build } = await templates.resolve(environment.template);
   const { container, isStack } = build.defaults;
   const startSeconds =
@@ -46,18 +49,23 @@ const planAgent = ({ agent }: Pick<Task, 'agent'>): TaskPlan['agent'] => ({
 });
 
 export async function planVerifier(
-  catalog: Catalog,
+  templates: Resolver,
   { verifier }: Pick<Task, 'verifier'>,
 ): Promise<TaskPlan['verifier']> {
   return {
     egress: verifier.network,
     timeoutMs: 1000 * verifier.timeoutSeconds,
     collectMs: verifier.collect.reduce((sum, { timeoutSeconds }) => sum + 1000 * timeoutSeconds, 0),
-    environment: verifier.environment && (await planEnvironment(catalog, verifier.environment)),
+    environment: verifier.environment && (await planEnvironment(templates, verifier.environment)),
   };
 }
 
-export async function planTask(catalog: Catalog, taskId: string, pacing: Pacing): Promise<TaskPlan> {
+export async function planTask(
+  catalog: Catalog,
+  templates: Resolver,
+  taskId: string,
+  pacing: Pacing,
+): Promise<TaskPlan> {
   const task = await catalog.rl.tasks.get(taskId);
   const { name, environment, rewardStrategy } = task;
   const subtasks =
@@ -65,16 +73,16 @@ export async function planTask(catalog: Catalog, taskId: string, pacing: Pacing)
     (await mapLimited(task.subtasks, 4, async (subtask) => ({
       name: subtask.name,
       agent: planAgent(subtask),
-      verifier: await planVerifier(catalog, subtask),
+      verifier: await planVerifier(templates, subtask),
       setupMs: setupMsOf(subtask),
       minRewards: subtask.minRewards,
     })));
   return {
     taskId,
     name,
-    environment: await planEnvironment(catalog, environment),
+    environment: await planEnvironment(templates, environment),
     agent: planAgent(task),
-    verifier: await planVerifier(catalog, task),
+    verifier: await planVerifier(templates, task),
     pacing,
     needsSurvey: (task.mcpServers ?? task.skillsDir) === undefined ? undefined : true,
     subtasks,

@@ -10,9 +10,8 @@ import type { ChatPolicy } from '../../domain/rl/policy.js';
 import { presentStartOf, subtaskIndexOf } from '../../domain/rl/subtasks.js';
 import { wellFormed } from '../../domain/text.js';
 import { pathOf, type RlCatalog } from '../../storage/rl/rl-catalog.js';
-import { missingTokens } from './chat-sample.js';
-import { ChatServer, EndlessReply, ServerBusy } from './chat-server.js';
-import { ask } from './chat.js';
+import { ServerBusy } from './chat-server.js';
+import { think, turnOf } from './thinking.js';
 
 const maxHistoryBytes = 256 << 10;
 const maxRetryAfterMs = 300_000;
@@ -30,32 +29,15 @@ function fitted(step: Step, roomBytes: number): Step {
 export const policyActivities = (rl: RlCatalog, keys: Keys) => ({
   /** Effect: a large action is in the store. Time lost to failures is not held against the agent. */
   async askModel(policy: ChatPolicy, record: EpisodeRecord, budgetMs: number): Promise<ModelTurn> {
-    if (budgetMs <= 0) return { thinkingMs: 0, ending: 'agent_timeout' };
-    const { info, cancellationSignal, log } = Context.current();
-    const { instructions, turns: allTurns, tools } = await rl.storyOf(record);
-    const { fromStep = 0, text: instruction = '' } = instructions.at(-1) ?? {};
-    const turns = allTurns.slice(fromStep);
-    const apiKey = policy.apiKey && keys.unseal(policy.apiKey).apiKey;
+    const { info, cancellationSignal: signal, log } = Context.current();
     // One long reply can outlast the patience, and a first failure after it still deserves a second try.
     const isPatienceOver = (): boolean =>
       info.attempt !== 1 && Date.now() - info.scheduledTimestampMs > 1000 * policy.patienceSeconds;
-    const server = new ChatServer(policy, apiKey, budgetMs, cancellationSignal);
     try {
-      const { action, isCut, thinkingMs } = await ask({ server, policy, instruction, turns, tools, isPatienceOver });
-      if (thinkingMs >= budgetMs) return { thinkingMs: budgetMs, ending: 'agent_timeout' };
-      // Only a completion has `sampling`. A call that the server could not parse says nothing about its tokens.
-      const lack = action?.sampling && missingTokens(policy, action);
-      const isSaid = allTurns.some(
-        (turn) => turn.sampling && !(turn.prompt && turn.completionTokenIds && turn.logprobs),
-      );
-      const warning = isSaid ? undefined : lack;
-      if (warning) log.warn(warning);
-      const source = action && (await rl.sourceOf(action));
-      return { source, thinkingMs, ending: isCut ? 'truncated' : undefined, warning };
+      const thought = await think(rl, keys, { policy, record, budgetMs, signal, isPatienceOver });
+      if (thought.warning) log.warn(thought.warning);
+      return await turnOf(rl, thought);
     } catch (error) {
-      if (error instanceof EndlessReply) {
-        return { thinkingMs: Math.min(budgetMs, error.waitedMs), ending: 'agent_timeout' };
-      }
       if (!(error instanceof ServerBusy)) throw error;
       if (isPatienceOver()) {
         throw new CoppiceError('PolicyFailed', `${messageOf(error)} (for ${policy.patienceSeconds} s)`);

@@ -1,5 +1,8 @@
+import { z } from 'zod';
 import { ignore, mapLimited } from '../../domain/async.js';
 import { checked } from '../../domain/checked.js';
+import { CoppiceError } from '../../domain/errors.js';
+import { parseJson } from '../../domain/rl/any-json.js';
 import type { EpisodeView } from '../../domain/rl/episode.js';
 import { shortMessage } from '../../domain/rl/excerpts.js';
 import { type FinishedGroup, leafHoldId, trajectoryPath } from '../../domain/rl/messages.js';
@@ -7,9 +10,11 @@ import { resultingGrade } from '../../domain/rl/outcomes.js';
 import { type Result, type RolloutPlan, rolloutPlanSchema, type RolloutView } from '../../domain/rl/rollout.js';
 import { lineageOf, nodesOf } from '../../domain/rl/tree-shape.js';
 import { requireSoundTree } from '../../domain/rl/tree.js';
+import { firstRolloutView } from '../../domain/rl/rollout-view.js';
+import { needsWindows, numberOf, windowOf } from '../../domain/rl/windows.js';
 import type { RlCatalog } from '../../storage/rl/rl-catalog.js';
 import { asUnreadable, UnreadableRecord } from '../../storage/stores/records.js';
-import { findUnbuilt, taskBuildActivities } from './task-builds.js';
+import { findUnbuilt, keepRecipes, taskBuildActivities } from './task-builds.js';
 import { leafOf } from './trees.js';
 
 /** `cause` is why there is no grade, if there is none. */
@@ -56,16 +61,53 @@ export function rolloutActivities(rl: RlCatalog) {
     });
   }
 
+  async function storedPlan(rolloutId: string): Promise<RolloutPlan> {
+    const plan = await rl.plans.get(rolloutId);
+    if (!plan) throw new CoppiceError('Corrupt', `The plan of rollout ${rolloutId} is not in the store`);
+    return plan;
+  }
+
   return {
     ...taskBuildActivities(rl.tasks),
 
-    /** Effect: the recipes that it needs are kept for another while. Fails, and names the task, if the rollout could not run one. */
-    async checkRollout(input: unknown): Promise<RolloutPlan & { unbuilt?: number[][] }> {
-      const plan = checked(rolloutPlanSchema, input);
+    /**
+     * Effect: the recipes that it needs are kept for another while. Fails, and names the task, if the rollout could not run one.
+     * The plan of a rollout that needs windows is then in the store, and the answer has its view in place of its tasks.
+     */
+    async checkRollout(
+      input: unknown,
+      rolloutId: string,
+    ): Promise<RolloutPlan & { unbuilt?: number[][]; ofWindows?: RolloutView }> {
+      const planId = z.object({ planId: z.string() }).safeParse(input).data?.planId;
+      const given = planId === undefined ? input : parseJson((await rl.scratch.read(planId)).toString());
+      const plan = checked(rolloutPlanSchema, given);
       requireSoundTree(plan);
       await rl.tasks.requireRunnable(plan);
-      return { ...plan, unbuilt: await findUnbuilt(rl.tasks, plan.tasks) };
+      if (!needsWindows({ ...plan, taskCount: plan.tasks.length }))
+        return { ...plan, unbuilt: await findUnbuilt(rl.tasks, plan.tasks) };
+      await rl.plans.put(rolloutId, plan);
+      return { ...plan, tasks: [], groupSizes: undefined, ofWindows: firstRolloutView(rolloutId, plan) };
     },
+
+    /** Gives a window its share of the plan. Effect: the recipes that it needs are kept for another while. */
+    async planWindow(rolloutId: string, window: number) {
+      const whole = await storedPlan(rolloutId);
+      const share = windowOf({ ...whole, taskCount: whole.tasks.length }, window);
+      if (!share) throw new CoppiceError('BadRequest', `Rollout ${rolloutId} has no window ${window}`);
+      const { numbering, taskCount, ...concurrencies } = share;
+      const ownOf = <Item>(all: readonly Item[]): Item[] =>
+        Array.from({ length: taskCount }, (_, at) => all[numberOf(at, numbering)] as Item);
+      const plan = {
+        ...whole,
+        ...concurrencies,
+        tasks: ownOf(whole.tasks),
+        groupSizes: whole.groupSizes && ownOf(whole.groupSizes),
+      };
+      return { plan, numbering, unbuilt: await findUnbuilt(rl.tasks, plan.tasks) };
+    },
+
+    /** Effect: as of `keepRecipes`, for all its tasks. */
+    keepRecipesOf: async (rolloutId: string) => keepRecipes(rl.tasks, (await storedPlan(rolloutId)).tasks),
 
     /** Effect: the rollout is listed like this, and can be tried again from its plan. */
     async recordRollout(view: RolloutView, plan?: RolloutPlan): Promise<void> {
@@ -77,7 +119,7 @@ export function rolloutActivities(rl: RlCatalog) {
 
     /** Effect: the groups can be read, from `cursor` on, and their set-ups are free to go. */
     async publishGroups(rolloutId: string, cursor: number, groups: readonly FinishedGroup[]) {
-      const published = await mapLimited([...groups.entries()], 4, async ([at, group]) => {
+      const published = await mapLimited([...groups.entries()], 16, async ([at, group]) => {
         const results = await resultsOf(group);
         // The collector drops a hold that is left.
         const ofLeaves = group.isTree ? group.members.map(({ episodeId }) => leafHoldId(episodeId)) : [];

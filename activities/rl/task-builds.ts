@@ -40,16 +40,17 @@ export async function findUnbuilt(tasks: Tasks, taskIds: readonly string[]): Pro
   return [...sharers.values()];
 }
 
+export async function keepRecipes(tasks: Tasks, taskIds: readonly string[]): Promise<void> {
+  await mapLimited([...new Set(taskIds)], 16, async (taskId) => {
+    for (const { template } of await readableNeeds(tasks, taskId))
+      await tasks.builds.keep(template).catch(asUnreadable);
+  });
+}
+
 export function taskBuildActivities(tasks: Tasks) {
   return {
     /** Effect: the recipes and uploads that these tasks wait for are kept for another while. */
-    async keepRecipes(taskIds: readonly string[]): Promise<void> {
-      await mapLimited(taskIds, 16, async (taskId) => {
-        for (const { template } of await readableNeeds(tasks, taskId)) {
-          await tasks.builds.keep(template).catch(asUnreadable);
-        }
-      });
-    },
+    keepRecipes: (taskIds: readonly string[]) => keepRecipes(tasks, taskIds),
 
     /** Effect, if it answers `claimed`: the build reads `building`, and `owner` must run it or give it up. */
     async claimBuild(input: BuildTaskInput, owner: string): Promise<BuildTurn> {

@@ -2,26 +2,33 @@ import { existsSync, readFileSync, rmSync } from 'node:fs';
 import { setTimeout as sleep } from 'node:timers/promises';
 import { backoffMs, deferred, SharedWork } from '../../domain/async.js';
 import { problemOf } from '../../domain/errors.js';
-import type { HostReport } from '../../domain/fleet/fleet.js';
+import { goodStanding, type HostReport, type WatchSignals } from '../../domain/fleet/fleet.js';
 import { stateOfHost } from '../../domain/fleet/states.js';
-import { sha256 } from '../../domain/keys.js';
+import { randomId, sha256 } from '../../domain/keys.js';
 import type { Logger } from '../../domain/process/log.js';
 import { retries } from '../../domain/process/metrics.js';
 import type { Fleet, HostRoots } from '../../storage/catalog/fleet.js';
 import type { StorageClient } from '../../storage/daemon/client.js';
 import { monotonicMs } from '../../storage/daemon/protocol.js';
 import { writeAtomically } from '../../storage/files.js';
+import { asUnreadable } from '../../storage/stores/records.js';
 
 const renewalsPerLease = 5;
 /** The least that any setting gives, and so the least that any watch waits. */
 const shortestLeaseMs = 2000;
 /** So that a record of them that was damaged or deleted comes back. */
 const rewriteRootsAfterMs = 60_000;
+/** Of a lease that is renewed by report. Its watch adds as much again (workflows/fleet/lapse.ts). */
+const usedShare = 0.95;
+/** Of a lease. The store has missed a renewal by then, and there is still time to get one from Temporal. */
+const storeIsLateAfter = 0.4;
 
 /** Temporal's side of a lease: the workflow that watches this host. */
 export interface HostWatch {
   /** A grant says how long a takeover would wait, unless the watch is of an earlier release. */
-  ask(generation: number): Promise<{ leaseMs?: number } | 'revoked' | 'unwatched'>;
+  ask(generation: number): Promise<{ leaseMs?: number; runId: string } | 'revoked' | 'unwatched'>;
+  /** Resolves once it is in that run's history, which needs no worker. */
+  tell(generation: number, runId: string, notice: WatchSignals['renewsThroughTemporal']): Promise<void>;
   begin(generation: number): Promise<void>;
 }
 
@@ -29,6 +36,8 @@ export interface LeaseParts {
   readonly hostId: string;
   readonly url: string;
   readonly leaseMs: number;
+  /** Lets a takeover come a lease after the last report, and not a lease after the revocation. Each renewal then needs a write. */
+  readonly renewsByReport: boolean;
   readonly generationFile: string;
   readonly fleet: Fleet;
   readonly watch: HostWatch;
@@ -54,8 +63,14 @@ export class Lease {
   #watchedMs = shortestLeaseMs;
   #storedRoots = { digest: '', at: 0 };
   #storeGrantedAt = -Infinity;
+  #acquiredAt = 0;
+  #isAnnounced = false;
+  #isOldReportWithdrawn = false;
+  #temporal = { answeredAt: -Infinity, neededAt: -Infinity };
+  /** What the watch has been told, while renewals come from Temporal. */
+  #notice: { readonly token: string; readonly runId: string } | undefined;
   readonly #granted = deferred();
-  readonly #reporting = new SharedWork<void>();
+  readonly #reporting = new SharedWork<number>();
 
   constructor(private readonly parts: LeaseParts) {}
 
@@ -93,13 +108,18 @@ export class Lease {
     if (existsSync(this.#watchedFile)) {
       this.#watchedMs = Number(readFileSync(this.#watchedFile, 'utf8')) || shortestLeaseMs;
     }
-    void this.#repeat('cannot renew the lease through the store', this.#askStore.bind(this));
+    this.#acquiredAt = monotonicMs();
+    void this.#repeat('cannot renew the lease through the store', this.#renewByReading.bind(this));
     void this.#repeat('cannot renew the lease through Temporal', this.#askTemporal.bind(this));
     await this.#granted.promise;
   }
 
   announce(): void {
-    void this.#repeat('cannot report to the store', this.report.bind(this));
+    this.#isAnnounced = true;
+    void this.#repeat('cannot report to the store', async () => {
+      const reportedAt = await this.report();
+      if (this.parts.renewsByReport) await this.#askStore(reportedAt);
+    });
   }
 
   #complain(what: string, restMs: number): (error: unknown) => Promise<void> {
@@ -127,7 +147,8 @@ export class Lease {
 
   async #join(): Promise<void> {
     const { fleet, hostId, url, generationFile } = this.parts;
-    const last = (await fleet.read()).find((host) => host.hostId === hostId);
+    const report = await fleet.reports.getIfReadable(hostId);
+    const last = report && { ...report, ...((await fleet.standings.getIfReadable(hostId)) ?? goodStanding) };
     if (last && last.url !== url && ['ready', 'draining'].includes(stateOfHost(last, Date.now()))) {
       throw new Error(`a live host at ${last.url} already has the id ${hostId}; set COPPICE_HOST_ID`);
     }
@@ -141,35 +162,72 @@ export class Lease {
   }
 
   async #grant(askedAt: number): Promise<void> {
-    this.#untilMs = Math.max(this.#untilMs, askedAt + this.#grantMs);
+    const grantMs = Math.floor(this.#grantMs * (this.parts.renewsByReport ? usedShare : 1));
+    this.#untilMs = Math.max(this.#untilMs, askedAt + grantMs);
     await this.parts.storage.call('renewLease', this.#untilMs);
     if (this.isValid) this.#granted.resolve();
   }
 
-  async #askStore(): Promise<void> {
-    const askedAt = monotonicMs();
+  async #askStore(askedAt: number): Promise<void> {
     const { revokedGeneration } = await this.parts.fleet.standing(this.parts.hostId);
     if (revokedGeneration >= this.#generation) this.parts.onRevoked();
-    this.#storeGrantedAt = askedAt;
+    this.#storeGrantedAt = Math.max(this.#storeGrantedAt, askedAt);
     await this.#grant(askedAt);
   }
 
+  /** A worker that has yet to announce itself first takes back its predecessor's word that it renews by report. */
+  async #renewByReading(): Promise<void> {
+    const { fleet, hostId, renewsByReport } = this.parts;
+    if (renewsByReport && !this.#isAnnounced && !this.#isOldReportWithdrawn) {
+      await fleet.reports
+        .update(hostId, (last) =>
+          last?.renewsByReport && !this.#isAnnounced ? { ...last, renewsByReport: false } : last,
+        )
+        .catch(asUnreadable);
+      this.#isOldReportWithdrawn = true;
+    }
+    if (!renewsByReport || !this.#isAnnounced) await this.#askStore(monotonicMs());
+  }
+
+  /** Where the store renews by report, Temporal is asked only once in a lease, and renews only while the store does not. */
   async #askTemporal(): Promise<void> {
+    const { watch, leaseMs, renewsByReport } = this.parts;
     const askedAt = monotonicMs();
-    const answer = await this.parts.watch.ask(this.#generation);
+    const isStoreLate = askedAt - Math.max(this.#storeGrantedAt, this.#acquiredAt) > storeIsLateAfter * this.#grantMs;
+    const isNeeded = !renewsByReport || isStoreLate;
+    if (!isNeeded && askedAt - this.#temporal.neededAt > this.#grantMs) await this.#endNotice();
+    const isSettled = this.#watchedMs >= leaseMs && askedAt - this.#temporal.answeredAt < usedShare * leaseMs;
+    if (!isNeeded && isSettled) return;
+
+    const answer = await watch.ask(this.#generation);
     if (answer === 'revoked') this.parts.onRevoked();
     else if (answer !== 'unwatched') {
       this.#noteWatched(answer.leaseMs ?? this.#watchedMs);
-      await this.#grant(askedAt);
+      this.#temporal = { answeredAt: askedAt, neededAt: isNeeded ? askedAt : this.#temporal.neededAt };
+      if (!isNeeded) return;
+      if (!renewsByReport || this.#notice?.runId === answer.runId) return this.#grant(askedAt);
+      // Only an answer that comes after the notice is a renewal.
+      const notice = { token: randomId(), runId: answer.runId };
+      await watch.tell(this.#generation, notice.runId, { token: notice.token, isOver: false });
+      this.#notice = notice;
+      await this.#askTemporal();
     }
     // Temporal may have forgotten a revocation, so only the store's word allows a new watch.
-    else if (askedAt - this.#storeGrantedAt < this.parts.leaseMs) {
+    else if (askedAt - this.#storeGrantedAt < leaseMs) {
       this.#noteWatched(this.#grantMs);
-      await this.parts.watch.begin(this.#generation);
+      await watch.begin(this.#generation);
     }
   }
 
-  report(): Promise<void> {
+  /** If this is lost, a takeover only waits longer than it had to. */
+  async #endNotice(): Promise<void> {
+    const notice = this.#notice;
+    this.#notice = undefined;
+    if (notice) await this.parts.watch.tell(this.#generation, notice.runId, { token: notice.token, isOver: true });
+  }
+
+  /** Gives the time just before the write. */
+  report(): Promise<number> {
     return this.#reporting.run('', async () => {
       const roots = await this.parts.roots();
       const digest = sha256(JSON.stringify(roots));
@@ -179,13 +237,16 @@ export class Lease {
         await this.parts.fleet.roots.put(this.parts.hostId, roots);
         this.#storedRoots = { digest, at: monotonicMs() };
       }
-      await this.#putReport(this.#generation);
+      return this.#putReport(this.#generation);
     });
   }
 
-  async #putReport(generation: number): Promise<void> {
+  async #putReport(generation: number): Promise<number> {
     const { fleet, hostId, url, leaseMs, describe } = this.parts;
     const facts = { hostId, url, leaseMs, generation, beat: ++this.#beat, reportedAt: Date.now() };
-    await fleet.reports.put(hostId, { ...(await describe()), ...facts });
+    const report = { ...(await describe()), ...facts, renewsByReport: this.parts.renewsByReport && this.#isAnnounced };
+    const startedAt = monotonicMs();
+    await fleet.reports.put(hostId, report);
+    return startedAt;
   }
 }

@@ -1,3 +1,4 @@
+import { setTimeout as sleep } from 'node:timers/promises';
 import { mapLimited, SharedWork } from '../../domain/async.js';
 import { messageOf } from '../../domain/errors.js';
 import type { Logger } from '../../domain/process/log.js';
@@ -14,6 +15,7 @@ export interface ClusterView {
   /** Current. `open` has no record only in the moment before a workflow first runs. */
   describe(sandboxId: string): Promise<{ workflow: 'open' | 'closed' | 'unknown'; record?: SandboxRecord }>;
   reportMissing(sandboxId: string): Promise<void>;
+  interruptCaller(record: SandboxRecord): Promise<void>;
 }
 
 /** There may be very many paused sandboxes, so reading them gets a twentieth of the time at most. */
@@ -21,9 +23,13 @@ const restPerPausedRead = 20;
 /** A read that was slow only because Temporal was away earns no long rest. */
 const maxRestPerPausedMs = 100;
 
+/** Each sweep is two queries of Temporal's visibility, so a fleet shares one rate of them. */
+const sweepEveryMs = { least: 10_000, perHost: 300, most: 300_000 };
+
 /** Removes what no workflow owns here, and tells each workflow whose VM is missing. */
 export class Reconciler {
   readonly #sweeps = new SharedWork<void>();
+  #hasInterruptedCallers = false;
   #paused = { ids: new Set<string>(), goodUntil: 0 };
 
   constructor(
@@ -41,12 +47,27 @@ export class Reconciler {
     this.log.warn({ cause: messageOf(error) }, 'cannot compare this host with the workflows');
   }
 
+  /** Sweeps now, and then at a pace that suits the size of the fleet. */
+  async keepSweeping(hostCount: () => number): Promise<never> {
+    for (;;) {
+      await this.sweep();
+      const { least, perHost, most } = sweepEveryMs;
+      const gapMs = this.#hasInterruptedCallers ? Math.min(most, Math.max(least, perHost * hostCount())) : least;
+      await sleep(gapMs, undefined, { ref: false });
+    }
+  }
+
   sweep(): Promise<void> {
     return this.#sweeps.run('', () => this.#sweep()).catch(this.#complain.bind(this));
   }
 
   async #sweep(): Promise<void> {
     const awake = await this.cluster.sandboxesOn(this.hostId, 'awake');
+    if (!this.#hasInterruptedCallers) {
+      // Their calls died with the last worker, and have heartbeats too slow to show it soon.
+      await mapLimited(awake, 8, (record) => this.cluster.interruptCaller(record));
+      this.#hasInterruptedCallers = true;
+    }
     const claimed = new Map(awake.map(({ spec, status }) => [spec.sandboxId, status]));
     const missing = [...claimed].filter(
       ([sandboxId, { state }]) =>

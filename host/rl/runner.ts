@@ -1,7 +1,7 @@
 import { ignore } from '../../domain/async.js';
 import { CoppiceError } from '../../domain/errors.js';
 import type { Keys } from '../../domain/keys.js';
-import { actionOf, nothingRun, resultOf, toolName, withinPayload } from '../../domain/rl/actions.js';
+import { actionOf, nothingRun, toolName } from '../../domain/rl/actions.js';
 import { isObject, parseJson } from '../../domain/rl/any-json.js';
 import type { Observation } from '../../domain/rl/episode.js';
 import { rlLimits } from '../../domain/rl/limits.js';
@@ -10,7 +10,7 @@ import { taskAt } from '../../domain/rl/subtasks.js';
 import type { Environment, Task } from '../../domain/rl/task.js';
 import type { Sealed } from '../../domain/templates/template.js';
 import type { RlCatalog } from '../../storage/rl/rl-catalog.js';
-import { sizeOfTurn, turnId } from '../../storage/rl/step-store.js';
+import { stepDoneOf, turnId } from '../../storage/rl/step-store.js';
 import type { Sandboxes } from '../sandboxes/sandboxes.js';
 import { collect } from './collect.js';
 import { serversOf } from './mcp/servers.js';
@@ -144,12 +144,8 @@ export class TaskRunner {
   async step(call: StepCall): Promise<StepDone> {
     const { path, checkpointFor } = call;
     const turn = (await this.rl.steps.find(path, path.length)) ?? (await this.#take(call));
-    const durationMs = turn.observations.reduce((sum, seen) => sum + seen.durationMs, 0);
     return {
-      result: withinPayload(resultOf(turn, path.length)),
-      hasCalls: turn.calls.length > 0,
-      durationMs,
-      storedBytes: sizeOfTurn(turn),
+      ...stepDoneOf(turn, call),
       snapshot: checkpointFor === undefined ? undefined : await this.checkpoints.afterStep(call, checkpointFor),
     };
   }

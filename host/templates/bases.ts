@@ -9,17 +9,18 @@ import {
   type Stage,
   type TemplateSource,
 } from '../../domain/templates/build.js';
-import { CoppiceError } from '../../domain/errors.js';
+import { CoppiceError, hasType, messageOf } from '../../domain/errors.js';
 import type { ImageMap } from '../../domain/templates/image-name.js';
 import { randomId } from '../../domain/keys.js';
-import type { Size } from '../../domain/fleet/machine.js';
+import { canRestore, type Size } from '../../domain/fleet/machine.js';
 import { namedPin } from '../../storage/daemon/protocol.js';
-import type { BuildVmParts, BuildVms, GuestWork } from './build-vms.js';
+import type { BuildVmParts, BuildVms, GuestWork, Origin } from './build-vms.js';
 import { prepareForSteps, sealRunSettings } from './container.js';
 import type { ImageConfig } from './image-config.js';
 import { makeDisk } from './image-disk.js';
+import { ImageLayers, type LayerPlan } from './image-layers.js';
 import { pulledImage } from './image-layout.js';
-import { findImage, type FoundImage } from './image-source.js';
+import { type BeforeLayers, findImage, type FoundImage } from './image-source.js';
 import { guardingDisk, type Workplace } from './programs.js';
 import type { FirstCommand } from './rehearsal.js';
 import { asRoot, type Shell } from './shell.js';
@@ -61,6 +62,7 @@ export async function prepareSandbox(
 /** The first stage of a build: a booted image, or a template. */
 export class Bases {
   readonly #pulls = new Semaphore(buildLimits.pullsAtOnce);
+  readonly #layers: ImageLayers;
   readonly #scratch: string;
   /** Under /run, so that they never reach a disk. */
   readonly #logins: string;
@@ -70,6 +72,7 @@ export class Bases {
     private readonly vms: BuildVms,
     private readonly cache: StageCache,
   ) {
+    this.#layers = new ImageLayers(parts, cache, this.unpacking.bind(this));
     this.#scratch = join(parts.paths.scratch, 'builds');
     this.#logins = join(parts.paths.run, 'logins');
     for (const folder of [this.#scratch, this.#logins]) {
@@ -114,18 +117,28 @@ export class Bases {
     shape: Shape,
     prepare?: (shell: Shell) => Promise<void>,
   ): Promise<Stage> {
-    const { keys, vms } = this.parts;
-    const { user, workdir, environment, inherited } = config;
     checkSettings({ ...config, buildArguments: {} });
     job.log.say('Unpacking the image');
     const { file, diskMb } = await this.unpacking(place, (guarded) => makeDisk(guarded, shape.minFreeDiskMb));
+    return this.#bootDisk(job, { origin: { bootImage: file }, diskMb }, config, shape, prepare);
+  }
+
+  async #bootDisk(
+    job: StageJob,
+    { origin, diskMb }: { origin: Origin; diskMb: number },
+    config: ImageConfig,
+    shape: Shape,
+    prepare?: (shell: Shell) => Promise<void>,
+  ): Promise<Stage> {
+    const { keys, vms } = this.parts;
+    const { user, workdir, environment, inherited } = config;
     const machine = { cpuCount: shape.cpuCount, memoryMb: shape.memoryMb, diskMb, platform: vms.driver.platform };
     job.log.say('Booting');
     const work: GuestWork = async (shell) => {
       await (prepare ?? (shape.kind === 'container' ? prepareForSteps : prepareSandbox))(shell, config);
       return 'changed';
     };
-    const snapshot = await this.vms.run({ bootImage: file }, machine, job, work, firstCommandIn(shape.kind));
+    const snapshot = await this.vms.run(origin, machine, job, work, firstCommandIn(shape.kind));
     const container = shape.kind === 'container' ? sealRunSettings(keys, config) : undefined;
     return {
       snapshot,
@@ -140,15 +153,32 @@ export class Bases {
     const stage = await this.withWorkspace(job, async (space) => {
       const image = await space.findImage(source);
       const title = `[base] FROM ${source.kind === 'image' ? source.name : 'the uploaded image'} (${image.digest})`;
-      return this.cache.get(job, title, [image.digest, shape.kind, shape.minFreeDiskMb, this.bootInputs], async () => {
-        const config = await this.unpacking(space, (guarded) => image.pull(guarded, `oci:${pulledImage}`));
-        if (shape.kind === 'sandbox' && config.entrypoint.length > 0) {
-          job.log.say("The image's ENTRYPOINT is not run; only a start command is", 'warn');
-        }
-        return this.boot(job, space, config, shape);
-      });
+      const inputs = [image.digest, shape.kind, shape.minFreeDiskMb, this.bootInputs];
+      return this.cache.get(job, title, inputs, () => this.#pullAndBoot(job, space, image, shape));
     });
     return hasSize(stage, shape) ? stage : this.#reboot(job, stage, shape, false);
+  }
+
+  async #pullAndBoot(job: StageJob, space: Workplace, image: FoundImage, shape: Shape): Promise<Stage> {
+    const pull = (beforeLayers?: BeforeLayers) =>
+      this.unpacking(space, (guarded) => image.pull(guarded, `oci:${pulledImage}`, beforeLayers));
+    const planned: { plan?: LayerPlan } = {};
+    const config = await pull(async (layers) => {
+      planned.plan = await this.#layers.plan(job, space, layers, shape.minFreeDiskMb);
+    });
+    if (shape.kind === 'sandbox' && config.entrypoint.length > 0) {
+      job.log.say("The image's ENTRYPOINT is not run; only a start command is", 'warn');
+    }
+    if (!planned.plan) return this.boot(job, space, config, shape);
+
+    checkSettings({ ...config, buildArguments: {} });
+    const top = await this.#layers.unpack(job, space, planned.plan).catch((error: unknown) => {
+      if (job.signal.aborted || !hasType(error, 'BadRequest')) throw error;
+      job.log.say(`${messageOf(error)}. Trying it whole, which shares no layer with other images`, 'warn');
+    });
+    for (const name of ['layout', 'root', 'disk']) await rm(join(space.folder, name), { recursive: true, force: true });
+    if (!top) return this.boot(job, space, await pull(), shape);
+    return this.#bootDisk(job, { origin: { bootDiskOf: top.snapshot }, diskMb: top.machine.diskMb }, config, shape);
   }
 
   /** Its processes must not run during the steps, so a template that has any is booted afresh. */
@@ -161,8 +191,9 @@ export class Bases {
       throw new CoppiceError('BadRequest', `'${name}' is a Compose project, on which no template can be built`);
     }
     const isContainer = shape.kind === 'container';
+    const isForeign = !canRestore(this.parts.vms.driver.platform, stage.machine.platform);
     const { snapshot, machine } =
-      isSandbox || isContainer || stage.defaults.container || stage.launch || !hasSize(stage, shape)
+      isForeign || isSandbox || isContainer || stage.defaults.container || stage.launch || !hasSize(stage, shape)
         ? await this.#reboot(job, stage, shape, isSandbox)
         : await this.cache.get(job, '[base] Prepare', [stage.snapshot.snapshotId, scriptsVersion()], async () => ({
             ...stage,

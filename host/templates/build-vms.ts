@@ -25,6 +25,11 @@ export type Origin =
   | { readonly bootDiskOf: SnapshotRef }
   | { readonly bootImage: string };
 
+function snapshotIn(origin: Origin): SnapshotRef | undefined {
+  if ('bootImage' in origin) return undefined;
+  return 'restore' in origin ? origin.restore : origin.bootDiskOf;
+}
+
 /** One step's surroundings. */
 export interface Job {
   readonly log: StepLog;
@@ -48,15 +53,14 @@ export class BuildVms {
     await this.#awaitRoom(owner, machine, job);
     try {
       const start = () => vms.create((vmId) => this.#workAndCapture(vmId, origin, machine, job, work));
-      const snapshot = await ('bootImage' in origin
-        ? start()
-        : fetcher.withSnapshot(('restore' in origin ? origin.restore : origin.bootDiskOf).snapshotId, start));
+      const from = snapshotIn(origin);
+      const snapshot = await (from ? fetcher.withSnapshot(from.snapshotId, start) : start());
       if (first) {
         await rehearse(this.parts, snapshot.snapshotId, first).catch((error: unknown) => {
           job.log.say(`First starts on a host will be slower, since a trial start failed: ${messageOf(error)}`, 'warn');
         });
       }
-      return snapshot;
+      return { ...snapshot, layerIds: from?.layerIds };
     } finally {
       admission.release(owner);
     }

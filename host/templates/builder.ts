@@ -2,6 +2,7 @@ import { posix } from 'node:path';
 import type { BaseRecipe, DockerMeaning, Finish, Stage, StageCall, Step } from '../../domain/templates/build.js';
 import { buildLimits } from '../../domain/templates/build.js';
 import { CoppiceError, hasType, problemOf } from '../../domain/errors.js';
+import { describePlatform } from '../../domain/fleet/machine.js';
 import { sealCause } from '../../domain/templates/sealed-cause.js';
 import { quotedWords } from '../../domain/shell-words.js';
 import { Bases, type GuestSize, prepareSandbox, type Shape } from './bases.js';
@@ -10,10 +11,11 @@ import { BuildKit } from './buildkit.js';
 import { prepareForTask, sealRunSettings, unsealRunSettings } from './container.js';
 import { applyDockerStep, applySetting, checkInherited, dockerTitleOf } from './docker-steps.js';
 import { buildDockerBase, type DockerTemplateParts } from './docker-template.js';
-import { Engine } from './engine.js';
+import { Engine, startDocker } from './engine.js';
 import { entrypointOf, noRunSettings, type RunSettings } from './image-config.js';
 import { checkFreeDisk, type Launch, launch } from './launch.js';
 import { StepLog } from './log.js';
+import { asRoot } from './shell.js';
 import { Stacks } from './stacks.js';
 import { StageCache, type StageJob } from './stage-cache.js';
 import { applyStep, checkSettings, ensureFolder, type Settings, titleOf } from './steps.js';
@@ -142,6 +144,38 @@ export class Builder {
         const sealed = hasLaunch ? keys.seal({ ...commands }) : undefined;
         return { snapshot, machine: this.parts.vms.takenHere(machine), defaults, launch: sealed };
       });
+      return this.#whenDurable({ ...stage, beforeLaunch: hasLaunch && !docker ? from.snapshot : undefined });
+    });
+  }
+
+  /** Brings a finished build's disk to where its own snapshot is, on this host's platform. */
+  bootAgain(call: StageCall, built: Stage, signal: AbortSignal): Promise<Stage> {
+    const { keys, vms } = this.parts;
+    const { snapshot, beforeLaunch, defaults } = built;
+    const machine = { ...built.machine, platform: vms.driver.platform };
+    const context = this.#settingsOf(built);
+    const isTask = defaults.container !== undefined;
+    const inputs = ['again', snapshot.snapshotId, this.#bases.bootInputs];
+    return this.#job(call, signal, true, async (job) => {
+      const stage = await this.#cache.get(
+        job,
+        `Booting for ${describePlatform(machine.platform)}`,
+        inputs,
+        async () => {
+          const work: GuestWork = async (shell) => {
+            if (defaults.isStack) await startDocker(shell);
+            else {
+              await (isTask ? prepareForTask(shell) : shell.fillRunFolder());
+              if (!isTask || built.launch)
+                await launch(shell, context, built.launch ? keys.unseal(built.launch) : {}, job);
+            }
+            return 'changed';
+          };
+          const bootDiskOf = beforeLaunch && (await this.#cache.canRestore(beforeLaunch)) ? beforeLaunch : snapshot;
+          const first = defaults.isStack ? asRoot() : { ...context, skipsProfile: isTask };
+          return { machine, defaults, snapshot: await this.#vms.run({ bootDiskOf }, machine, job, work, first) };
+        },
+      );
       return this.#whenDurable(stage);
     });
   }

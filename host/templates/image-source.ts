@@ -4,6 +4,8 @@ import { mkdir, rm, writeFile } from 'node:fs/promises';
 import { join } from 'node:path';
 import { pipeline } from 'node:stream/promises';
 import { extract } from 'tar';
+import { z } from 'zod';
+import { parseJson } from '../../domain/rl/any-json.js';
 import { buildLimits, type ImageSource, type Upload } from '../../domain/templates/build.js';
 import { CoppiceError, messageOf } from '../../domain/errors.js';
 import { fullNameOf, type ImageMap } from '../../domain/templates/image-name.js';
@@ -12,11 +14,32 @@ import type { Uploads } from '../../storage/catalog/uploads.js';
 import { type ImageConfig, readImageConfig } from './image-config.js';
 import { noRoomForImage, runProgram, spareDiskBytes, type Workplace } from './programs.js';
 
+/** A layer as its source has it. `diffId` is the hash of its tar archive, and `digest` that of its blob. */
+export interface LayerFacts {
+  readonly diffId: string;
+  readonly digest: string;
+  readonly bytes: number;
+}
+
+/** Called before any layer is fetched, with none where the source does not describe them. */
+export type BeforeLayers = (layers: readonly LayerFacts[]) => Promise<void>;
+
+const digestSchema = z.string().regex(/^sha(256|512):[0-9a-f]{64,128}$/);
+const rootfsSchema = z.object({ rootfs: z.object({ diff_ids: z.array(digestSchema) }) });
+const inspectionSchema = z.object({ LayersData: z.array(z.object({ Digest: digestSchema, Size: z.number() })) });
+
+function layersOf(config: Buffer, inspection: Buffer): LayerFacts[] {
+  const diffIds = rootfsSchema.safeParse(parseJson(config.toString())).data?.rootfs.diff_ids ?? [];
+  const blobs = inspectionSchema.safeParse(parseJson(inspection.toString())).data?.LayersData ?? [];
+  if (diffIds.length !== blobs.length) return [];
+  return blobs.map(({ Digest: digest, Size: bytes }, at) => ({ diffId: diffIds[at] ?? '', digest, bytes }));
+}
+
 export interface FoundImage {
   /** Changes when the image does. */
   readonly digest: string;
   /** `destination` is as skopeo names it. */
-  pull(place: Workplace, destination: string): Promise<ImageConfig>;
+  pull(place: Workplace, destination: string, beforeLayers?: BeforeLayers): Promise<ImageConfig>;
 }
 
 export interface ImageParts {
@@ -44,10 +67,21 @@ export async function copyImage(
   from: string,
   destination: string,
   flags: readonly string[] = [],
+  beforeLayers?: BeforeLayers,
 ): Promise<ImageConfig> {
+  const inspect = (...what: string[]) =>
+    runProgram(place, failure, [
+      ...skopeoIn(place),
+      'inspect',
+      ...what,
+      '--retry-times=2',
+      ...flags.map((flag) => `--${flag}`),
+      from,
+    ]);
   // From the source, since an OCI layout has no place for SHELL and ONBUILD.
-  const inspect = ['inspect', '--config', '--raw', '--retry-times=2', ...flags.map((flag) => `--${flag}`), from];
-  const config = readImageConfig(await runProgram(place, failure, [...skopeoIn(place), ...inspect]));
+  const rawConfig = await inspect('--config', '--raw');
+  const config = readImageConfig(rawConfig);
+  await beforeLayers?.(layersOf(rawConfig, await inspect('--no-tags')));
   // Every umoci reads gzip, and older ones read no zstd.
   const compression = destination.startsWith('oci:') ? ['--dest-compress-format=gzip', '--dest-compress-level=1'] : [];
   const sourceFlags = flags.map((flag) => `--src-${flag}`);
@@ -66,6 +100,7 @@ async function pullUpload(
   uploads: Uploads,
   upload: Upload,
   destination: string,
+  beforeLayers?: BeforeLayers,
 ): Promise<ImageConfig> {
   const file = join(place.folder, 'upload.tar');
   const cwd = join(place.folder, 'upload');
@@ -94,7 +129,7 @@ async function pullUpload(
   place.signal.throwIfAborted();
   if (bytes > room) throw noRoomForImage();
   const from = existsSync(join(cwd, 'index.json')) ? 'oci:upload' : 'docker-archive:upload.tar';
-  const config = await copyImage(place, failure, from, destination);
+  const config = await copyImage(place, failure, from, destination, [], beforeLayers);
   for (const path of [file, cwd]) await rm(path, { recursive: true });
   return config;
 }
@@ -107,7 +142,10 @@ export async function findImage(
   authFile: string,
 ): Promise<FoundImage> {
   if (source.kind === 'archive') {
-    return { digest: `upload:${source.upload.sha256}`, pull: (at, to) => pullUpload(at, uploads, source.upload, to) };
+    return {
+      digest: `upload:${source.upload.sha256}`,
+      pull: (at, to, before) => pullUpload(at, uploads, source.upload, to, before),
+    };
   }
   const failure = `Cannot pull '${source.name}'`;
   const inspect = async (from: string, flags: readonly string[] = []): Promise<string> => {
@@ -121,7 +159,7 @@ export async function findImage(
   if (location.kind === 'local') {
     return {
       digest: await inspect(location.reference),
-      pull: (at, to) => copyImage(at, failure, location.reference, to),
+      pull: (at, to, before) => copyImage(at, failure, location.reference, to, [], before),
     };
   }
 
@@ -138,6 +176,6 @@ export async function findImage(
   // By digest, in case the tag has moved since.
   return {
     digest,
-    pull: (at, to) => copyImage(at, failure, `docker://${fullNameOf({ ...image, digest })}`, to, flags),
+    pull: (at, to, before) => copyImage(at, failure, `docker://${fullNameOf({ ...image, digest })}`, to, flags, before),
   };
 }

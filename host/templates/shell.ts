@@ -153,6 +153,15 @@ export class Shell {
     for (const [name, content] of scripts()) await files.write(`${toolsFolder}/${name}`, root, [content]);
     await this.script('prepare the image', 'prepare.sh', []);
   }
+
+  /** For a later boot of a prepared image: the one part of `prepare` that was not on the disk. */
+  async fillRunFolder(): Promise<void> {
+    if (!(await this.guest.files.stat(`${toolsFolder}/disk`).catch(ignore))) return;
+    const script =
+      'mount --bind / "$1" && for entry in "$1"/run/*; do [ ! -e "$entry" ] || cp -an "$entry" /run; done; umount "$1"';
+    const command = [`${toolsFolder}/busybox`, 'sh', '-c', script, 'sh', `${toolsFolder}/disk`] as const;
+    await this.require('prepare the image', command, asRoot(`${toolsFolder}/bin`));
+  }
 }
 
 export const commandFailed = (line: string, cause: string): CoppiceError =>

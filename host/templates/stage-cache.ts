@@ -1,5 +1,5 @@
 import { setTimeout as sleep } from 'node:timers/promises';
-import { KeyedMutex } from '../../domain/async.js';
+import { ignore, KeyedMutex } from '../../domain/async.js';
 import { buildLimits, type Stage, type StageCall, stageSchema } from '../../domain/templates/build.js';
 import type { Keys } from '../../domain/keys.js';
 import type { SnapshotRef } from '../../domain/fleet/machine.js';
@@ -13,10 +13,13 @@ import type { Job } from './build-vms.js';
 /** Raise it when a step comes to mean something else, so that older results are not reused. */
 const cacheFormat = 3;
 const lookEveryMs = 200;
+const claimMs = 30_000;
+const lookForClaimMs = 1000;
 
 export type StageJob = Job & StageCall;
 
 export interface CacheParts {
+  readonly hostId: string;
   readonly catalog: Catalog;
   readonly storage: StorageClient;
   readonly uploader: Uploader;
@@ -52,16 +55,59 @@ export class StageCache {
     return this.get(...call);
   }
 
+  async #find(job: StageJob, key: string): Promise<Stage | undefined> {
+    const found = await this.parts.catalog.stepCache.find(key);
+    // What this very build made before a crash is as fresh as `force` asks.
+    const isFresh = found?.buildId === job.buildId || !job.force;
+    return found && isFresh && (await this.canRestore(found.stage.snapshot)) ? found.stage : undefined;
+  }
+
+  find(job: StageJob, inputs: readonly unknown[]): Promise<Stage | undefined> {
+    return this.#find(job, this.#keyOf(job, inputs));
+  }
+
+  /**
+   * For a large stage that many hosts may need at once. They wait for the first to upload it, so the store has it once.
+   * A claim that lapses, or is waited out, only costs a second copy.
+   */
+  async getOnceInFleet(...call: Parameters<StageCache['get']>): Promise<Stage> {
+    const [job, title, inputs] = call;
+    const { catalog, uploader, hostId } = this.parts;
+    const { claims } = catalog.stepCache;
+    const key = this.#keyOf(job, inputs);
+    const claim = async (): Promise<boolean> => {
+      const isFree = (held?: { owner: string; until: number }) =>
+        !held || held.owner === hostId || held.until < Date.now();
+      const own = { owner: hostId, until: Date.now() + claimMs };
+      return (await claims.update(key, (held) => (isFree(held) ? own : held), { replaceDamaged: true })) === own;
+    };
+    const deadline = Date.now() + buildLimits.layerWaitMs;
+    for (let looks = 0; ; looks++) {
+      if (job.force || Date.now() > deadline || (await this.#find(job, key))) return this.get(...call);
+      if (await claim()) break;
+      if (looks === 0) job.log.say(`Waiting for another host: ${title}`);
+      await sleep(lookForClaimMs, undefined, { signal: job.signal });
+    }
+    const renewal = setInterval(() => void claim().catch(ignore), claimMs / 3);
+    const making = this.get(...call);
+    void making
+      .then(({ snapshot: { snapshotId } }) => uploader.await({ snapshotId, level: 'durable' }, buildLimits.layerWaitMs))
+      .finally(() => {
+        clearInterval(renewal);
+        return claims.delete(key);
+      })
+      .catch(ignore);
+    return making;
+  }
+
   get(job: StageJob, title: string, inputs: readonly unknown[], make: () => Promise<Stage>): Promise<Stage> {
     const { catalog, storage, uploader } = this.parts;
     const key = this.#keyOf(job, inputs);
     return this.#mutex.run(key, async () => {
-      const found = await catalog.stepCache.find(key);
-      // What this very build made before a crash is as fresh as `force` asks.
-      const isOwn = found?.buildId === job.buildId;
-      if (found && (isOwn || !job.force) && (await this.canRestore(found.stage.snapshot))) {
+      const found = await this.#find(job, key);
+      if (found) {
         job.log.say(`CACHED ${title}`);
-        return found.stage;
+        return found;
       }
       job.log.say(title);
       // Its fields get the order of one that is read back, since they go into the keys of later stages.

@@ -15,3 +15,6 @@ matching.numTaskqueueWritePartitions:
 # Lists, trees and every host's reconciler read visibility, of which a stock cluster allows 10 calls a second.
 frontend.namespaceRPS.visibility:
   - value: 500
+# Each host keeps ten polls open, and a stock frontend allows 1,200 in all.
+frontend.namespaceCount:
+  - value: 20000

@@ -29,7 +29,7 @@ interface Thinking {
 export async function serveAgent(episode: Episode): Promise<void> {
   const thinking = await episode.operate(episode.ledger.view.generation, () => serveInTurn(episode));
   if (!thinking) return;
-  const hosts = new Hosts(episode.owner.plan.pacing.timeScale);
+  const hosts = episode.sandbox?.hosts ?? new Hosts(episode.owner.plan.pacing.timeScale);
   const awaitModel = () =>
     hosts.call(thinking, 'Wait for the model', (host) => host.awaitModel(thinking.path, maxWaitMs));
   try {

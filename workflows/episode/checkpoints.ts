@@ -99,7 +99,9 @@ export async function catchUpWithSandbox(episode: Episode): Promise<void> {
 /** Keeps the collector from the checkpoints' snapshots, for as long as this workflow is open. */
 export function retainSnapshots({ ledger }: Episode): Promise<void> {
   const snapshotIds = ledger.state.checkpoints.map(({ snapshot }) => snapshot.snapshotId);
-  return rlControl.holdSnapshots(ledger.view.episodeId, workflowInfo().workflowId, snapshotIds);
+  const { episodeId, rolloutId, parent } = ledger.view;
+  const parentId = rolloutId === null ? parent?.episodeId : undefined;
+  return rlControl.holdSnapshots(episodeId, workflowInfo().workflowId, snapshotIds, null, parentId);
 }
 
 /** Hands its checkpoints to its rollout, so that later leaves of its tree can start from them. */

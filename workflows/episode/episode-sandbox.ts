@@ -78,14 +78,15 @@ export const ownerAt = (owner: SandboxOwner, subtask: number | undefined): Sandb
 
 /** One sandbox of an episode. It rides out moves and restarts, and never accepts a rollback. */
 export class EpisodeSandbox {
-  readonly #hosts: Hosts;
+  readonly hosts: Hosts;
   #placement: Placement | undefined;
 
   constructor(
     readonly sandboxId: string,
     private readonly owner: SandboxOwner,
   ) {
-    this.#hosts = new Hosts(owner.plan.pacing.timeScale);
+    this.hosts = new Hosts(owner.plan.pacing.timeScale);
+    this.hosts.listenFor(sandboxId);
   }
 
   async start({ role, origin, egress }: SandboxStart): Promise<void> {
@@ -97,6 +98,7 @@ export class EpisodeSandbox {
         metadata: { ...metadata, [metadataKeys.role]: role },
         onTimeout: 'kill',
         checkpointSeconds: 0,
+        callerId: workflowInfo().workflowId,
         // Whoever uses it through its id need not know of idle pauses.
         ...(role === 'agent' && { autoResume: true, keeperId: workflowInfo().workflowId }),
       },
@@ -167,7 +169,7 @@ export class EpisodeSandbox {
       };
       try {
         // Temporal hands "nothing" back as null.
-        const value = (await this.#hosts.call(placement, summary, (host) => work(host, call))) ?? undefined;
+        const value = (await this.hosts.call(placement, summary, (host) => work(host, call))) ?? undefined;
         if (value !== undefined) return value;
         leftMs -= call.waitMs;
       } catch (error) {

@@ -24,14 +24,19 @@ import { serveAgent, stopAgent, withRefusal } from './agent.js';
 import { checkpointIfDue, keepForTree } from './checkpoints.js';
 import type { Episode } from './episode.js';
 import { gradeNow } from './grading.js';
+import { mayTakeTurnsOnHost, takeTurnsOnHost } from './host-turns.js';
 import { noteEnding, noteWarning, takeStep } from './steps.js';
 import { endSubtask } from './subtasks.js';
 
 type DecidingPolicy = Exclude<Policy, { type: 'agent' }>;
 
+/** After the model has given a host no answer, a control worker asks for this many turns. */
+const turnsAwayFromHost = 8;
+
 /** Takes the policy's steps, grades the result and closes the episode. Returns early, between two steps, when `shouldYield`. */
 export async function followPolicy(episode: Episode, isLeaf: boolean, shouldYield: () => boolean): Promise<void> {
   const { ledger, entity } = episode;
+  let backOnHostAt = 0;
   while (!entity.isEnding && !shouldYield()) {
     await condition(() => !ledger.state.isHeld || entity.isEnding);
     const { ending, view, policy } = ledger.state;
@@ -48,8 +53,13 @@ export async function followPolicy(episode: Episode, isLeaf: boolean, shouldYiel
         await episode.end('close', null, withRefusal(grade, ledger.state));
       } else if (policy.type === 'agent') {
         await serveAgent(episode);
+      } else if (policy.type === 'chat' && view.nextIndex >= backOnHostAt && mayTakeTurnsOnHost(episode)) {
+        const { next, isUnanswered } = await episode.operate(view.generation, () => takeTurnsOnHost(episode, policy));
+        if (isUnanswered) backOnHostAt = ledger.view.nextIndex + turnsAwayFromHost;
+        if (next) await act(policy, episode, view.generation, next);
       } else {
-        await decideAndAct(policy, episode);
+        // It thinks outside the episode's turn, so that its sandbox can be paused meanwhile.
+        await act(policy, episode, view.generation, await decide(policy, episode));
       }
     } catch (error) {
       // After a loss the policy simply goes on from where the episode now is.
@@ -58,18 +68,15 @@ export async function followPolicy(episode: Episode, isLeaf: boolean, shouldYiel
   }
 }
 
-/** Thinks outside the episode's turn, so that its sandbox can be paused meanwhile. */
-async function decideAndAct(policy: DecidingPolicy, episode: Episode): Promise<void> {
+async function act(policy: DecidingPolicy, episode: Episode, generation: number, turn: ModelTurn): Promise<void> {
   const { ledger } = episode;
-  const { generation } = ledger.view;
-  const turn = await decide(policy, episode);
   if (turn.warning !== undefined) await noteWarning(episode, turn.warning);
   await episode.operate(generation, async () => {
     // Before the thinking is counted, or going back to this checkpoint would count it twice.
     await checkpointIfDue(episode);
     ledger.change({}, ledger.spent('agentMs', turn.thinkingMs));
     const timeoutSeconds = policy.type === 'oracle' ? rlLimits.seconds : undefined;
-    const done = turn.source && (await takeStep(episode, turn.source, timeoutSeconds));
+    const done = turn.source && (await takeStep(episode, turn.source, { timeoutSeconds, byReference: true }));
     const ending = turn.ending ?? endingAfter(done, policy, episode);
     if (ending) noteEnding(episode, ending, done?.snapshot);
   });

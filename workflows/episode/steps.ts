@@ -2,7 +2,7 @@ import { upsertMemo } from '@temporalio/workflow';
 import type { SnapshotRef } from '../../domain/fleet/machine.js';
 import type { Outcome } from '../../domain/rl/episode.js';
 import { rlLimits } from '../../domain/rl/limits.js';
-import type { ActionSource, StepDone } from '../../domain/rl/messages.js';
+import type { ActionSource, StepDone, StepWishes } from '../../domain/rl/messages.js';
 import { rlControl } from '../shared/activity-options.js';
 import { warnRollout } from '../shared/signals.js';
 import { checkpointOf, isDueAfterStep, withCheckpoint } from './checkpoints.js';
@@ -13,7 +13,11 @@ import type { Episode } from './episode.js';
  * Needs a turn. The host runs the action's commands, stores the step, and takes a checkpoint if one is due. A retry joins
  * them, and runs none twice.
  */
-export async function takeStep(episode: Episode, source: ActionSource, timeoutSeconds?: number): Promise<StepDone> {
+export async function takeStep(
+  episode: Episode,
+  source: ActionSource,
+  { timeoutSeconds, byReference }: StepWishes & { timeoutSeconds?: number },
+): Promise<StepDone> {
   const { ledger } = episode;
   const { path, budgetMs } = ledger;
   const { stepTimeoutSeconds, outputBytes } = ledger.state.options;
@@ -26,7 +30,7 @@ export async function takeStep(episode: Episode, source: ActionSource, timeoutSe
     const sandbox = episode.requireSandbox();
     await sandbox.wake();
     const checkpointFor = isDueAfterStep(ledger.state) ? ledger.view.episodeId : undefined;
-    const step = { path, source, timeoutMs, budgetMs, outputBytes, checkpointFor, startedAt: Date.now() };
+    const step = { path, source, timeoutMs, budgetMs, outputBytes, checkpointFor, byReference, startedAt: Date.now() };
     if (ledger.view.state === 'paused') ledger.apply('wake');
     const done = await sandbox
       .call(`Step ${path.length}`, 'agent', limitMs, (host, call) => host.runStep({ ...call, ...step }))
@@ -38,14 +42,19 @@ export async function takeStep(episode: Episode, source: ActionSource, timeoutSe
   }
 }
 
-/** Counts a step that its host has stored, with its checkpoint if it has one. */
+/** Counts steps that its host has stored, with the checkpoint after the last if there is one. */
 export function noteStep(
   { ledger }: Episode,
   sandboxId: string,
   done: Pick<StepDone, 'storedBytes' | 'durationMs' | 'snapshot'>,
+  steps = 1,
 ): void {
   const storedBytes = ledger.state.storedBytes + done.storedBytes;
-  const view = { ...ledger.view, nextIndex: ledger.view.nextIndex + 1, ...ledger.spent('agentMs', done.durationMs) };
+  const view = {
+    ...ledger.view,
+    nextIndex: ledger.view.nextIndex + steps,
+    ...ledger.spent('agentMs', done.durationMs),
+  };
   const taken = done.snapshot && checkpointOf({ ...ledger.state, storedBytes, view }, sandboxId, done.snapshot);
   ledger.change({ storedBytes, ...(taken && { checkpoints: withCheckpoint(ledger.state.checkpoints, taken) }) }, view);
 }

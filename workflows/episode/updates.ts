@@ -3,7 +3,7 @@ import { allHandlersFinished, defineUpdate, patched, setHandler } from '@tempora
 import { ignore } from '../../domain/async.js';
 import { CoppiceError } from '../../domain/errors.js';
 import { rlLimits } from '../../domain/rl/limits.js';
-import type { EpisodeUpdateName, EpisodeUpdates } from '../../domain/rl/messages.js';
+import type { EpisodeUpdateName, EpisodeUpdates, StepWishes } from '../../domain/rl/messages.js';
 import { followsPolicy } from '../../domain/rl/policy-facts.js';
 import { subtaskIndexOf } from '../../domain/rl/subtasks.js';
 import { rlControl } from '../shared/activity-options.js';
@@ -21,6 +21,7 @@ type Handlers = {
   [Name in EpisodeUpdateName]: (
     episode: Episode,
     request: Partial<EpisodeUpdates[Name]['request']>,
+    wishes: StepWishes,
   ) => Promise<EpisodeUpdates[Name]['result']>;
 };
 
@@ -37,7 +38,7 @@ const handlers: Handlers = {
     return { ...episode.ledger.view, instruction };
   },
 
-  step(episode, { index: givenIndex, generation, timeoutSeconds, actionId, ...decision }) {
+  step(episode, { index: givenIndex, generation, timeoutSeconds, actionId, ...decision }, { byReference }) {
     const { ledger } = episode;
     const index = wholeNumber('index', givenIndex, 0, rlLimits.steps);
     const seconds = timeoutSeconds ?? undefined;
@@ -51,7 +52,8 @@ const handlers: Handlers = {
         throw new CoppiceError('WrongState', `The episode takes no more steps (${ledger.limit}); grade or close it`);
       }
       await checkpointIfDue(episode);
-      const done = await takeStep(episode, actionId === undefined ? { decision } : { actionId }, seconds);
+      const source = actionId === undefined ? { decision } : { actionId };
+      const done = await takeStep(episode, source, { timeoutSeconds: seconds, byReference });
       return done.result;
     });
   },
@@ -101,11 +103,11 @@ const handlers: Handlers = {
 };
 
 function handleUpdate(name: EpisodeUpdateName, whenReady: Promise<Episode>): void {
-  const handle = handlers[name] as (episode: Episode, request: object) => Promise<unknown>;
-  const handler = async (request?: object | null): Promise<unknown> => {
+  const handle = handlers[name] as (episode: Episode, request: object, wishes: StepWishes) => Promise<unknown>;
+  const handler = async (request?: object | null, wishes?: StepWishes | null): Promise<unknown> => {
     const episode = await whenReady.catch((error: unknown) => Promise.reject(toFailure(error)));
     try {
-      return await handle(episode, request ?? {});
+      return await handle(episode, request ?? {}, wishes ?? {});
     } catch (error) {
       const { generation, nextIndex } = episode.ledger.view;
       throw toFailure(error, [{ generation, nextIndex }]);
@@ -113,12 +115,12 @@ function handleUpdate(name: EpisodeUpdateName, whenReady: Promise<Episode>): voi
       episode.lastUsedAt = Date.now();
     }
   };
-  const validator: (request?: object | null) => void = () => {
+  const validator: (...args: Parameters<typeof handler>) => void = () => {
     // Only callers whose calls always overlap get this far without a gap in which the next run can begin.
     const isOverdue = isEpisodeRunOverdue() && !allHandlersFinished();
     if (isOverdue && name !== 'close') throw toFailure(continuingAsNew());
   };
-  setHandler(defineUpdate<unknown, [request?: object | null]>(name), handler, { validator });
+  setHandler(defineUpdate<unknown, Parameters<typeof handler>>(name), handler, { validator });
 }
 
 /** `close` need not wait for the task to be set up. The rest do. */

@@ -4,7 +4,7 @@ import { backoffMs } from '../../domain/async.js';
 import { CoppiceError, hostIsAlive } from '../../domain/errors.js';
 import { retried } from '../shared/activity-options.js';
 import { toFailure } from '../shared/failures.js';
-import { answersPing, probesPerLease, startWatch } from './workflow.js';
+import { answersPing, probesPerLease, startWatch } from './takeover.js';
 
 /** About a day at the longest gap, and so more than the longest lease. */
 const maxRounds = 1200;

@@ -22,20 +22,21 @@ export class Children {
 
   startBuilds({ workflowId, groups: [group = 0], attempt }: BuildJob): Promise<void> {
     const input: BuildTaskInput = { rolloutId: this.rolloutId, taskId: this.plan.tasks[group] ?? '', attempt };
-    return this.#start('buildTask', workflowId, input, `Builds of group ${group}`);
+    return this.#start('buildTask', workflowId, input, `Builds of group ${this.schedule.numberOf(group)}`);
   }
 
   /** A job with no member is its group's set-up, or the choice of its tree's next leaves. */
   startJob(job: Job): Promise<void> {
-    const { workflowId, group, member } = job;
+    const { workflowId, member } = job;
+    const group = this.schedule.numberOf(job.group);
     const { rolloutId, plan } = this;
     const growth = this.schedule.growthOf(job);
     if (plan.tree && growth) {
       const input: GrowInput = { rolloutId, group, tree: plan.tree, ...growth };
       return this.#start('growTree', workflowId, input, `Branches of group ${group}`);
     }
-    const taskId = plan.tasks[group] ?? '';
-    const preparedId = this.schedule.preparedId(group);
+    const taskId = plan.tasks[job.group] ?? '';
+    const preparedId = this.schedule.preparedId(job.group);
     if (member === undefined) {
       const input: PrepareInput = { rolloutId, taskId, preparedId, ...setUpNeedsOf(plan.policy) };
       return this.#start('prepareTask', workflowId, input, `Set-up of group ${group}`);

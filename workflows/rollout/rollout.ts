@@ -1,32 +1,43 @@
 import { condition, patched, setCurrentDetails, upsertMemo, workflowInfo } from '@temporalio/workflow';
-import type { GroupUnderWay } from '../../domain/rl/rollout-messages.js';
-import { withEveryCounter } from '../../domain/rl/rollout-view.js';
+import type { FinishedGroup, GroupUnderWay, Published } from '../../domain/rl/rollout-messages.js';
+import { type Rewards, withEveryCounter, withPublished } from '../../domain/rl/rollout-view.js';
 import type { RolloutPlan, RolloutView } from '../../domain/rl/rollout.js';
 import { Schedule, type ScheduleState } from '../../domain/rl/schedule.js';
+import type { Numbering } from '../../domain/rl/windows.js';
 import { dayMs } from '../../domain/templates/limits.js';
 import { rlControl } from '../shared/activity-options.js';
 import { isRunTooLong } from '../shared/runs.js';
 import { Children } from './children.js';
 import type { DesiredState, Inbox } from './inbox.js';
+import type { WindowsState } from './windows.js';
 
 /** An episode's input can be 200 KiB, and one workflow task may carry 4 MiB. */
 const startsPerTask = 16;
-const groupsPerCall = 32;
+export const groupsPerCall = 32;
 /** How soon a child is missed that ended without a word, as a terminated one does. */
-const auditEveryMs = 60_000;
+export const auditEveryMs = 60_000;
 
 /** What a run hands to the next, besides the plan. Results are not here: they go from the episodes to the store. */
 export interface Carried {
   readonly view: RolloutView;
   readonly schedule?: ScheduleState;
+  /** In place of a schedule. */
+  readonly windows?: WindowsState;
   /** What its children were last told. */
   readonly told: DesiredState;
   readonly toldWeights?: string;
-  readonly rewards: { sum: number; count: number };
+  readonly rewards: Rewards;
   /** When the recipes of its builds were last saved from expiring. */
   readonly recipesKeptAt?: number;
   /** A busy rollout's runs are shorter than the time between audits. */
   readonly auditAt?: number;
+}
+
+/** What makes the loop that of a window, whose rollout publishes for it. */
+export interface AsWindow {
+  readonly numbering: Numbering;
+  readonly groupsPerCall: number;
+  publish(groups: readonly FinishedGroup[]): Promise<readonly Published[]>;
 }
 
 export const shownView = (): RolloutView | undefined => workflowInfo().memo?.view as RolloutView | undefined;
@@ -49,9 +60,10 @@ export class Rollout {
     readonly plan: RolloutPlan,
     carried: Carried,
     private readonly inbox: Inbox,
+    private readonly window?: AsWindow,
   ) {
     const { rolloutId } = carried.view;
-    this.#schedule = new Schedule(rolloutId, plan, carried.schedule);
+    this.#schedule = new Schedule(rolloutId, { ...plan, numbering: window?.numbering }, carried.schedule);
     this.#children = new Children(rolloutId, plan, this.#schedule, inbox);
     this.#view = withEveryCounter(carried.view);
     this.#childrenWereTold = carried.told;
@@ -174,29 +186,14 @@ export class Rollout {
   /** Returns whether there was anything to publish. */
   async #publish(evenIfShort: boolean): Promise<boolean> {
     const before = this.#schedule.underWay;
-    const groups = this.#schedule.takeFinished(groupsPerCall, evenIfShort);
+    const groups = this.#schedule.takeFinished(this.window?.groupsPerCall ?? groupsPerCall, evenIfShort);
     if (groups.length === 0) return false;
     this.#beforePublishing = before;
-    const results = await rlControl.publishGroups(this.#view.rolloutId, this.#view.progress.groupsFinished, groups);
+    const { rolloutId, progress } = this.#view;
+    const results = await (this.window?.publish(groups) ??
+      rlControl.publishGroups(rolloutId, progress.groupsFinished, groups));
     this.#beforePublishing = undefined;
-    const { progress } = this.#view;
-    const outcomes = { ...progress.outcomes };
-    for (const { outcome, reward } of results) {
-      outcomes[outcome]++;
-      if (reward === null) continue;
-      this.#rewards.sum += reward;
-      this.#rewards.count++;
-    }
-    const { sum, count } = this.#rewards;
-    this.show({
-      progress: {
-        ...progress,
-        finished: progress.finished + results.length,
-        groupsFinished: progress.groupsFinished + groups.length,
-        outcomes,
-        meanReward: count > 0 ? sum / count : null,
-      },
-    });
+    this.show({ progress: withPublished(this.#view.progress, this.#rewards, groups.length, results) });
     return true;
   }
 

@@ -4,7 +4,8 @@
  *
  * For each task it starts, as children, `buildTask` if the task's template is not built yet, then `prepareTask`, then a
  * group of `episode`s that fork from that set-up. A tree's episodes start in rounds, with a `growTree` between two.
- * domain/rl/schedule.ts says which comes next, and rollout.ts is the loop.
+ * domain/rl/schedule.ts says which comes next, and rollout.ts is the loop. A large rollout leaves that to windows, and
+ * its own loop is windows.ts.
  */
 import {
   CancellationScope,
@@ -31,8 +32,11 @@ import { idInWorkflowId } from '../shared/ids.js';
 import { reportSignal, warnSignal } from '../shared/signals.js';
 import { Inbox } from './inbox.js';
 import { type Carried, Rollout, shownView } from './rollout.js';
+import { Windows } from './windows.js';
 
 export type RolloutInput = RolloutPlan & { readonly carried?: Carried };
+
+type Loop = Rollout | Windows;
 
 /** A plain Temporal client may send anything. */
 type UpdateRequest = { readonly weightsVersion?: unknown } | null;
@@ -44,7 +48,7 @@ const recordsFailures = (): boolean => patched('end-with-cause');
 export function rollout(input: RolloutInput): Promise<RolloutView> {
   // Spread, since a caller may have sent nothing.
   const { carried, ...given } = { ...input };
-  let self: Rollout | undefined;
+  let self: Loop | undefined;
 
   // Messages only land in the inbox, and the loop acts on them. So the workflow's own cancellation is a message too.
   const inbox = new Inbox(carried?.view);
@@ -66,6 +70,7 @@ export function rollout(input: RolloutInput): Promise<RolloutView> {
   });
   setHandler(reportSignal, (report) => inbox.addReport(report));
   setHandler(defineQuery<readonly GroupUnderWay[]>('underWay'), () => self?.underWay ?? []);
+  setHandler(defineQuery<string[]>('windows'), () => (self instanceof Windows ? self.openIds : []));
   CancellationScope.current().cancelRequested.catch(() => receive('cancel'));
 
   return CancellationScope.nonCancellable(async () => {
@@ -73,7 +78,8 @@ export function rollout(input: RolloutInput): Promise<RolloutView> {
     try {
       rolloutId = idInWorkflowId('rollout');
       const first = carried ? { plan: given, carried } : await begin(rolloutId, given);
-      self = new Rollout(first.plan, first.carried, inbox);
+      // Only a plan whose tasks are in the store has none.
+      self = new (first.plan.tasks.length === 0 ? Windows : Rollout)(first.plan, first.carried, inbox);
       return await live(self, !carried);
     } catch (error) {
       if (error instanceof ContinueAsNew) throw error;
@@ -84,15 +90,16 @@ export function rollout(input: RolloutInput): Promise<RolloutView> {
 }
 
 async function begin(rolloutId: string, given: unknown): Promise<{ plan: RolloutPlan; carried: Carried }> {
-  const { unbuilt = [], ...plan } = await rlControl.checkRollout(given);
+  const { unbuilt = [], ofWindows, ...plan } = await rlControl.checkRollout(given, rolloutId);
+  if (ofWindows) return { plan, carried: { view: ofWindows, told: 'running', rewards: { sum: 0, count: 0 } } };
   const deferred = unbuilt.length > 0 && patched('deferred-builds') ? unbuilt : [];
   const schedule = firstSchedule(plan.tasks.length, deferred);
   const view = firstRolloutView(rolloutId, plan);
   return { plan, carried: { view, schedule, told: 'running', rewards: { sum: 0, count: 0 } } };
 }
 
-async function live(self: Rollout, isFirstRun: boolean): Promise<RolloutView> {
-  if (isFirstRun) await rlControl.recordRollout(self.view, self.plan);
+async function live(self: Loop, isFirstRun: boolean): Promise<RolloutView> {
+  if (isFirstRun) await rlControl.recordRollout(self.view, self instanceof Windows ? undefined : self.plan);
   const outcome = await self.run();
   self.show();
   if (outcome === 'run too long') {
@@ -107,7 +114,7 @@ async function live(self: Rollout, isFirstRun: boolean): Promise<RolloutView> {
   return self.view;
 }
 
-async function fail(rolloutId: string, self: Rollout | undefined, cause: unknown): Promise<void> {
+async function fail(rolloutId: string, self: Loop | undefined, cause: unknown): Promise<void> {
   // The API shows and lists a rollout before its workflow has looked at the tasks.
   const shown = self?.view ?? shownView();
   if (!shown) return;

@@ -10,6 +10,7 @@ import {
   condition,
   isCancellation,
   makeContinueAsNewFunc,
+  patched,
   setHandler,
 } from '@temporalio/workflow';
 import type { SandboxInput, SandboxRecord } from '../../domain/sandbox/sandbox.js';
@@ -17,7 +18,7 @@ import { presentationOf } from '../../domain/sandbox/visibility.js';
 import { retried } from '../shared/activity-options.js';
 import { toFailure } from '../shared/failures.js';
 import { isRunTooLong } from '../shared/runs.js';
-import { hostLostSignal, vmMissingSignal } from '../shared/signals.js';
+import { hostLostSignal, indexSignal, vmMissingSignal } from '../shared/signals.js';
 import { SandboxChores } from './chores.js';
 import { Sandbox } from './sandbox.js';
 import { handleUpdates } from './updates.js';
@@ -33,6 +34,10 @@ export async function sandbox(input: SandboxInput): Promise<SandboxRecord> {
   setHandler(hostLostSignal, ({ hostId }) => {
     self.suspectLoss();
     self.hosts.interrupt(hostId);
+  });
+  setHandler(indexSignal, () => {
+    // A worker of an earlier release may have had the signal, and done nothing.
+    if (patched('index-on-signal')) self.ledger.index();
   });
 
   // It lives until it ends. When its history has grown long, it hands all that it knows to a new run.

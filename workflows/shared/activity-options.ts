@@ -8,14 +8,16 @@ import {
 import type { BuildControlActivities, BuildHostActivities } from '../../activities/build.js';
 import type { ControlActivities } from '../../activities/control.js';
 import type { HostActivities as SandboxHostActivities } from '../../activities/host.js';
+import type { MaintenanceActivities } from '../../activities/maintenance.js';
 import type { RlControlActivities } from '../../activities/rl/control.js';
 import type { RlHostActivities } from '../../activities/rl/host.js';
+import type { TurnActivities } from '../../activities/rl/turns.js';
 import { backoffMs } from '../../domain/async.js';
 import type { UsersActivity } from '../../domain/rl/policy.js';
 import { buildLimits } from '../../domain/templates/limits.js';
-import { hostQueue } from '../../domain/temporal/names.js';
+import { fleetQueue, hostQueue, maintenanceQueue, policyQueue } from '../../domain/temporal/names.js';
 
-export type HostActivities = SandboxHostActivities & RlHostActivities;
+export type HostActivities = SandboxHostActivities & RlHostActivities & TurnActivities;
 
 const once = { maximumAttempts: 1 } as const;
 const againSoon = { initialInterval: '200 ms', maximumInterval: '5 seconds' } as const;
@@ -23,6 +25,8 @@ const againSlowly = { initialInterval: '500 ms', maximumInterval: '30 seconds' }
 /** Lasts through any outage. activities/failures.ts decides which errors end the retries. */
 const patient = { startToCloseTimeout: '1 day', heartbeatTimeout: '10 seconds', retry: againSoon } as const;
 const patientForBuilds = { ...patient, startToCloseTimeout: '10 minutes' } as const;
+/** For work that most episodes are waiting for. It then beats twice a minute, and each beat is a call to Temporal. */
+const slowHeartbeatMs = 90_000;
 
 // In the workflow's own worker.
 
@@ -46,18 +50,37 @@ export const rlControl = proxyActivities<RlControlActivities>({
   retry: { ...againSoon, nonRetryableErrorTypes: ['NoCapacity'] },
 });
 
-/** A turn may need several requests, of up to an hour each. Most episodes are waiting for one, and each beat is billed. */
-export const model = proxyActivities<RlControlActivities>({
-  ...patient,
-  heartbeatTimeout: '60 seconds',
-  retry: againSlowly,
-});
-
 export const buildControl = proxyActivities<BuildControlActivities>(patientForBuilds);
 
 export const buildPlacement = proxyActivities<BuildControlActivities>({
   ...patientForBuilds,
   scheduleToCloseTimeout: buildLimits.roomWaitMs,
+});
+
+// On the control workers' other queues.
+
+/** A turn may need several requests, of up to an hour each. */
+export const model = proxyActivities<RlControlActivities>({
+  ...patient,
+  taskQueue: policyQueue,
+  heartbeatTimeout: slowHeartbeatMs,
+  retry: againSlowly,
+});
+
+export const fleetControl = proxyActivities<ControlActivities>({ ...patient, taskQueue: fleetQueue });
+
+/** While no worker has it, no loss of a host is noticed. */
+export const surveying = proxyActivities<{ surveyFleet(): Promise<never> }>({
+  taskQueue: fleetQueue,
+  startToCloseTimeout: '365 days',
+  heartbeatTimeout: '6 seconds',
+  retry: { initialInterval: '100 ms', maximumInterval: '100 ms' },
+});
+
+export const maintenance = proxyActivities<MaintenanceActivities>({
+  ...patient,
+  taskQueue: maintenanceQueue,
+  heartbeatTimeout: '30 seconds',
 });
 
 // On a host's queue, which may never have a worker again. So each has a deadline for being picked up.
@@ -71,14 +94,24 @@ const hostCallMs = {
 };
 const buildCallMs = { pickUp: 30_000, heartbeat: 8000 };
 
-/** For `Hosts.call`. `silences` counts its tries that have had no answer. */
-export function onHost(hostId: string, summary: string, timeScale: number, silences: number): HostActivities {
+/**
+ * For `Hosts.call`. `silences` counts its tries that have had no answer. A caller that `isToldOfDeaths`, of the host or of
+ * its worker, needs no quick heartbeat to learn of them.
+ */
+export function onHost(
+  hostId: string,
+  summary: string,
+  timeScale: number,
+  silences: number,
+  isToldOfDeaths = false,
+): HostActivities {
+  const heartbeatMs = hostCallMs.heartbeat * timeScale;
   const pickUpMs = backoffMs(silences, hostCallMs.pickUp, hostCallMs.longestPickUp);
   return proxyActivities<HostActivities>({
     taskQueue: hostQueue(hostId),
     summary: `${summary} on ${hostId}`,
     scheduleToStartTimeout: Math.round(pickUpMs * timeScale),
-    heartbeatTimeout: Math.round(hostCallMs.heartbeat * timeScale),
+    heartbeatTimeout: Math.round(Math.max(heartbeatMs, isToldOfDeaths ? slowHeartbeatMs : 0)),
     scheduleToCloseTimeout: Math.round((hostCallMs.work + pickUpMs) * timeScale),
     cancellationType: ActivityCancellationType.TRY_CANCEL,
     // After one attempt, "never picked up" is certain, and another host can be tried at once.

@@ -24,6 +24,7 @@ export interface Chores {
  */
 export class Entity {
   readonly #turns = new Mutex();
+  #waiting = 0;
   #turn: CancellationScope | undefined;
   #ending: Promise<void> | undefined;
 
@@ -31,6 +32,11 @@ export class Entity {
 
   get isBusy(): boolean {
     return this.#turns.isLocked();
+  }
+
+  /** Somebody waits for the turn in progress to end. */
+  get hasWaiters(): boolean {
+    return this.#waiting > 0;
   }
 
   /** Stays true once it has ended. */
@@ -43,7 +49,9 @@ export class Entity {
   }
 
   takeTurn<Value>(work: () => Promise<Value>): Promise<Value> {
+    this.#waiting++;
     return this.#turns.runExclusive(async () => {
+      this.#waiting--;
       this.requireOpen();
       const turn = new CancellationScope();
       this.#turn = turn;

@@ -1,6 +1,7 @@
-import { CancellationScope, isCancellation } from '@temporalio/workflow';
+import { CancellationScope, defineSignal, isCancellation, patched, setHandler } from '@temporalio/workflow';
 import { ignore } from '../../domain/async.js';
 import { CoppiceError } from '../../domain/errors.js';
+import { interruptSignalOf } from '../../domain/sandbox/messages.js';
 import { type HostActivities, localRead, onHost } from './activity-options.js';
 import { timeoutOf } from './failures.js';
 
@@ -15,7 +16,18 @@ export class Hosts {
   /** The host that each call in progress waits for. */
   readonly #waiting = new Map<CancellationScope, string>();
 
+  #isToldOfDeaths = false;
+
   constructor(private readonly timeScale: number) {}
+
+  /** For the workflow that a sandbox names as its caller, which is signalled when the sandbox's host or its worker dies. */
+  listenFor(sandboxId: string): void {
+    this.#isToldOfDeaths = true;
+    setHandler(defineSignal<[string]>(interruptSignalOf(sandboxId)), (hostId) => {
+      // A worker of an earlier release may have had the signal, and done nothing.
+      if ([...this.#waiting.values()].includes(hostId) && patched('interrupt-calls')) this.interrupt(hostId);
+    });
+  }
 
   /** False while that cannot be known. */
   async isLost({ hostId, generation }: Target): Promise<boolean> {
@@ -46,7 +58,7 @@ export class Hosts {
       const scope = new CancellationScope();
       this.#waiting.set(scope, hostId);
       try {
-        return await scope.run(() => work(onHost(hostId, summary, this.timeScale, silences)));
+        return await scope.run(() => work(onHost(hostId, summary, this.timeScale, silences, this.#isToldOfDeaths)));
       } catch (error) {
         const wasInterrupted = isCancellation(error) && !CancellationScope.current().consideredCancelled;
         if (!timeoutOf(error) && !wasInterrupted) throw error;

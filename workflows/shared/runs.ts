@@ -3,7 +3,13 @@ import { workflowInfo } from '@temporalio/workflow';
 import { CoppiceError } from '../../domain/errors.js';
 
 /** Temporal allows 2,000 updates and 51,200 events in a run; far fewer keep replays quick. Replays depend on these. */
-export const maxEventsPerRun = { sandbox: 2500, episode: 2000, rollout: 2000, watchHost: 2000 } as const;
+export const maxEventsPerRun = {
+  sandbox: 2500,
+  episode: 2000,
+  rollout: 2000,
+  watchHost: 2000,
+  collection: 500,
+} as const;
 /** Temporal ends a run at 50 MiB, and each of the ten updates that it lets in at once may add 3.4 MB. */
 const overdueBytes = 12 << 20;
 

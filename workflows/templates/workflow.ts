@@ -6,8 +6,9 @@ import { CancellationScope, isCancellation, sleep } from '@temporalio/workflow';
 import type { BuildHostActivities } from '../../activities/build.js';
 import { backoffMs } from '../../domain/async.js';
 import { CoppiceError, hasType, problemOf } from '../../domain/errors.js';
-import type { BuildInput, Stage } from '../../domain/templates/build.js';
+import type { BootRequest, BuildInput, Stage } from '../../domain/templates/build.js';
 import { buildLimits } from '../../domain/templates/limits.js';
+import type { Boot } from '../../domain/templates/template.js';
 import { buildControl, buildPlacement, onBuildHost } from '../shared/activity-options.js';
 import { timeoutOf, toFailure } from '../shared/failures.js';
 
@@ -29,6 +30,28 @@ const isInterruption = (error: unknown): boolean =>
   timeoutOf(error) !== undefined ||
   hasType(error, 'Unavailable', 'StoreRefused', 'HostFull', 'SnapshotNotHere', 'SnapshotLost', 'VmLost');
 
+/** Boots a finished build's disk on another platform, and keeps the result with the build. */
+export async function bootTemplate({
+  stage,
+  platform,
+  timeScale,
+  ...build
+}: BootRequest & { readonly timeScale: number }): Promise<Boot> {
+  const call = { buildId: build.buildId, step: 'finalize', force: false };
+  for (let attempt = 1; ; attempt++) {
+    try {
+      const hostId = await buildPlacement.chooseBuildHost({ memoryMb: stage.machine.memoryMb, platform });
+      const { snapshot, machine } = await onBuildHost(hostId, 'Boot', timeScale).bootAgain(call, stage);
+      await buildControl.addBoot(build, { snapshot, machine });
+      return { snapshot, machine };
+    } catch (error) {
+      if (isCancellation(error)) throw error;
+      if (!isInterruption(error) || attempt === buildLimits.attempts) throw toFailure(error);
+      await sleep(backoffMs(attempt, 250, 30_000));
+    }
+  }
+}
+
 class Build {
   /** The step in progress, as E2B names it. */
   step = 'base';
@@ -41,7 +64,9 @@ class Build {
     // Where the newest snapshot is, since the next attempt had best be there.
     let newest = { hostId: from?.snapshot.hostId, snapshotId: from?.snapshot.snapshotId };
     for (let attempt = 1; ; attempt++) {
-      const needs = { memoryMb: base.memoryMb, platform: from?.machine.platform };
+      // Only a sandbox's snapshot needs its memory, for what has not reached its disk.
+      const needsMemory = base.source.kind === 'template' && base.source.isSandbox;
+      const needs = { memoryMb: base.memoryMb, [needsMemory ? 'platform' : 'preferred']: from?.machine.platform };
       const hostId = await buildPlacement.chooseBuildHost({ ...needs, ...newest });
       newest = { hostId, snapshotId: undefined };
       try {

@@ -1,0 +1,76 @@
+/** What keeps the store in order. All of it runs on the maintenance queue, and may be repeated. */
+import { Context } from '@temporalio/activity';
+import type { Collection } from '../domain/collection.js';
+import type { Config } from '../domain/process/config.js';
+import type { Catalog } from '../storage/catalog/catalog.js';
+import { fillIndexes, type Filling } from '../storage/catalog/fill-indexes.js';
+import { advanceCollection, newCollection } from '../storage/collection/collector.js';
+import type { CollectorOptions } from '../storage/collection/context.js';
+import { Notes } from '../storage/collection/notes.js';
+import { remove } from '../storage/collection/removal.js';
+import type { Workflows } from './control.js';
+import { asActivities } from './failures.js';
+
+export type { Filling };
+
+/** About as much work as a failure can undo. */
+const sliceMs = 30_000;
+
+export function collectorOptionsOf({ lineage }: Catalog, workflows: Workflows, settings: Config): CollectorOptions {
+  /** An unknown one may be a fork whose workflow is about to start, or belong to another namespace. */
+  async function stateOf(sandboxId: string): Promise<'open' | 'closed' | 'unknown'> {
+    const { workflow } = await workflows.describe(sandboxId);
+    return workflow === 'unknown' && (await lineage.find(sandboxId)) ? 'closed' : workflow;
+  }
+
+  return {
+    async isSandboxOpen(sandboxId, parentId) {
+      const state = await stateOf(sandboxId);
+      if (state !== 'unknown' || parentId === undefined) return state !== 'closed';
+      // Asked again, because a parent starts its children before it closes.
+      return (await workflows.describe(parentId)).workflow !== 'closed' || (await stateOf(sandboxId)) === 'open';
+    },
+    isWorkflowOpen: (workflowId) => workflows.isOpen(workflowId),
+    retention: {
+      rollouts: settings.keepRolloutsDays,
+      lineage: settings.keepLineageDays,
+      taskTemplates: settings.keepTaskTemplatesDays,
+    },
+    signal: Context.current().cancellationSignal,
+  };
+}
+
+export function createMaintenanceActivities(catalog: Catalog, workflows: Workflows, settings: Config) {
+  const options = (): CollectorOptions => collectorOptionsOf(catalog, workflows, settings);
+  return asActivities(
+    {
+      /** Changes nothing. With no grace, it takes this worker's. */
+      beginCollection: (graceMs: number | null, isDryRun: boolean) =>
+        Promise.resolve(newCollection(graceMs ?? settings.gcGraceSeconds * 1000, isDryRun)),
+
+      /** Effect: the collection is as far as the answer says. On failure: it can go on from where it was. */
+      advanceCollection: (from: Collection) => advanceCollection(catalog, from, options(), sliceMs),
+
+      /** Effect: the notes of a collection that has failed are gone. */
+      dropCollection: (id: string) => new Notes(catalog.store, id).deleteAll(),
+
+      /** Effect: nothing of the rollout is in the store, but for steps that branches have inherited. */
+      removeRollout: (id: string) => remove({ ...options(), catalog, isDryRun: false }, { kind: 'rollout', id }),
+
+      /** Effect: records have their index keys, as far as the answer says. Nothing means all of them. */
+      async fillIndexes(from: Filling | null): Promise<Filling | null> {
+        let filling = from ?? undefined;
+        const until = performance.now() + sliceMs;
+        do filling = await fillIndexes(catalog, filling);
+        while (filling && performance.now() < until);
+        return filling ?? null;
+      },
+
+      /** Effect: each open sandbox has the search attributes that lists need, or has been told to set them. */
+      indexSandboxes: () => workflows.indexOld(),
+    },
+    'by table',
+  );
+}
+
+export type MaintenanceActivities = ReturnType<typeof createMaintenanceActivities>;
