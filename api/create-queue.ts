@@ -3,6 +3,7 @@ import { Mutex } from 'async-mutex';
 import { deferred, type Deferred } from '../domain/async.js';
 import { CoppiceError, hasType, problemOf } from '../domain/errors.js';
 import type { Host } from '../domain/fleet/fleet.js';
+import { groupedBy } from '../domain/grouped.js';
 import { limits } from '../domain/limits.js';
 import type { Machine } from '../domain/fleet/machine.js';
 import { gauge } from '../domain/process/metrics.js';
@@ -151,9 +152,10 @@ export class CreateQueue {
 
   #admit(lane: Lane): void {
     const hosts = this.#hostsFor(lane);
+    const started = groupedBy(lane.started, ({ hostId }) => hostId);
     const slots = sum(
       hosts.map(({ hostId, memory, reportedAt }) => {
-        const unreported = lane.started.filter((start) => start.at > reportedAt && start.hostId === hostId);
+        const unreported = started.get(hostId)?.filter(({ at }) => at > reportedAt) ?? [];
         return Math.max(0, Math.floor(memory.roomMb / lane.machine.memoryMb) - unreported.length);
       }),
     );

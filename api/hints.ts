@@ -14,7 +14,7 @@ import {
 import type { Fleet } from '../storage/catalog/fleet.js';
 import { forkIdOn } from './births.js';
 import type { HostClient } from './host-client.js';
-import type { SandboxIndex } from './sandbox-index.js';
+import type { RecentRecords } from './lists/recent-records.js';
 import type { SandboxWorkflows } from './temporal/sandbox-workflows.js';
 
 const describeWaitMs = 1000;
@@ -31,7 +31,7 @@ export class HintSender {
     private readonly hosts: HostClient,
     private readonly fleet: Fleet,
     private readonly workflows: SandboxWorkflows,
-    private readonly index: SandboxIndex,
+    private readonly recent: RecentRecords,
   ) {}
 
   beforeCreate({ spec: { sandboxId, machine, origin }, egress }: SandboxInput): HintedHost | undefined {
@@ -41,7 +41,7 @@ export class HintSender {
 
   /** If this replica has not seen the sandbox, the hint follows a read that goes on beside the call. */
   beforeResume(sandboxId: string): HintedHost | undefined {
-    const known = this.index.find(sandboxId);
+    const known = this.recent.find(sandboxId);
     if (known) return this.#hintResume(known);
     void this.#read(sandboxId).then((record) => record && this.#hintResume(record));
     return undefined;
@@ -49,7 +49,7 @@ export class HintSender {
 
   /** Chooses the fork's id, which names the host that the source was last seen on. */
   async beforeFork(sandboxId: string, count: number): Promise<Pick<ForkRequest, 'operationId' | 'answersEarlyOn'>> {
-    const hostId = (this.index.find(sandboxId) ?? (await this.#read(sandboxId)))?.status.placement?.hostId;
+    const hostId = (this.recent.find(sandboxId) ?? (await this.#read(sandboxId)))?.status.placement?.hostId;
     if (hostId === undefined || !(await this.#takesHints(hostId))) return { operationId: randomId() };
     const operationId = forkIdOn(hostId);
     this.#send(hostId, { kind: 'fork', sandboxId, childIds: childIdsOf(operationId, count) });

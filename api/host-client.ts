@@ -23,9 +23,8 @@ export class HostClient {
   ) {}
 
   async urlOf(hostId: string, fresh = false): Promise<string> {
-    const find = async (maxAgeMs?: number) =>
-      (await this.fleet.recent(maxAgeMs)).find((host) => host.hostId === hostId);
-    const host = (await find(fresh ? undefined : addressMaxAgeMs)) ?? (await find(0));
+    const known = (await this.fleet.recent(fresh ? undefined : addressMaxAgeMs)).find((host) => host.hostId === hostId);
+    const host = known ?? (await this.fleet.reports.getIfReadable(hostId));
     if (!host) throw new CoppiceError('Unavailable', `Host ${hostId} is not in the fleet`);
     return host.url;
   }

@@ -1,8 +1,10 @@
+import { Readable } from 'node:stream';
 import type { FastifyReply } from 'fastify';
 import { z } from 'zod';
 import { CoppiceError } from '../domain/errors.js';
 import { limits } from '../domain/limits.js';
 import { parseJson } from '../domain/rl/any-json.js';
+import type { Page, PageRequest } from '../storage/catalog/indexes.js';
 
 export const pagingSchema = z.object({
   limit: z.coerce.number().int().min(1).max(limits.pageSize).default(limits.pageSize),
@@ -52,6 +54,39 @@ function pageAfter<Item>(
 
 const textOfToken = ({ nextToken }: Paging): string | undefined =>
   nextToken ? Buffer.from(nextToken, 'base64url').toString() : undefined;
+
+/** For a list that is read a page at a time. Its tokens are those of `pageOf`. */
+export async function sendPage<Item>(
+  reply: FastifyReply,
+  paging: Paging,
+  read: (request: PageRequest) => Promise<Page<Item>>,
+): Promise<Item[]> {
+  const text = textOfToken(paging);
+  const [, time, id] = /^(\d{15}) (\S+)$/.exec(text ?? '') ?? [];
+  if (text !== undefined && id === undefined) throw badToken();
+  const { items, next } = await read({ limit: paging.limit, after: id === undefined ? undefined : [Number(time), id] });
+  if (next) {
+    reply.header('x-next-token', Buffer.from(`${String(next[0]).padStart(15, '0')} ${next[1]}`).toString('base64url'));
+  }
+  return items;
+}
+
+const streamedPageSize = 500;
+
+/** Sends all of such a list as one array, with one page in memory. A failure after the first cuts the answer short. */
+export async function sendAllPages(reply: FastifyReply, read: (request: PageRequest) => Promise<Page<unknown>>) {
+  let page = await read({ limit: streamedPageSize });
+  if (!page.next) return page.items;
+  async function* text(): AsyncGenerator<string, void> {
+    for (let separator = '['; ; separator = ',') {
+      if (page.items.length > 0) yield separator + JSON.stringify(page.items).slice(1, -1);
+      if (!page.next) break;
+      page = await read({ limit: streamedPageSize, after: page.next });
+    }
+    yield ']';
+  }
+  return reply.type('application/json').send(Readable.from(text(), { objectMode: false }));
+}
 
 /** By time. */
 export function pageOf<Item>(

@@ -1,16 +1,17 @@
 import { LRUCache } from 'lru-cache';
 import { ignore, SharedWork } from '../domain/async.js';
 import { stateOfHost } from '../domain/fleet/states.js';
-import type { Keys } from '../domain/keys.js';
 import type { SandboxRecord, SandboxSpec } from '../domain/sandbox/sandbox.js';
 import type { Fleet } from '../storage/catalog/fleet.js';
 import type { HintSender } from './hints.js';
 import type { HostClient } from './host-client.js';
-import type { SandboxIndex } from './sandbox-index.js';
-import { Signers } from './signers.js';
+import type { RecentRecords } from './lists/recent-records.js';
+import type { Signers } from './signers.js';
 import type { SandboxWorkflows } from './temporal/sandbox-workflows.js';
 
 const describeWaitMs = 1000;
+/** Of a replica, to all hosts together. Temporal is slow just when a flood of them would do most harm. */
+const broadcastQuestionsPerSecond = 1000;
 const minWakeMs = 300_000;
 
 export interface Route {
@@ -34,22 +35,21 @@ function lookupOf({ spec, status: { state, placement, pause } }: SandboxRecord):
 
 /** Knows which host runs each sandbox. It asks Temporal only on a miss or after a host's refusal. */
 export class Router {
-  readonly #routes = new LRUCache<string, Route>({ max: 100_000 });
+  readonly #routes = new LRUCache<string, Route>({ max: 16_384 });
   readonly #wakes = new SharedWork<unknown>();
   readonly #lookups = new SharedWork<Lookup>();
-  readonly #signers: Signers;
+  #nextBroadcastAt = 0;
 
   constructor(
     private readonly workflows: SandboxWorkflows,
-    index: SandboxIndex,
+    private readonly recent: RecentRecords,
     private readonly hosts: HostClient,
     private readonly fleet: Fleet,
-    keys: Keys,
+    private readonly signers: Signers,
     private readonly hints: HintSender,
   ) {
-    this.#signers = new Signers(index, keys);
     workflows.on('record', (record) => {
-      const lookup = lookupOf(index.find(record.spec.sandboxId) ?? record);
+      const lookup = lookupOf(recent.find(record.spec.sandboxId) ?? record);
       this.#routes.set(record.spec.sandboxId, typeof lookup !== 'string' && 'epoch' in lookup ? lookup : undefined);
     });
   }
@@ -63,15 +63,31 @@ export class Router {
     const described = await this.workflows.describe(sandboxId, describeWaitMs).catch(ignore);
     if (described) return described.record ? lookupOf(described.record) : 'gone';
     // Temporal is down, but the hosts know what they run.
+    const lastHostId = this.#routes.peek(sandboxId)?.hostId ?? this.recent.find(sandboxId)?.status.placement?.hostId;
+    const route = (await this.#askHosts(sandboxId, [lastHostId ?? []].flat())) ?? (await this.#broadcast(sandboxId));
+    if (route) this.#routes.set(sandboxId, route);
+    return route ?? 'wait';
+  }
+
+  async #askHosts(sandboxId: string, hostIds: readonly string[]): Promise<Route | undefined> {
+    const answers = await Promise.all(
+      hostIds.map((hostId) => this.hosts.query<Route>(hostId, `/placement/${sandboxId}`).catch(ignore)),
+    );
+    return answers.filter((answer) => answer !== undefined).sort((a, b) => b.epoch - a.epoch)[0];
+  }
+
+  async #broadcast(sandboxId: string): Promise<Route | undefined> {
     const hosts = (await this.fleet.recent().catch(() => [])).filter(
       (host) => stateOfHost(host, Date.now()) !== 'lost',
     );
-    const answers = await Promise.all(
-      hosts.map(({ hostId }) => this.hosts.query<Route>(hostId, `/placement/${sandboxId}`).catch(ignore)),
+    const now = performance.now();
+    // It may be a second ahead of its rate.
+    if (this.#nextBroadcastAt > now + 1000) return undefined;
+    this.#nextBroadcastAt = Math.max(now, this.#nextBroadcastAt) + (1000 * hosts.length) / broadcastQuestionsPerSecond;
+    return this.#askHosts(
+      sandboxId,
+      hosts.map(({ hostId }) => hostId),
     );
-    const [route] = answers.filter((answer) => answer !== undefined).sort((a, b) => b.epoch - a.epoch);
-    if (route) this.#routes.set(sandboxId, route);
-    return route ?? 'wait';
   }
 
   async wake({ sandboxId, timeoutMs = 0 }: SandboxSpec): Promise<void> {
@@ -82,6 +98,6 @@ export class Router {
   }
 
   findSigner(query: URLSearchParams, method: string | undefined): Promise<string | undefined> {
-    return this.#signers.find(query, method);
+    return this.signers.find(query, method);
   }
 }

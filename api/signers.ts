@@ -5,9 +5,7 @@ import { fileSignature } from '../domain/http/envd.js';
 import { CoppiceError } from '../domain/errors.js';
 import type { Keys } from '../domain/keys.js';
 import { limits } from '../domain/limits.js';
-import type { SandboxRecord } from '../domain/sandbox/sandbox.js';
-import { hasEnded } from '../domain/sandbox/states.js';
-import type { SandboxIndex } from './sandbox-index.js';
+import type { SandboxRoll } from './lists/sandbox-roll.js';
 
 const signaturePattern = /^v1_[A-Za-z0-9+/]{43}$/;
 /** About a millisecond of hashing. */
@@ -22,7 +20,7 @@ export class Signers {
   #callers = 0;
 
   constructor(
-    private readonly index: Pick<SandboxIndex, 'known' | 'live'>,
+    private readonly roll: Pick<SandboxRoll, 'known' | 'live'>,
     private readonly keys: Keys,
   ) {}
 
@@ -47,10 +45,15 @@ export class Signers {
     const tried = new Set<string>();
     this.#callers++;
     try {
-      const known = await this.#turn.runExclusive(() => scan(this.index.known(), tried, isSigner));
+      const known = await this.#turn.runExclusive(() => scan(this.roll.known(), tried, isSigner));
       if (known !== undefined) return known;
       // Outside the turn, because it waits for Temporal.
-      const live = await this.index.live();
+      const live = await this.roll.live();
+      if (!live) {
+        const remedy = "use the sandbox's own host name, or send its id in the E2b-Sandbox-Id header";
+        const most = limits.sandboxesForUnnamedUrls;
+        throw new CoppiceError('BadRequest', `With over ${most} sandboxes, a signed URL must name its own: ${remedy}`);
+      }
       return await this.#turn.runExclusive(() => scan(live, tried, isSigner));
     } finally {
       this.#callers--;
@@ -59,22 +62,15 @@ export class Signers {
 }
 
 async function scan(
-  records: readonly SandboxRecord[],
+  sandboxIds: readonly string[],
   tried: Set<string>,
   isSigner: (sandboxId: string) => boolean,
 ): Promise<string | undefined> {
   await nextTurn();
-  const most = limits.sandboxesForUnnamedUrls;
-  // While there is room, those that ended lately are tried too, so that their URLs are answered with "not found".
-  const candidates = records.length > most ? records.filter(({ status }) => !hasEnded(status.state)) : records;
-  if (candidates.length > most) {
-    const remedy = "use the sandbox's own host name, or send its id in the E2b-Sandbox-Id header";
-    throw new CoppiceError('BadRequest', `With over ${most} sandboxes, a signed URL must name its own: ${remedy}`);
-  }
-  for (const { spec } of candidates) {
-    if (tried.has(spec.sandboxId)) continue;
-    if (isSigner(spec.sandboxId)) return spec.sandboxId;
-    tried.add(spec.sandboxId);
+  for (const sandboxId of sandboxIds) {
+    if (tried.has(sandboxId)) continue;
+    if (isSigner(sandboxId)) return sandboxId;
+    tried.add(sandboxId);
     if (tried.size % sandboxesPerSlice === 0) await nextTurn();
   }
   return undefined;

@@ -7,6 +7,7 @@ import { hasEnded } from '../domain/sandbox/states.js';
 import { sandboxWorkflowId } from '../domain/temporal/names.js';
 import { abridged } from '../domain/text.js';
 import type { NodeView } from '../domain/http/views.js';
+import { e2bStateOf } from './lists/sandbox-lists.js';
 import type { Services } from './services.js';
 
 export const isoTime = (ms: number): string => new Date(ms).toISOString();
@@ -35,9 +36,6 @@ export const connectionView = ({ keys, config }: Services, record: SandboxRecord
   trafficAccessToken:
     record.spec.ingress?.allowPublicTraffic === false ? keys.trafficToken(record.spec.sandboxId) : undefined,
 });
-
-export const e2bStateOf = ({ status }: SandboxRecord): 'paused' | 'running' =>
-  status.state === 'paused' ? 'paused' : 'running';
 
 export function listedView(record: SandboxRecord) {
   const { spec, status } = record;

@@ -1,9 +1,9 @@
 import type { Command } from 'commander';
 import type { DrainProgress } from '../activities/control.js';
 import type { Removed } from '../activities/fleet.js';
+import type { Collected, ExpiredKind } from '../domain/collection.js';
 import { describePlatform } from '../domain/fleet/machine.js';
 import type { HostView, UnreadableHostView } from '../domain/http/views.js';
-import type { Collected } from '../storage/remote/collector.js';
 import { examples } from './flags.js';
 import { print, printTable, withProgress } from './output.js';
 import { apiOf, withServerFlags } from './settings.js';
@@ -51,15 +51,25 @@ async function removeHost(hostId: string, _options: unknown, command: Command): 
   });
 }
 
-async function collect(_options: unknown, command: Command): Promise<void> {
-  const collecting = apiOf(command).runJob<Collected>('/coppice/v1/gc');
-  const { objects, bytes } = await withProgress(
-    'Collecting; what is unused goes after a grace period, 10 minutes by default',
+const expiredNames = {
+  rollouts: 'rollout(s)',
+  episodes: 'episode(s) of no rollout',
+  lineage: 'record(s) of lineage',
+  taskTemplates: 'task template(s)',
+};
+
+async function collect({ dryRun }: { dryRun?: true }, command: Command): Promise<void> {
+  const collecting = apiOf(command).runJob<Collected>(`/coppice/v1/gc${dryRun ? '/dry-run' : ''}`);
+  const collected = await withProgress(
+    dryRun ? 'Counting' : 'Collecting; what is unused goes after a grace period, 10 minutes by default',
     collecting,
   );
-  print(command, { objects, bytes }, () =>
-    console.log(`Deleted ${objects} object(s), ${(bytes / 2 ** 20).toFixed(1)} MiB.`),
-  );
+  const { objects, bytes, expired = {} } = collected;
+  print(command, collected, () => {
+    console.log(`${dryRun ? 'Would delete' : 'Deleted'} ${objects} object(s), ${(bytes / 2 ** 20).toFixed(1)} MiB.`);
+    const ended = Object.entries(expired).map(([kind, count]) => `${count} ${expiredNames[kind as ExpiredKind]}`);
+    if (ended.length > 0) console.log(`Past their retention: ${ended.join(', ')}.`);
+  });
 }
 
 export function addFleetCommands(program: Command): void {
@@ -82,5 +92,6 @@ export function addFleetCommands(program: Command): void {
 
   withServerFlags(program.command('gc'))
     .description('delete what nothing refers to from the object store; this also runs hourly')
+    .option('--dry-run', 'count what would go, and delete nothing')
     .action(collect);
 }

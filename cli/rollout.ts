@@ -3,7 +3,7 @@ import { type Command, Option } from 'commander';
 import { Rollout } from '../client/rollout.js';
 import type { RolloutView } from '../domain/rl/rollout.js';
 import { decimal, duration, examples, whole } from './flags.js';
-import { print, printTable } from './output.js';
+import { print, printTable, withProgress } from './output.js';
 import { policyOf, type PolicyOptions, withPolicyFlags } from './policy-flags.js';
 import { addExportCommand } from './rollout-export.js';
 import { addRolloutInspectionCommands } from './rollout-inspection.js';
@@ -168,6 +168,22 @@ export function addRolloutCommands(program: Command): void {
         progressOf(view),
       ]);
       print(command, views, () => printTable([['ROLLOUT', 'NAME', 'POLICY', 'STARTED', 'PROGRESS'], ...rows]));
+    });
+
+  subcommand('rm <ids...>')
+    .description('delete rollouts that have ended, with their results, trajectories and kept checkpoints')
+    .action(async (ids: string[], _options, command: Command) => {
+      const removed = [];
+      for (const rolloutId of ids) {
+        const { objects, bytes } = await withProgress(
+          `Removing ${rolloutId}`,
+          new Rollout(apiOf(command), rolloutId).remove(),
+        );
+        removed.push({ rolloutId, objects, bytes });
+        if (!command.optsWithGlobals<Options>().json)
+          console.log(`Removed ${rolloutId}: ${objects} object(s), ${(bytes / 2 ** 20).toFixed(1)} MiB.`);
+      }
+      print(command, removed, () => undefined);
     });
 
   const verbs = {

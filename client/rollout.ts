@@ -1,4 +1,5 @@
 import type { z } from 'zod';
+import type { Amount } from '../domain/collection.js';
 import type { Regrade, regradeRequestSchema, retryRequestSchema } from '../domain/rl/inspection.js';
 import type { Result, ResultsPage, RolloutView } from '../domain/rl/rollout.js';
 import type { Sequence } from '../domain/rl/sequences.js';
@@ -70,6 +71,11 @@ export class Rollout {
 
   cancel(): Promise<RolloutView> {
     return this.#call('POST', '/cancel');
+  }
+
+  /** Deletes it from the server, with its results, trajectories and kept checkpoints. It must have ended. */
+  remove(): Promise<Amount> {
+    return this.api.runJob(`${this.#path}/removal`);
   }
 
   report(): Promise<RolloutReport> {

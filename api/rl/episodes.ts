@@ -7,7 +7,7 @@ import { actionOf, resultOf } from '../../domain/rl/actions.js';
 import type { stepRequestSchema } from '../../domain/rl/decision.js';
 import type { EpisodeView, Grade, resetSchema, StepResult } from '../../domain/rl/episode.js';
 import { isKept } from '../../domain/rl/keeping.js';
-import type { EpisodeRecord, EpisodeUpdates } from '../../domain/rl/messages.js';
+import type { EpisodeRecord, EpisodeUpdates, StepWishes } from '../../domain/rl/messages.js';
 import { finalAgentError, withFinalGrade } from '../../domain/rl/outcomes.js';
 import { sealedPolicy } from '../../domain/rl/policy.js';
 import { subtaskIndexOf } from '../../domain/rl/subtasks.js';
@@ -63,6 +63,10 @@ export class Episodes {
     const { view, lasting, stepping } = described?.memo ?? {};
     // Only the store knows whether one that was kept has been regraded.
     if (described && view && lasting && view.keptUntil === undefined) {
+      // Temporal remembers one that has been removed for a while. One that failed may never have been stored.
+      if (!described.isOpen && view.state === 'closed' && (await this.catalog.rl.episodes.isMissing(episodeId))) {
+        throw notFound('Episode', episodeId);
+      }
       if (described.isOpen || view.endedAt !== null) {
         return { ...lasting, view, isStepping: described.isOpen && stepping };
       }
@@ -81,7 +85,8 @@ export class Episodes {
     name: Name,
     request: EpisodeUpdates[Name]['request'],
   ): Promise<EpisodeUpdates[Name]['result']> {
-    const options = { waitMs, updateId: name === 'started' ? name : undefined };
+    const wishes: StepWishes | undefined = name === 'step' ? { byReference: true } : undefined;
+    const options = { waitMs, updateId: name === 'started' ? name : undefined, wishes };
     const answered = await this.#workflows.update(episodeId, name, request, options);
     if (answered) return answered.answer;
     const { view } = await this.read(episodeId);
@@ -152,7 +157,13 @@ export class Episodes {
     const isStored = 'actionId' in source;
     const action = isStored ? source : decision;
     try {
-      const result = await this.send(episodeId, 'step', { index, generation, timeoutSeconds, ...action });
+      const { turnId, ...result } = await this.send(episodeId, 'step', {
+        index,
+        generation,
+        timeoutSeconds,
+        ...action,
+      });
+      if (turnId !== undefined) return resultOf(await rl.steps.getById(turnId), index);
       // A long command comes back from Temporal cut.
       if (!isStored || result.command === decision.command) return result;
       return resultOf(await rl.steps.get(pathOf(await this.read(episodeId)), index), index);

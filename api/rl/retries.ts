@@ -68,7 +68,7 @@ export async function planRetry(
     retryOf: rolloutId,
     policy: withWeights(plan.policy, view.weightsVersion),
     tasks: chosen.map(({ taskId }) => corrected.get(taskId) ?? taskId),
-    groupSize: Math.max(...groupSizes),
+    groupSize: groupSizes.reduce((most, size) => Math.max(most, size)),
     groupSizes,
   };
 }

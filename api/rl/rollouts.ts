@@ -2,11 +2,13 @@ import { setTimeout as sleep } from 'node:timers/promises';
 import { ignore, mapLimited } from '../../domain/async.js';
 import { CoppiceError, hasType, messageOf } from '../../domain/errors.js';
 import { randomId } from '../../domain/keys.js';
+import { rlLimits } from '../../domain/rl/limits.js';
 import { isRolloutOver } from '../../domain/rl/rollout-states.js';
 import type { GroupUnderWay, RolloutUpdateName } from '../../domain/rl/rollout-messages.js';
 import { firstRolloutView, withEveryCounter } from '../../domain/rl/rollout-view.js';
 import type { ResultsPage, RolloutPlan, RolloutView } from '../../domain/rl/rollout.js';
 import type { Idempotency } from '../../domain/sandbox/sandbox.js';
+import { rolloutWorkflowId } from '../../domain/temporal/names.js';
 import type { Catalog } from '../../storage/catalog/catalog.js';
 import { RlWorkflows } from '../temporal/rl-workflows.js';
 import type { WorkflowClient } from '../temporal/workflow-client.js';
@@ -14,6 +16,7 @@ import { notFound } from './ids.js';
 
 const resultsPerPage = 1000;
 const pollMs = 250;
+const queryMs = 5000;
 
 type RolloutUpdates = Record<RolloutUpdateName, { request: { weightsVersion?: string }; result: undefined }>;
 
@@ -22,9 +25,9 @@ export class Rollouts {
   readonly #workflows: RlWorkflows<RolloutUpdates, { view: RolloutView }>;
 
   constructor(
-    client: WorkflowClient,
+    private readonly client: WorkflowClient,
     private readonly catalog: Catalog,
-    timeScale: number,
+    private readonly timeScale: number,
   ) {
     this.#workflows = new RlWorkflows(client, 'rollout', timeScale);
   }
@@ -35,6 +38,8 @@ export class Rollouts {
     const view = shown ? withEveryCounter(shown) : await this.catalog.rl.rollouts.get(rolloutId);
     if (!view) throw notFound('Rollout', rolloutId);
     if (described?.isOpen) return view;
+    // Temporal remembers one that has been removed for a while.
+    if (shown?.endedAt && (await this.catalog.rl.rollouts.isMissing(rolloutId))) throw notFound('Rollout', rolloutId);
     // Only the store knows whether it has been regraded.
     const stored = shown?.keep === undefined ? undefined : await this.catalog.rl.rollouts.getIfReadable(rolloutId);
     if (stored?.regradedAt !== undefined) return stored;
@@ -49,17 +54,32 @@ export class Rollouts {
 
   /** Nothing while no control worker answers, or only one of an earlier release. */
   async underWay(rolloutId: string): Promise<GroupUnderWay[]> {
-    return (await this.#workflows.query<GroupUnderWay[]>(rolloutId, 'underWay').catch(ignore)) ?? [];
+    const own = await this.#workflows.query<GroupUnderWay[]>(rolloutId, 'underWay').catch(ignore);
+    if (own?.length !== 0) return own ?? [];
+    const windowIds = (await this.#workflows.query<string[]>(rolloutId, 'windows').catch(ignore)) ?? [];
+    const ask = (id: string) =>
+      this.client.query<GroupUnderWay[]>(id, 'underWay', queryMs * this.timeScale).catch(ignore);
+    return (await mapLimited(windowIds, 8, ask)).flatMap((groups) => groups ?? []);
   }
 
   async start(plan: RolloutPlan, idempotency: Idempotency | undefined): Promise<RolloutView> {
     const rolloutId = idempotency?.key ?? randomId();
     const view = firstRolloutView(rolloutId, plan);
     const summary = `${plan.tasks.length} task(s) × ${plan.groupSize}`;
-    await this.#workflows.start(rolloutId, { input: plan, summary, memo: { view }, idempotency });
+    // So many tasks do not fit in a history.
+    const isLong = plan.tasks.length > rlLimits.perWorkflow.tasks;
+    const input = isLong ? { planId: await this.catalog.rl.scratch.put(Buffer.from(JSON.stringify(plan))) } : plan;
+    const isNew = await this.#workflows.start(rolloutId, { input, summary, memo: { view }, idempotency });
+    // It may have been removed since, and must not come back.
+    if (!isNew && !(await this.#workflows.describe(rolloutId))?.isOpen) return this.read(rolloutId);
     // It runs now, so no failure may be answered as a refusal. Its workflow records it too, a little later.
     await this.catalog.rl.rollouts.update(rolloutId, (current) => current ?? view).catch(ignore);
     return this.read(rolloutId).catch(() => view);
+  }
+
+  /** Waits a while for its workflow to close, in whatever way. */
+  async awaitClose(rolloutId: string): Promise<void> {
+    await this.client.outcomeOf(rolloutWorkflowId(rolloutId), undefined, queryMs * this.timeScale);
   }
 
   async send(

@@ -67,9 +67,9 @@ function checkpointSecondsOf(metadata: Readonly<Record<string, string>>, fallbac
   throw new CoppiceError('BadRequest', `metadata.${checkpointKey} must be a whole number of seconds; 0 means never`);
 }
 
-async function resolveTemplate({ catalog }: Services, reference: string) {
+async function resolveTemplate({ boots }: Services, reference: string) {
   try {
-    return await catalog.templates.resolve(reference);
+    return await boots.resolve(reference);
   } catch (error) {
     const isInterpreter = hasType(error, 'TemplateNotFound') && reference.startsWith('code-interpreter');
     throw isInterpreter ? unsupported('the code interpreter') : error;

@@ -4,6 +4,7 @@ import type { Host } from '../../domain/fleet/fleet.js';
 import { stateOfHost } from '../../domain/fleet/states.js';
 import { hostIdSchema } from '../../domain/fleet/machine.js';
 import { type HostView, hostViewSchema, jobViewSchema, unreadableHostViewSchema } from '../../domain/http/views.js';
+import { asUnreadable } from '../../storage/stores/records.js';
 import { type Api, idParams, noContent } from '../declarations.js';
 import type { Services } from '../services.js';
 import { isoTime } from '../views.js';
@@ -11,6 +12,7 @@ import { isoTime } from '../views.js';
 const removalId = (hostId: string): string => `remove-${hostId}`;
 const drainId = (hostId: string): string => `drain-${hostId}`;
 const collectionId = 'gc';
+const dryRunId = 'gc-dry-run';
 
 const hostView = (host: Host): HostView => ({
   hostId: host.hostId,
@@ -35,8 +37,8 @@ function requireWellFormed(hostId: string): void {
 
 export function fleetRoutes(app: Api, { catalog: { fleet }, jobs, config }: Services): void {
   async function requireInFleet(hostId: string): Promise<void> {
-    const { hosts, unreadable } = await fleet.survey();
-    if (!hosts.some((host) => host.hostId === hostId) && !unreadable.has(hostId)) throw notInFleet(hostId);
+    requireWellFormed(hostId);
+    if (!(await fleet.reports.get(hostId).catch(asUnreadable))) throw notInFleet(hostId);
   }
 
   app.get('/coppice/v1/hosts', {
@@ -47,7 +49,7 @@ export function fleetRoutes(app: Api, { catalog: { fleet }, jobs, config }: Serv
   app.get('/coppice/v1/hosts/unreadable', {
     schema: { summary: 'Hosts with a damaged or newer record', response: { 200: z.array(unreadableHostViewSchema) } },
     async handler() {
-      const { unreadable } = await fleet.survey();
+      const { unreadable } = await fleet.view();
       return [...unreadable].map(([hostId, { message }]) => ({ hostId, message }));
     },
   });
@@ -56,7 +58,6 @@ export function fleetRoutes(app: Api, { catalog: { fleet }, jobs, config }: Serv
     schema: { summary: 'Start to remove a dead host', params: idParams, response: { 202: jobViewSchema } },
     async handler({ params: { id: hostId } }, reply) {
       await requireInFleet(hostId);
-      requireWellFormed(hostId);
       const job = await jobs.startOrJoin('removeHost', removalId(hostId), hostId);
       return reply.code(202).send(job);
     },
@@ -108,5 +109,17 @@ export function fleetRoutes(app: Api, { catalog: { fleet }, jobs, config }: Serv
   app.get('/coppice/v1/gc', {
     schema: { summary: 'How the last collection stands', response: { 200: jobViewSchema } },
     handler: () => jobs.view(collectionId),
+  });
+
+  app.post('/coppice/v1/gc/dry-run', {
+    schema: { summary: 'Start to count what a collection would delete', response: { 202: jobViewSchema } },
+    async handler(_request, reply) {
+      return reply.code(202).send(await jobs.startOrJoin('countGarbage', dryRunId));
+    },
+  });
+
+  app.get('/coppice/v1/gc/dry-run', {
+    schema: { summary: 'How the last count stands', response: { 200: jobViewSchema } },
+    handler: () => jobs.view(dryRunId),
   });
 }

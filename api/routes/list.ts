@@ -1,11 +1,11 @@
 import { z } from 'zod';
 import { CoppiceError } from '../../domain/errors.js';
-import type { SandboxRecord } from '../../domain/sandbox/sandbox.js';
 import { splitReference, templateIdOfName } from '../../storage/catalog/templates.js';
 import { type Api, asInE2b } from '../declarations.js';
-import { commaList, pageOf, pagingSchema } from '../paging.js';
+import type { SandboxFilter, SandboxPageRequest } from '../lists/sandbox-lists.js';
+import { commaList, pagingSchema, sendAllPages, sendPage } from '../paging.js';
 import type { Services } from '../services.js';
-import { e2bStateOf, listedView } from '../views.js';
+import { listedView } from '../views.js';
 
 const listSchema = pagingSchema.extend({
   metadata: z.string().default(''),
@@ -24,18 +24,22 @@ function pairsOf(filter: string): [string, string][] {
   }
 }
 
-function matcherOf(query: z.infer<typeof listSchema>): (record: SandboxRecord) => boolean {
-  const pairs = pairsOf(query.metadata);
-  const name = query.template === undefined ? undefined : splitReference(query.template.toLowerCase()).name;
-  const templateIds = name === undefined ? undefined : [name, templateIdOfName(name)];
-  return (record) =>
-    query.state.includes(e2bStateOf(record)) &&
-    record.status.startedAt >= (query.startedAfter?.getTime() ?? 0) &&
-    (templateIds?.includes(record.spec.templateId) ?? true) &&
-    pairs.every(([key, value]) => record.spec.metadata[key] === value);
+function filterOf({ metadata, state, template, startedAfter }: z.infer<typeof listSchema>): SandboxFilter {
+  const name = template === undefined ? undefined : splitReference(template.toLowerCase()).name;
+  return {
+    states: state,
+    templateIds: name === undefined ? undefined : [name, templateIdOfName(name)],
+    pairs: pairsOf(metadata),
+    startedAfter: startedAfter?.getTime(),
+  };
 }
 
-export function listRoutes(app: Api, { index }: Services): void {
+export function listRoutes(app: Api, { sandboxLists }: Services): void {
+  async function readPage(filter: SandboxFilter, request: Omit<SandboxPageRequest, 'by'>) {
+    const { items, next } = await sandboxLists.page(filter, { ...request, by: 'start' });
+    return { items: items.map(listedView), next };
+  }
+
   app.get('/sandboxes', {
     schema: {
       summary: 'The running sandboxes',
@@ -43,17 +47,13 @@ export function listRoutes(app: Api, { index }: Services): void {
       querystring: listSchema,
       response: { 200: asInE2b },
     },
-    async handler({ query }) {
-      const matches = matcherOf({ ...query, state: ['running'] });
-      return (await index.live()).filter(matches).map(listedView);
-    },
+    handler: ({ query }, reply) =>
+      sendAllPages(reply, (request) => readPage(filterOf({ ...query, state: ['running'] }), request)),
   });
 
   app.get('/v2/sandboxes', {
     schema: { summary: 'The sandboxes, in pages', querystring: listSchema, response: { 200: asInE2b } },
-    async handler({ query }, reply) {
-      const matching = (await index.live()).filter(matcherOf(query));
-      return pageOf(reply, matching, ({ spec, status }) => [status.startedAt, spec.sandboxId], query).map(listedView);
-    },
+    handler: ({ query }, reply) =>
+      sendPage(reply, query, (request) => readPage(filterOf(query), { ...request, order: query.order })),
   });
 }

@@ -17,6 +17,7 @@ import {
   rolloutStorageSchema,
   selectorOf,
 } from '../../domain/rl/summaries.js';
+import { regradeWorkflowId } from '../../domain/temporal/names.js';
 import { measureRollout } from '../../storage/rl/rollout-storage.js';
 import type { Api } from '../declarations.js';
 import { idempotencyOf } from '../idempotency.js';
@@ -25,7 +26,6 @@ import { planRetry, requireKnownTasks } from '../rl/retries.js';
 import type { Services } from '../services.js';
 
 const regradeJobSchema = jobViewSchema.extend({ result: regradeSchema.optional() });
-const regradeWorkflowId = (rolloutId: string): string => `regrade-${rolloutId}`;
 
 function requireKept(selected: readonly EpisodeSummary[], rolloutId: string): void {
   if (selected.length === 0) throw new CoppiceError('BadRequest', `No episode of rollout ${rolloutId} matches`);

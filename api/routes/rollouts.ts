@@ -1,5 +1,8 @@
 import { z } from 'zod';
 import { mapLimited } from '../../domain/async.js';
+import { CoppiceError } from '../../domain/errors.js';
+import { jobViewSchema } from '../../domain/http/views.js';
+import { rlLimits } from '../../domain/rl/limits.js';
 import { sealedPolicy } from '../../domain/rl/policy.js';
 import { isRolloutOver } from '../../domain/rl/rollout-states.js';
 import {
@@ -9,16 +12,19 @@ import {
   rolloutViewSchema,
 } from '../../domain/rl/rollout.js';
 import { requireSoundTree } from '../../domain/rl/tree.js';
+import { regradeWorkflowId, rolloutWorkflowId } from '../../domain/temporal/names.js';
+import { asUnreadable } from '../../storage/stores/records.js';
 import type { Api } from '../declarations.js';
 import { idempotencyOf } from '../idempotency.js';
-import { pageOf, pagingSchema } from '../paging.js';
+import { pagingSchema, sendPage } from '../paging.js';
 import { patienceOf, resultsQuerySchema } from '../rl/following.js';
 import { rolloutParams } from '../rl/ids.js';
 import { taskIdsOf } from '../rl/inline-tasks.js';
 import type { Services } from '../services.js';
-import { requireValid } from '../validation.js';
 
-export function rolloutRoutes(app: Api, { rollouts, keys, catalog }: Services): void {
+const removalId = (rolloutId: string): string => `removal-${rolloutId}`;
+
+export function rolloutRoutes(app: Api, { rollouts, keys, catalog, jobs, workflows }: Services): void {
   const { rl } = catalog;
 
   app.post('/coppice/v1/rollouts', {
@@ -28,6 +34,7 @@ export function rolloutRoutes(app: Api, { rollouts, keys, catalog }: Services): 
       takesKey: true,
       response: { 201: rolloutViewSchema },
     },
+    bodyLimit: rlLimits.rolloutBodyBytes,
     async handler(request, reply) {
       const { body } = request;
       requireSoundTree(body);
@@ -36,7 +43,8 @@ export function rolloutRoutes(app: Api, { rollouts, keys, catalog }: Services): 
         tasks: await taskIdsOf(body.tasks, catalog, keys),
         policy: sealedPolicy(body.policy, keys),
       };
-      await rl.tasks.requireRunnable(plan);
+      // Reading any more would outlast the call. The rollout then fails, with the same words.
+      if (plan.tasks.length <= rlLimits.perWorkflow.tasks) await rl.tasks.requireRunnable(plan);
       const view = await rollouts.start(plan, idempotencyOf(keys, request, request.bodyAsSent));
       return reply.code(201).send(view);
     },
@@ -48,12 +56,11 @@ export function rolloutRoutes(app: Api, { rollouts, keys, catalog }: Services): 
       querystring: pagingSchema,
       response: { 200: z.array(rolloutViewSchema) },
     },
-    attachValidation: true,
-    async handler(request, reply) {
-      const stored = [...(await rl.rollouts.all()).values()];
-      requireValid(request, 'querystring');
-      const page = pageOf(reply, stored, (view) => [Date.parse(view.createdAt), view.rolloutId], request.query);
-      return mapLimited(page, 8, async (view) => (isRolloutOver(view.state) ? view : rollouts.read(view.rolloutId)));
+    async handler({ query }, reply) {
+      const page = await sendPage(reply, query, (request) => catalog.indexes.page(rl.rollouts, 'rollouts', request));
+      return mapLimited(page, 8, async ([, view]) =>
+        isRolloutOver(view.state) ? view : rollouts.read(view.rolloutId),
+      );
     },
   });
 
@@ -70,6 +77,33 @@ export function rolloutRoutes(app: Api, { rollouts, keys, catalog }: Services): 
       response: { 200: resultsPageSchema },
     },
     handler: ({ params, query }, reply) => rollouts.results(params.id, query.cursor, patienceOf(query.wait, reply)),
+  });
+
+  app.post('/coppice/v1/rollouts/:id/removal', {
+    schema: {
+      summary: 'Start to delete a rollout that has ended, with all its data',
+      params: rolloutParams,
+      response: { 202: jobViewSchema },
+    },
+    async handler({ params: { id: rolloutId } }, reply) {
+      // A repeat joins the removal under way. One that is damaged can be removed too.
+      const isUnderWay = await workflows.isOpen(removalId(rolloutId));
+      const view = isUnderWay ? undefined : await rollouts.read(rolloutId).catch(asUnreadable);
+      if (view && 'state' in view && !isRolloutOver(view.state)) {
+        throw new CoppiceError('WrongState', `Rollout ${rolloutId} is ${view.state}; wait for its end, or cancel it`);
+      }
+      // It shows its end a moment before it has stored it.
+      if (await workflows.isOpen(rolloutWorkflowId(rolloutId))) await rollouts.awaitClose(rolloutId);
+      if (await workflows.isOpen(regradeWorkflowId(rolloutId))) {
+        throw new CoppiceError('WrongState', `Rollout ${rolloutId} is being regraded; wait for that, or stop it`);
+      }
+      return reply.code(202).send(await jobs.startOrJoin('removeRollout', removalId(rolloutId), rolloutId));
+    },
+  });
+
+  app.get('/coppice/v1/rollouts/:id/removal', {
+    schema: { summary: 'How its removal stands', params: rolloutParams, response: { 200: jobViewSchema } },
+    handler: ({ params }) => jobs.view(removalId(params.id)),
   });
 
   app.post('/coppice/v1/rollouts/:id/resume', {

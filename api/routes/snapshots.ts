@@ -1,11 +1,19 @@
 import { randomUUID } from 'node:crypto';
 import { z } from 'zod';
+import { idSchema } from '../../domain/fleet/machine.js';
 import { randomId } from '../../domain/keys.js';
 import { defaultTag, type Template, type TemplateTarget } from '../../domain/templates/template.js';
-import { buildOfTag, requireRoomForTags, splitReference, targetOfName } from '../../storage/catalog/templates.js';
+import {
+  buildOfTag,
+  requireRoomForTags,
+  snapshotsList,
+  splitReference,
+  tagInPlace,
+  targetOfName,
+} from '../../storage/catalog/templates.js';
 import { type Api, asInE2b, idParams } from '../declarations.js';
 import { idempotencyOf } from '../idempotency.js';
-import { pageOf, pagingSchema } from '../paging.js';
+import { pageOf, pagingSchema, sendPage } from '../paging.js';
 import { checkedSandboxId, waitOf, waitSchema } from '../sandbox-requests.js';
 import type { Services } from '../services.js';
 import { requireValid } from '../validation.js';
@@ -73,12 +81,26 @@ export function snapshotRoutes(app: Api, services: Services): void {
   app.get('/snapshots', {
     schema: { summary: 'The snapshots, in pages', querystring: listSchema, response: { 200: asInE2b } },
     async handler({ query }, reply) {
-      const wanted = query.name === undefined ? undefined : splitReference(query.name.toLowerCase());
-      const templates = wanted ? [await catalog.templates.find(wanted.name)] : await catalog.templates.all();
-      const snapshots = templates
-        .flatMap((template) => (template ? snapshotsIn(template) : []))
-        .filter(({ tag }) => wanted?.tag === undefined || tag === wanted.tag)
-        .filter(({ view }) => query.sandboxID === undefined || view.sandboxID === query.sandboxID);
+      const { name, sandboxID } = query;
+      if (name === undefined) {
+        return sendPage(reply, query, async (request) => {
+          if (sandboxID !== undefined && !idSchema.safeParse(sandboxID).success) return { items: [] };
+          const { items, next } = await catalog.indexes.page(
+            catalog.templates.records,
+            snapshotsList(sandboxID),
+            request,
+          );
+          const views = items.flatMap(
+            ([[, id], template]) => snapshotsIn(template).find(({ tag }) => tag === tagInPlace(id))?.view ?? [],
+          );
+          return { items: views, next };
+        });
+      }
+      const wanted = splitReference(name.toLowerCase());
+      const template = await catalog.templates.find(wanted.name);
+      const snapshots = (template ? snapshotsIn(template) : [])
+        .filter(({ tag }) => wanted.tag === undefined || tag === wanted.tag)
+        .filter(({ view }) => sandboxID === undefined || view.sandboxID === sandboxID);
       return pageOf(reply, snapshots, ({ takenAt, view }) => [takenAt, view.snapshotID], query).map(({ view }) => view);
     },
   });

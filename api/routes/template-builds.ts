@@ -115,7 +115,7 @@ export function templateBuildRoutes(app: Api, services: Services): void {
       const asked = { templateId, name, tags, buildId, cpuCount, memoryMb, minFreeDiskMb };
       await catalog.builds.add({ ...asked, status: 'waiting', createdAt: now, updatedAt: now });
       // The name last, since nothing shows a build that has no template.
-      const { isPublic = false } = await catalog.templates.reserve(target);
+      const { isPublic = false } = await catalog.templates.reserve(target, buildId);
       return reply
         .code(202)
         .send({ templateID: templateId, buildID: buildId, public: isPublic, names: [name], aliases: [name], tags });

@@ -1,10 +1,11 @@
 /** Looking templates up, publishing them and deleting them. */
 import { z } from 'zod';
+import { mapLimited } from '../../domain/async.js';
 import { buildStatuses } from '../../domain/templates/build.js';
-import type { Template } from '../../domain/templates/template.js';
+import type { PageRequest } from '../../storage/catalog/indexes.js';
 import { splitReference } from '../../storage/catalog/templates.js';
 import { type Api, asInE2b, idParams, noContent } from '../declarations.js';
-import { commaList, pageOf, pagingSchema } from '../paging.js';
+import { commaList, pageOf, pagingSchema, sendAllPages, sendPage } from '../paging.js';
 import type { Services } from '../services.js';
 import { requireTemplate, templateNotFound } from '../templates/look-up.js';
 import { buildView, namesOf, summariesOf, templateView } from '../templates/views.js';
@@ -14,28 +15,22 @@ const buildListSchema = pagingSchema.extend({
   tags: commaList.optional(),
 });
 
-/** Snapshots of sandboxes have a list of their own. */
-const isSnapshot = ({ builds }: Template): boolean => builds.length > 0 && builds.every(({ sandboxId }) => sandboxId);
-
 export function templateRoutes(app: Api, { catalog, buildWorkflows }: Services): void {
-  async function allViews() {
-    const [templates, records] = await Promise.all([catalog.templates.all(), catalog.builds.list()]);
-    const recordsOf = ({ templateId }: Template) => records.filter((record) => record.templateId === templateId);
-    return templates
-      .filter((template) => !isSnapshot(template))
-      .map((template) => templateView(template, recordsOf(template)));
+  async function readPage(request: PageRequest) {
+    const { items, next } = await catalog.indexes.page(catalog.templates.records, 'templates', request);
+    const view = async ([, template]: (typeof items)[number]) =>
+      templateView(template, await catalog.builds.listOpen(template));
+    return { items: await mapLimited(items, 16, view), next };
   }
 
   app.get('/templates', {
     schema: { summary: 'The templates', response: { 200: asInE2b } },
-    handler: allViews,
+    handler: (_request, reply) => sendAllPages(reply, readPage),
   });
 
   app.get('/v2/templates', {
     schema: { summary: 'The templates, in pages', querystring: pagingSchema, response: { 200: asInE2b } },
-    async handler({ query }, reply) {
-      return pageOf(reply, await allViews(), (view) => [Date.parse(view.createdAt), view.templateID], query);
-    },
+    handler: ({ query }, reply) => sendPage(reply, query, readPage),
   });
 
   app.get('/v2/templates/:id', {

@@ -8,7 +8,7 @@ import type { SandboxRecord } from '../../domain/sandbox/sandbox.js';
 import { hasEnded } from '../../domain/sandbox/states.js';
 import { type Level, nodeViewSchema, type TreeNode, treeViewSchema } from '../../domain/http/views.js';
 import { type Api, idParams } from '../declarations.js';
-import { pageOf, pagingSchema } from '../paging.js';
+import { pagingSchema, sendPage } from '../paging.js';
 import { anyRecord, checkedSandboxId } from '../sandbox-requests.js';
 import type { Services } from '../services.js';
 import { nodeView } from '../views.js';
@@ -43,7 +43,7 @@ function inTreeOrder(nodes: readonly TreeNode[]): TreeNode[] {
 }
 
 export function treeRoutes(app: Api, services: Services): void {
-  const { workflows, catalog, index, hosts, episodes } = services;
+  const { workflows, catalog, recent, sandboxLists, hosts, episodes } = services;
   const rewards = new LRUCache<string, { reward: number | null }>({ max: 50_000, ttl: openRewardMs });
 
   async function rewardOf({ spec: { metadata } }: SandboxRecord): Promise<number | null> {
@@ -79,7 +79,9 @@ export function treeRoutes(app: Api, services: Services): void {
       response: { 200: z.array(nodeViewSchema) },
     },
     async handler({ query }, reply) {
-      return pageOf(reply, await index.live(), ({ spec }) => [spec.createdAt, spec.sandboxId], query).map(nodeView);
+      return (await sendPage(reply, query, (request) => sandboxLists.page({}, { ...request, by: 'creation' }))).map(
+        nodeView,
+      );
     },
   });
 
@@ -94,7 +96,7 @@ export function treeRoutes(app: Api, services: Services): void {
       const { rootId } = (await anyRecord(services, checkedSandboxId(params.id))).spec;
       // In this order: a workflow stays open until its end is in the lineage.
       const visible = await workflows.search(`CoppiceRoot = '${rootId}'`);
-      const known = index.known().filter(({ spec }) => spec.rootId === rootId);
+      const known = recent.seenWithin().filter(({ spec }) => spec.rootId === rootId);
       const records = newestOfEach([...visible, ...known, ...(await catalog.lineage.ofRoot(rootId))]);
       const levelOf = query.details ? await levelsOf(records) : undefined;
       const nodes = await mapLimited(records, 16, async (record) => ({

@@ -19,8 +19,8 @@ export function summariesOf(template: Template, records: readonly BuildRecord[])
   const tagsOf = (buildId: string): string[] =>
     template.tags.flatMap((entry) => (entry.buildId === buildId ? entry.tag : []));
   const kept = template.builds.map(
-    ({ buildId, machine: { cpuCount, memoryMb }, snapshot, createdAt = snapshot.takenAt }) => {
-      const updatedAt = records.find((record) => record.buildId === buildId)?.updatedAt ?? createdAt;
+    ({ buildId, machine: { cpuCount, memoryMb }, snapshot, createdAt = snapshot.takenAt, readyAt }) => {
+      const updatedAt = readyAt ?? records.find((record) => record.buildId === buildId)?.updatedAt ?? createdAt;
       return { buildId, status: 'ready' as const, tags: tagsOf(buildId), cpuCount, memoryMb, createdAt, updatedAt };
     },
   );

@@ -11,7 +11,7 @@ import {
 import { backoffMs } from '../../domain/async.js';
 import { CoppiceError, hasType, problemOf } from '../../domain/errors.js';
 
-const grpcCodes = { cancelled: 1, deadlineExceeded: 4, notFound: 5 };
+const grpcCodes = { cancelled: 1, invalidArgument: 3, deadlineExceeded: 4, notFound: 5 };
 /** However long a call may wait. A workflow whose tasks fail for this long needs an operator. */
 const failingTasksMs = 55_000;
 
@@ -33,13 +33,20 @@ function wasDroppedWithTask(error: unknown): boolean {
   return details.some((detail) => detail.includes('temporal.api.errordetails.v1.WorkflowNotReadyFailure'));
 }
 
+/** A control worker adds them as it starts, and they take a moment to reach all of Temporal. */
+const lacksSearchAttribute = (error: unknown): boolean =>
+  hasGrpcCode(error, grpcCodes.invalidArgument) &&
+  /search attribute|Coppice\w+/.test(grpcErrorIn(error)?.details ?? '') &&
+  /not defined|no mapping|not a valid|invalid search attribute/i.test(grpcErrorIn(error)?.details ?? '');
+
 function isPassing(error: unknown): boolean {
   const grpcError = grpcErrorIn(error);
   if (!grpcError) return hasType(error, 'Busy');
   return (
     isRetryableError(grpcError) ||
     hasGrpcCode(error, grpcCodes.cancelled, grpcCodes.deadlineExceeded) ||
-    wasDroppedWithTask(error)
+    wasDroppedWithTask(error) ||
+    lacksSearchAttribute(error)
   );
 }
 

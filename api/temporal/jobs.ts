@@ -14,13 +14,13 @@ export class Jobs {
   ) {}
 
   async startOrJoin(
-    type: 'removeHost' | 'drainHost' | 'collectGarbage',
+    type: 'removeHost' | 'drainHost' | 'removeRollout' | 'collectGarbage' | 'countGarbage',
     workflowId: string,
-    input: string | number,
+    ...args: (string | number)[]
   ): Promise<JobView> {
     await this.client.start(
       type,
-      { workflowId, taskQueue: controlQueue, args: [input], workflowIdConflictPolicy: 'USE_EXISTING' },
+      { workflowId, taskQueue: controlQueue, args, workflowIdConflictPolicy: 'USE_EXISTING' },
       waitMs,
       'read',
     );

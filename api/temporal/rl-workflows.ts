@@ -40,8 +40,8 @@ export class RlWorkflows<Updates extends UpdateTable<Updates>, Memo> {
     return workflowIdOf[this.type](id);
   }
 
-  /** A repeat with the same key starts nothing. */
-  async start(id: string, { input, summary, memo, idempotency, replacesFailed }: Start<Memo>): Promise<void> {
+  /** A repeat with the same key starts nothing, and gives false. */
+  async start(id: string, { input, summary, memo, idempotency, replacesFailed }: Start<Memo>): Promise<boolean> {
     const fingerprint = idempotency?.fingerprint ?? null;
     const isNew = await this.client.start(
       this.type,
@@ -57,6 +57,7 @@ export class RlWorkflows<Updates extends UpdateTable<Updates>, Memo> {
       promptMs * this.timeScale,
     );
     if (!isNew && (await this.describe(id))?.memo.fingerprint !== fingerprint) throw keyWasUsedOtherwise();
+    return isNew;
   }
 
   async describe(id: string): Promise<RlDescription<Memo> | undefined> {
@@ -75,9 +76,13 @@ export class RlWorkflows<Updates extends UpdateTable<Updates>, Memo> {
     id: string,
     name: Name,
     request: Updates[Name]['request'],
-    { waitMs = promptMs * this.timeScale, updateId }: { waitMs?: number; updateId?: string } = {},
+    {
+      waitMs = promptMs * this.timeScale,
+      updateId,
+      wishes,
+    }: { waitMs?: number; updateId?: string; wishes?: object } = {},
   ): Promise<Answered<Updates[Name]['result']> | undefined> {
-    return this.client.update(this.#workflowId(id), name, request ?? {}, waitMs, updateId);
+    return this.client.update(this.#workflowId(id), name, request ?? {}, waitMs, updateId, wishes);
   }
 
   query<Answer>(id: string, name: string): Promise<Answer | undefined> {

@@ -2,15 +2,22 @@ import { EventEmitter } from 'node:events';
 import { setTimeout as sleep } from 'node:timers/promises';
 import { type Client, WorkflowExecutionAlreadyStartedError, type WorkflowExecutionInfo } from '@temporalio/client';
 import { Semaphore } from 'async-mutex';
-import { backoffMs } from '../../domain/async.js';
+import { backoffMs, mapLimited } from '../../domain/async.js';
 import { CoppiceError, hasType, sandboxNotFound } from '../../domain/errors.js';
 import { randomId } from '../../domain/keys.js';
 import { limits } from '../../domain/limits.js';
-import type { AnswerOf, RequestOf, SandboxSignals, UpdateName } from '../../domain/sandbox/messages.js';
+import {
+  type AnswerOf,
+  interruptSignalOf,
+  type RequestOf,
+  type SandboxSignals,
+  type UpdateName,
+} from '../../domain/sandbox/messages.js';
 import type { HostLease, SandboxInput, SandboxRecord } from '../../domain/sandbox/sandbox.js';
 import { hasEnded } from '../../domain/sandbox/states.js';
 import { controlQueue, sandboxWorkflowId } from '../../domain/temporal/names.js';
 import { startOptionsOf } from '../../domain/sandbox/start.js';
+import { createdAttribute } from '../../domain/sandbox/visibility.js';
 import { isTaggedChild } from '../births.js';
 import { metClosedWorkflow } from './calls.js';
 import { isOpen, WorkflowClient, writeWaitMs } from './workflow-client.js';
@@ -26,7 +33,7 @@ export interface Described {
   readonly record?: SandboxRecord;
 }
 
-function describedBy(info: Omit<WorkflowExecutionInfo, 'raw'>): Described {
+export function describedBy(info: Omit<WorkflowExecutionInfo, 'raw'>): Described {
   const workflow = isOpen(info) ? 'open' : 'closed';
   const { spec, status } = (info.memo ?? {}) as Partial<SandboxRecord>;
   if (!spec || !status) return { workflow };
@@ -206,6 +213,22 @@ export class SandboxWorkflows extends EventEmitter<{ record: [SandboxRecord] }> 
 
   tellHostLost(sandboxId: string, lease: HostLease): Promise<void> {
     return this.#signal(sandboxId, 'hostLost', lease);
+  }
+
+  async interruptCaller({ spec: { sandboxId, keeperId, callerId = keeperId }, status }: SandboxRecord): Promise<void> {
+    if (callerId === undefined || !status.placement) return;
+    await this.#client.signal(
+      callerId,
+      interruptSignalOf(sandboxId),
+      status.placement.hostId,
+      readWaitMs * this.timeScale,
+    );
+  }
+
+  /** Asks those that an earlier release started to set the search attributes that lists need. */
+  async indexOld(): Promise<void> {
+    const old = await this.search(`ExecutionStatus = 'Running' AND ${createdAttribute.name} IS NULL`, pausedReadWaitMs);
+    await mapLimited(old, 8, ({ spec }) => this.#signal(spec.sandboxId, 'index', undefined));
   }
 
   async move(sandboxId: string, hostId: string): Promise<void> {

@@ -78,8 +78,11 @@ export class WorkflowClient {
     request: unknown,
     waitMs: number,
     updateId = randomId(),
+    /** A second argument, which a workflow of an earlier release overlooks. */
+    wishes?: object,
   ): Promise<Answered<Answer> | undefined> {
-    const call = () => this.#handle(workflowId).executeUpdate<Answer, [unknown]>(name, { args: [request], updateId });
+    const args: [unknown, ...unknown[]] = wishes ? [request, wishes] : [request];
+    const call = () => this.#handle(workflowId).executeUpdate<Answer, typeof args>(name, { args, updateId });
     try {
       return { answer: await callTemporal(this.client, waitMs, 'write', call) };
     } catch (error) {
@@ -118,6 +121,21 @@ export class WorkflowClient {
       }
       return items;
     });
+  }
+
+  /** Up to `limit` of them, in one request, and in whatever order the server has. */
+  listSome(query: string, limit: number, waitMs: number): Promise<WorkflowExecutionInfo[]> {
+    return callTemporal(this.client, waitMs, 'read', async () => {
+      const infos: WorkflowExecutionInfo[] = [];
+      for await (const info of this.client.workflow.list({ query, pageSize: limit })) {
+        if (infos.push(info) === limit) break;
+      }
+      return infos;
+    });
+  }
+
+  async count(query: string, waitMs: number): Promise<number> {
+    return (await callTemporal(this.client, waitMs, 'read', () => this.client.workflow.count(query))).count;
   }
 
   /** How a run ended. */
