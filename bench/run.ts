@@ -14,10 +14,14 @@ import { benchControlPath } from './control-path.js';
 import { benchCold } from './cold.js';
 import { benchDensity } from './density.js';
 import { benchFaults } from './faults.js';
+import { benchFleet, benchTakeover } from './fleet.js';
 import { benchFork } from './fork.js';
 import { benchGateway } from './gateway.js';
 import { benchHot, benchLatency, benchWide } from './latency.js';
+import { benchLayers, installLayersTools } from './layers.js';
+import { benchLists } from './lists.js';
 import { benchMemory } from './memory.js';
+import { benchOutage } from './outage.js';
 import { benchOverload } from './overload.js';
 import { plotForks } from './plot.js';
 import { benchRollout } from './rollout.js';
@@ -50,6 +54,11 @@ const benchmarks = new Map(
     tree: benchTree,
     gateway: benchGateway,
     stack: benchStack,
+    layers: benchLayers,
+    fleet: benchFleet,
+    takeover: benchTakeover,
+    lists: benchLists,
+    outage: benchOutage,
   }),
 );
 
@@ -69,6 +78,7 @@ if (values.plot !== undefined && !chosen.includes(benchFork)) throw new Error('-
 if (!process.env.TEST_IS_ISOLATED) {
   await installTools();
   if (chosen.includes(benchStack)) await installStackImages();
+  if (chosen.includes(benchLayers)) await installLayersTools();
   await becomeRoot();
   process.exit(Number(await runIsolated([process.execPath, ...process.execArgv, ...process.argv.slice(1)])));
 }

@@ -16,6 +16,7 @@ const suites = [
   'test/vm/standbys.test.js',
   'test/system/scenarios.test.js',
   'test/long/stack-forks.test.js',
+  'test/long/layers.test.js',
 ];
 
 const obstacle = kvmObstacle();

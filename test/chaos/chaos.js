@@ -42,7 +42,7 @@ async function assertNothingLeaked(fleet) {
   }
 
   const { store, templates } = fleet.catalog;
-  for (const { templateId, name } of await templates.all()) {
+  for (const { templateId, name } of (await templates.records.all()).values()) {
     if (name !== 'base') await fleet.call('DELETE', `/templates/${templateId}`);
   }
   const roots = await Promise.all(

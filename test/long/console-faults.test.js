@@ -7,6 +7,7 @@ import { Fleet } from '../support/fleet.js';
 import { rlClient } from '../support/rl.js';
 import { findSeaweed, withoutSeaweed } from '../support/tools.js';
 import { until } from '../support/wait.js';
+import { snapshotIdsOf } from '../../dist/storage/rl/kept-episodes.js';
 
 describe('the console of a fleet', { skip: withoutChromium || (!findSeaweed() && withoutSeaweed) }, () => {
   let fleet;
@@ -24,7 +25,9 @@ describe('the console of a fleet', { skip: withoutChromium || (!findSeaweed() &&
     const { page, press, look, sees } = await openConsole(t, fleet, 'hosts');
     for (const host of ['host-1', 'host-2']) await page.getByRole('row', { name: `${host} ready` }).waitFor();
     await until('its steps are in the store', async () => {
-      const kept = await fleet.catalog.rl.kept.snapshotIds();
+      const kept = [...(await fleet.catalog.rl.kept.records.all()).values()].flatMap(({ state }) =>
+        snapshotIdsOf(state),
+      );
       return (await Promise.all(kept.map((id) => fleet.catalog.store.get(`manifests/${id}`)))).every(Boolean);
     });
     await fleet.machine('host-1').powerOff({ wipe: true });

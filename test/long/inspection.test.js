@@ -35,7 +35,7 @@ const openWorkflows = () =>
   local.withTemporal(async ({ workflow }) => {
     const types = [];
     for await (const { type } of workflow.list({ query: "ExecutionStatus = 'Running'" })) types.push(type);
-    return types.filter((type) => !['watchHost', 'collectGarbageHourly'].includes(type));
+    return types.filter((type) => !['watchHost', 'surveyFleet', 'fillIndexes', 'collectGarbageHourly'].includes(type));
   });
 
 test('collection frees the checkpoints when their time ends, and `show` gives the bytes until then', async (t) => {

@@ -20,7 +20,7 @@ function startWorker(t, variables, { options = {}, clockRate = 1 } = {}) {
     const config = ${dist('domain/process/config')}.readConfig(process.env);
     const log = ${dist('domain/process/log')}.createLogger('test', 'info');
     const options = { taskQueue: 'queue', activities: { async nothing() {} }, ...${JSON.stringify(options)} };
-    await ${dist('workers/temporal-worker')}.createWorker(config, log, options);
+    await ${dist('workers/temporal-worker')}.createWorkers(config, log, [options]);
     console.log('started');
     process.exit(0);`;
   const child = new Child([process.execPath, '--input-type=module', '-e', script], variables);

@@ -22,6 +22,9 @@ export class ControlPlane extends Client {
   folder = scratchFolder();
   #commands = {};
   children = {};
+  temporalFlags = [];
+  /** By process, beyond those of all. */
+  ownSettings = {};
 
   constructor(port) {
     super(`http://127.0.0.1:${port}`, apiKey);
@@ -43,7 +46,7 @@ export class ControlPlane extends Client {
       (word) => !/^(--search-attribute|Coppice)/.test(word),
     );
     this.#commands = {
-      temporal: [...temporal, '--namespace', namespace, '--headless'],
+      temporal: [...temporal, '--namespace', namespace, '--headless', ...this.temporalFlags],
       worker: [...coppiceCommand, 'worker'],
       api: [...coppiceCommand, 'api', '--port', this.port],
       replica: [...coppiceCommand, 'api', '--port', this.port + 3],
@@ -59,7 +62,7 @@ export class ControlPlane extends Client {
       ...variables,
     };
     Object.assign(process.env, this.s3.variables);
-    this.catalog = new Catalog(await openStore(readConfig(this.s3.variables)));
+    this.catalog = new Catalog(await openStore(readConfig(this.settings)));
     for (const name of ['worker', 'api', 'replica']) this.start(name);
     await Promise.all(
       ['worker', 'api', 'replica'].map((name) => this.children[name].awaitOutput(/"(listening|polling)"/)),
@@ -76,7 +79,10 @@ export class ControlPlane extends Client {
   }
 
   start(name) {
-    const child = (this.children[name] = new Child(this.#commands[name], this.settings));
+    const child = (this.children[name] = new Child(this.#commands[name], {
+      ...this.ownSettings[name],
+      ...this.settings,
+    }));
     child.process.stderr.on('data', (data) => appendFileSync(join(this.folder, `${name}.log`), data));
   }
 

@@ -53,11 +53,8 @@ export class Local extends Client {
     mkdirSync(this.settings.COPPICE_CRASH_POINTS, { recursive: true });
   }
 
-  async up() {
-    this.supervisor = new Child(
-      [...coppiceCommand, 'up', '--port', this.port, '--data-dir', this.dataDir],
-      this.settings,
-    );
+  async up(command = coppiceCommand) {
+    this.supervisor = new Child([...command, 'up', '--port', this.port, '--data-dir', this.dataDir], this.settings);
     await this.supervisor.awaitOutput(/Ctrl-C pauses/, 400_000);
     this.options.apiKey = this.variables.E2B_API_KEY = /E2B_API_KEY=(\w+)/.exec(this.supervisor.stdout)[1];
     return this;

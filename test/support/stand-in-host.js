@@ -29,6 +29,10 @@ export class StandInHost {
   /** An activity waits for the function of its name, if a test has put one here. */
   before = {};
   #isStopped = false;
+  workerOptions = {};
+  /** Once stopped, it does not even answer the calls that it had. */
+  diesAtOnce = false;
+  isCutOffFromStore = false;
 
   /** `more` is given the host, and gives activities to add or replace. */
   constructor(plane, hostId, { room = 4, leaseMs = 2000, takesHints = true, more } = {}) {
@@ -38,15 +42,15 @@ export class StandInHost {
   }
 
   /** Once stopped, its calls to the store and to Temporal never leave, as if the process had died. */
-  #cutOffAtStop(target) {
+  cutOffAtStop(target, isCutOff = () => false) {
     const wrap = (value, self) =>
       typeof value === 'function'
-        ? (...args) => (this.#isStopped ? new Promise(() => {}) : value.apply(self, args))
-        : this.#cutOffAtStop(value);
+        ? (...args) => (this.#isStopped || isCutOff() ? new Promise(() => {}) : value.apply(self, args))
+        : this.cutOffAtStop(value, isCutOff);
     return new Proxy(target, { get: (self, name) => wrap(self[name], self) });
   }
 
-  #describe() {
+  describe() {
     const [capacityMb, usedMb] = [this.room, this.sandboxes.size].map((count) => count * standInMachine.memoryMb);
     return {
       platform: standInMachine.platform,
@@ -90,7 +94,8 @@ export class StandInHost {
       name,
       async (...args) => {
         await this.before[name]?.(...args);
-        return activity(...args);
+        const result = await activity(...args);
+        return this.#isStopped && this.diesAtOnce ? new Promise(() => {}) : result;
       },
     ]);
     return asActivities(Object.fromEntries(hooked), 'never');
@@ -99,21 +104,27 @@ export class StandInHost {
   async start() {
     const { hostId, leaseMs, plane } = this;
     const { COPPICE_TEMPORAL_ADDRESS: address, COPPICE_TEMPORAL_NAMESPACE: namespace } = plane.settings;
-    this.connection = await NativeConnection.connect({ address });
-    const options = { connection: this.connection, namespace, taskQueue: hostQueue(hostId) };
+    this.connection = plane.sharedConnection ? undefined : await NativeConnection.connect({ address });
+    const options = {
+      connection: this.connection ?? plane.sharedConnection,
+      namespace,
+      taskQueue: hostQueue(hostId),
+      ...this.workerOptions,
+    };
     this.worker = await Worker.create({ ...options, activities: this.#activities(), shutdownForceTime: 1000 });
     this.running = this.worker.run().catch(() => {});
     const revoked = deferred();
     this.lease = new Lease({
       hostId,
       leaseMs,
+      renewsByReport: true,
       url: 'http://127.0.0.1:1',
       generationFile: join(this.folder, 'generation'),
-      fleet: this.#cutOffAtStop(plane.catalog.fleet),
-      watch: this.#cutOffAtStop(hostWatchOn(plane.temporal, hostId, leaseMs)),
+      fleet: this.cutOffAtStop(plane.catalog.fleet, () => this.isCutOffFromStore),
+      watch: this.cutOffAtStop(hostWatchOn(plane.temporal, hostId, leaseMs)),
       storage: { call: async (_, untilMs) => void (this.mayRunUntilMs = untilMs) },
       log: { warn() {} },
-      describe: async () => this.#describe(),
+      describe: async () => this.describe(),
       roots: async () => ({ snapshotIds: [], keys: [] }),
       onRevoked: () => {
         void this.stop();
@@ -132,6 +143,6 @@ export class StandInHost {
     if (this.#isStopped) return;
     this.#isStopped = true;
     this.worker.shutdown();
-    await Promise.race([this.running.then(() => this.connection.close()), sleep(3000)]);
+    await Promise.race([this.running.then(() => this.connection?.close()), sleep(3000)]);
   }
 }

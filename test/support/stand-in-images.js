@@ -33,6 +33,7 @@ const recipes = {
       Volumes: { '/var/lib/postgresql/data': {} },
     },
   },
+  toolchain: { packages: 'python3,python3-dev,python3-pip,build-essential,git,curl', hook: 'true', config: {} },
   systemd: { packages: 'systemd,systemd-sysv', hook: 'true', config: {} },
 };
 
@@ -57,5 +58,7 @@ export async function installStandInImages(...names) {
   }
 }
 
+export const standInLayout = (name) => `${folderOf(name)}/layout`;
+
 /** For COPPICE_IMAGE_MAP. */
-export const standInRules = (...names) => names.map((name) => `${name}=oci:${folderOf(name)}/layout`).join();
+export const standInRules = (...names) => names.map((name) => `${name}=oci:${standInLayout(name)}`).join();

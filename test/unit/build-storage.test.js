@@ -7,7 +7,7 @@ import { buildLimits, dayMs } from '../../dist/domain/templates/build.js';
 import { Catalog } from '../../dist/storage/catalog/catalog.js';
 import { targetOfName } from '../../dist/storage/catalog/templates.js';
 import { Uploads } from '../../dist/storage/catalog/uploads.js';
-import { collectGarbage } from '../../dist/storage/remote/collector.js';
+import { collectGarbage } from '../../dist/storage/collection/collector.js';
 import { encodeManifest, manifestKey } from '../../dist/storage/remote/manifest.js';
 import { emptyMap, pagesPerMb } from '../../dist/storage/page-map.js';
 import { FolderStore } from '../../dist/storage/stores/folder-store.js';
@@ -86,12 +86,9 @@ test('cached steps, uploads and logs are kept while in use, and collected when o
     (await keysIn('uploads/parts/')).map(async (key) => `${(await store.get(key)).data}`),
   );
   assert.deepEqual(parts.sort(), ['fresh', 'still arriving', 'used']);
+  assert.deepEqual(await keysIn('builds/logs/'), [`builds/logs/${buildIds.fresh}/0`]);
   assert.deepEqual(
-    (await buildLogs.pages()).map(({ buildId }) => buildId),
-    [buildIds.fresh],
-  );
-  assert.deepEqual(
-    (await builds.list()).map(({ buildId }) => buildId),
+    (await builds.list(targetOfName('t').templateId)).map(({ buildId }) => buildId),
     [buildIds.fresh],
   );
 });

@@ -10,6 +10,8 @@ import { findChanges } from '../../dist/domain/rl/file-changes.js';
 import { checkpointAt, keptUntilOf } from '../../dist/domain/rl/keeping.js';
 import { Schedule } from '../../dist/domain/rl/schedule.js';
 import { compare, reportOf } from '../../dist/domain/rl/summaries.js';
+import { Catalog } from '../../dist/storage/catalog/catalog.js';
+import { collectGarbage } from '../../dist/storage/collection/collector.js';
 import { RlCatalog } from '../../dist/storage/rl/rl-catalog.js';
 import { FolderStore } from '../../dist/storage/stores/folder-store.js';
 import { scratchFolder } from '../support/processes.js';
@@ -56,15 +58,19 @@ test('kept checkpoints are roots until their time, and a damaged record stops co
     };
     await kept.put({ keptUntil: inMs(ms), state });
   }
-  await kept.expire();
-  assert.deepEqual(await kept.snapshotIds(), ['future']);
+  const catalog = new Catalog(store);
+  const collect = () => collectGarbage(catalog, { graceMs: 0 });
+  await collect();
+  assert.deepEqual(await kept.records.ids(), ['-/future']);
 
   await store.put('rl/kept/-/future', Buffer.from('damaged'));
-  const dated = (ms) => new kept.constructor(store, { getIfReadable: async () => ({ view: { keptUntil: inMs(ms) } }) });
-  await dated(60_000).expire();
-  await assert.rejects(kept.snapshotIds(), /rl\/kept\/-\/future is damaged/);
-  await dated(-1).expire();
-  assert.deepEqual(await kept.snapshotIds(), []);
+  const dated = (ms) =>
+    t.mock.method(catalog.rl.episodes, 'getIfReadable', async () => ({ view: { keptUntil: inMs(ms) } }));
+  dated(60_000);
+  await assert.rejects(collect(), /rl\/kept\/-\/future is damaged/);
+  dated(-1);
+  await collect();
+  assert.deepEqual(await kept.records.ids(), []);
 });
 
 test('two lists of files differ in just the files that differ, whatever their names', async () => {

@@ -12,7 +12,7 @@ import { addon } from '../../dist/native/addon.js';
 import { Catalog } from '../../dist/storage/catalog/catalog.js';
 import { Layers } from '../../dist/storage/daemon/layers.js';
 import { emptyMap } from '../../dist/storage/page-map.js';
-import { collectGarbage } from '../../dist/storage/remote/collector.js';
+import { collectGarbage } from '../../dist/storage/collection/collector.js';
 import { encodeManifest, manifestKey, readManifest, readRoot, tableKey } from '../../dist/storage/remote/manifest.js';
 import { encodeOrigin } from '../../dist/storage/snapshot-file.js';
 import { FolderStore } from '../../dist/storage/stores/folder-store.js';
@@ -236,10 +236,10 @@ test('collection frees what nothing refers to, and spares an upload in progress 
   await until('the pack is uploaded', async () => (await store.list('packs/')).length === 3);
   await catalog.fleet.roots.put('h', await host.publisher.roots());
 
-  // The first marking lists templates last, so this claim comes after it has read the checkpoints.
-  t.mock.method(catalog.templates, 'snapshotIds').mock.mockImplementationOnce(async () => {
+  // The first marking lists templates after it has read the checkpoints.
+  t.mock.method(catalog.templates.records, 'page').mock.mockImplementationOnce(async () => {
     await catalog.checkpoints.commit('open', 1, { snapshotId: claimedLate, hostId: 'h', takenAt: 1 });
-    return [];
+    return { entries: [] };
   });
   const collection = collectGarbage(catalog, { graceMs: 1, isSandboxOpen: async (id) => id !== 'ended' });
   assert.equal((await collection).objects, 3);
@@ -262,10 +262,10 @@ test('a collection reads a manifest whole only once, unless it is written again 
   // As from a repeated upload, whose tables are in the store already and whose manifest comes between the markings.
   const { root, newTables } = encodeManifest((await readManifest(store, rewritten)).snapshot, {});
   for (const [tableId, data] of newTables) await store.put(tableKey(tableId), data);
-  t.mock.method(catalog.templates, 'snapshotIds').mock.mockImplementationOnce(async () => {
+  t.mock.method(catalog.templates.records, 'page').mock.mockImplementationOnce(async () => {
     await store.put(manifestKey(rewritten), root);
-    return [];
-  }, 1);
+    return { entries: [] };
+  });
 
   const get = t.mock.method(store, 'get');
   assert.equal((await collectGarbage(catalog, { graceMs: 0, isWorkflowOpen: async () => true })).objects, 0);

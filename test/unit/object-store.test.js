@@ -60,6 +60,26 @@ for (const [kind, start] of Object.entries(kinds)) {
       );
     });
 
+    test('pages give each key once and in order, from any prefix, and show a change', async () => {
+      const keys = ['a1', 'a2/x', 'a2/y/z', 'a3.json', 'ab/0', 'b'].map((name) => `paged/${name}`);
+      for (const key of keys) await store.put(key, Buffer.of());
+      const paged = async (prefix, limit) => {
+        const entries = [];
+        for (let page; page?.length !== 0; entries.push(...page))
+          page = await store.page(prefix, entries.at(-1)?.key, limit);
+        return entries.map(({ key }) => key);
+      };
+      for (const limit of [1, 2, 10]) assert.deepEqual(await paged('paged/', limit), keys);
+      assert.deepEqual(await paged('paged/a', 2), keys.slice(0, -1));
+      assert.deepEqual(await paged('paged/a2', 1), keys.slice(1, 3));
+
+      const [first] = await store.page('paged/', 'paged/a0', 1);
+      await store.put(first.key, Buffer.from('other'));
+      const [second] = await store.page('paged/', undefined, 1);
+      assert.deepEqual([second.key, second.bytes, second.stamp === first.stamp], [keys[0], 5, false]);
+      assert.ok(Math.abs(second.modifiedAt - Date.now()) < 60_000);
+    });
+
     test('of writers that race for one version, exactly one wins', async () => {
       for (const round of ['create', 'replace']) {
         const version = (await store.get('raced'))?.version;

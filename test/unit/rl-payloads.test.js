@@ -57,9 +57,10 @@ test("a policy's input fits, and its latest step is cut no more than it must be"
   assert.match(worst.output, /^a\0{5000,} … \0{5000,}z$/);
 });
 
-test('the largest rollout can continue as new when all its set-ups and builds have failed with binary output', () => {
-  const { tasksPerRollout, groupSize, concurrency, buildConcurrency } = rlLimits;
-  const tasks = Array(tasksPerRollout).fill('0'.repeat(20));
+test('the largest rollout without windows can continue as new when all its set-ups and builds have failed with binary output', () => {
+  const { groupSize, perWorkflow } = rlLimits;
+  const { concurrency, buildConcurrency } = perWorkflow;
+  const tasks = Array(perWorkflow.tasks).fill('0'.repeat(20));
   const plan = { tasks, groupSize, concurrency, buildConcurrency, attempts: 1, policy: 'p'.repeat(140 << 10) };
   const unbuilt = Array.from({ length: tasks.length - concurrency }, (_, group) => [group]);
   const schedule = new Schedule('r'.repeat(40), plan, firstSchedule(tasks.length, unbuilt));

@@ -8,7 +8,7 @@ import { Keys, sha256 } from '../../dist/domain/keys.js';
 import { taskRequestSchema } from '../../dist/domain/rl/task.js';
 import { Catalog } from '../../dist/storage/catalog/catalog.js';
 import { targetOfName } from '../../dist/storage/catalog/templates.js';
-import { collectGarbage } from '../../dist/storage/remote/collector.js';
+import { collectGarbage } from '../../dist/storage/collection/collector.js';
 import { FolderStore } from '../../dist/storage/stores/folder-store.js';
 import { scratchFolder } from '../support/processes.js';
 

@@ -75,7 +75,7 @@ test("the collector drops a child's checkpoint only if its parent closed without
   }
   await catalog.lineage.add({ spec: { sandboxId: 'elsewhere', rootId: 'elsewhere' }, status: { state: 'killed' } });
   await inActivity(() => createControlActivities(catalog, { describe }, readConfig({})).collectGarbage(0));
-  assert.deepEqual([...(await catalog.checkpoints.all()).keys()].sort(), ['foreign', 'late', 'unborn']);
+  assert.deepEqual(await catalog.checkpoints.records.ids(), ['foreign', 'late', 'unborn']);
 });
 
 test("a host removes a child's VM only if its parent closed without starting it", async () => {

@@ -8,7 +8,7 @@ import { afterEach, beforeEach, test } from 'node:test';
 import { CoppiceError } from '../../dist/domain/errors.js';
 import { StepUploader } from '../../dist/host/rl/step-uploader.js';
 import { Catalog } from '../../dist/storage/catalog/catalog.js';
-import { collectGarbage } from '../../dist/storage/remote/collector.js';
+import { collectGarbage } from '../../dist/storage/collection/collector.js';
 import { readRoot } from '../../dist/storage/remote/manifest.js';
 import { stepPinOf } from '../../dist/storage/rl/step-pins.js';
 import { FolderStore } from '../../dist/storage/stores/folder-store.js';

@@ -17,6 +17,7 @@ import { targetOfName } from '../../dist/storage/catalog/templates.js';
 import { FolderStore } from '../../dist/storage/stores/folder-store.js';
 import { coppiceCommand, runToEnd, scratchFolder } from '../support/processes.js';
 import { writeSet } from '../support/task-sets.js';
+import { collectGarbage } from '../../dist/storage/collection/collector.js';
 
 const scratch = scratchFolder();
 after(() => rmSync(scratch, { recursive: true }));
@@ -216,15 +217,15 @@ test('a recipe and its uploads last while a rollout keeps them, and then expire 
   t.mock.timers.enable({ apis: ['Date'], now: Date.now() });
   const pass = async (days) => {
     t.mock.timers.tick(days * dayMs);
-    await catalog.builds.expire(Date.now());
-    return catalog.uploads.expire(Date.now());
+    await collectGarbage(catalog, { graceMs: 0 });
+    return (await catalog.store.list('uploads/parts/')).length;
   };
   for (let round = 0; round < 3; round++) {
-    assert.deepEqual(await pass(5), []);
+    assert.equal(await pass(5), 1);
     await catalog.rl.tasks.builds.keep('wanted');
   }
   assert.equal((await claim('a', 'a')).state, 'claimed');
-  assert.equal((await pass(9)).length, 1);
+  assert.equal(await pass(9), 0);
   assert.equal(await catalog.builds.deferred.get(templateId), undefined);
   await assert.rejects(claim('b', 'b'), /unused for 7 days. Add the task again/);
 });
