@@ -23,6 +23,7 @@ import { taskIdsOf } from './inline-tasks.js';
 /** Set-ups, steps and verifiers have deadlines of their own, and a call lasts as long as they do. */
 const waitMs = 24 * 3600_000;
 const pollMs = 250;
+const stepActivities = new Set(['wakeSandbox', 'runStep']);
 
 type Reset = z.output<typeof resetSchema>;
 type StepRequest = z.output<typeof stepRequestSchema>;
@@ -31,6 +32,7 @@ type CurrentRecord = EpisodeRecord & { isStepping?: boolean };
 interface Memo {
   readonly view: EpisodeView;
   readonly lasting: Omit<EpisodeRecord, 'view'>;
+  /** Only an earlier release sets it. */
   readonly stepping: true;
 }
 
@@ -68,7 +70,8 @@ export class Episodes {
         throw notFound('Episode', episodeId);
       }
       if (described.isOpen || view.endedAt !== null) {
-        return { ...lasting, view, isStepping: described.isOpen && stepping };
+        const isStepping = stepping ?? described.activities.some((name) => stepActivities.has(name));
+        return { ...lasting, view, isStepping: described.isOpen && isStepping };
       }
       return {
         ...lasting,

@@ -14,6 +14,8 @@ type UpdateTable<Updates> = Record<keyof Updates, { request: unknown; result: un
 export interface RlDescription<Memo> {
   readonly memo: Partial<Memo> & { readonly fingerprint?: string | null };
   readonly isOpen: boolean;
+  /** The names of those that it is waiting for. */
+  readonly activities: readonly string[];
   /** Temporal's word for it, in lower case. */
   readonly status: string;
   readonly closedAt: string | null;
@@ -66,6 +68,7 @@ export class RlWorkflows<Updates extends UpdateTable<Updates>, Memo> {
     return {
       memo: (described.memo ?? {}) as RlDescription<Memo>['memo'],
       isOpen: isOpen(described),
+      activities: described.raw.pendingActivities?.map(({ activityType }) => activityType?.name ?? '') ?? [],
       status: described.status.name.toLowerCase(),
       closedAt: described.closeTime?.toISOString() ?? null,
     };

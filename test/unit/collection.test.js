@@ -43,10 +43,10 @@ const snapshotKeys = /^(manifests|tables|packs|collections)\//;
 
 /** Gives the keys of all that it needs. */
 async function putSnapshot({ store }, snapshotId, packNumbers) {
-  const packIds = packNumbers.map((number) => sha256(`pack ${number}`).slice(0, 32));
+  const packIds = packNumbers.map((number) => sha256(`pack ${number}`));
   const disk = new PageMapBuilder(pagesPerMb);
   for (const [page, packId] of packIds.entries()) disk.add(page, 1, packId, 0);
-  const maps = { memory: emptyMap(128 * pagesPerMb), disk: disk.build() };
+  const maps = { memory: emptyMap(128 * pagesPerMb), disk: disk.finish() };
   const { root, newTables } = encodeManifest(
     { snapshotId, machine, takenAt: 1, deviceState: Buffer.of(), ...maps },
     {},
@@ -117,7 +117,7 @@ test('a store that takes no more writes is still collected', async (t) => {
   const catalog = await emptyCatalog(t);
   await putSnapshot(catalog, 'unused', [1]);
   t.mock.method(catalog.store, 'put', () => Promise.reject(new CoppiceError('Unavailable', 'it is full')));
-  assert.equal((await advanceCollection(catalog, newCollection(1), small, 0)).total.objects, 3);
+  assert.equal((await collectGarbage(catalog, { ...small, graceMs: 1 })).objects, 3);
   assert.deepEqual(await keysIn(catalog, snapshotKeys), []);
 });
 

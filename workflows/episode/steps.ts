@@ -1,4 +1,4 @@
-import { upsertMemo } from '@temporalio/workflow';
+import { patched, upsertMemo } from '@temporalio/workflow';
 import type { SnapshotRef } from '../../domain/fleet/machine.js';
 import type { Outcome } from '../../domain/rl/episode.js';
 import { rlLimits } from '../../domain/rl/limits.js';
@@ -24,8 +24,9 @@ export async function takeStep(
   const timeoutMs = Math.min(budgetMs, 1000 * (timeoutSeconds ?? stepTimeoutSeconds));
   const maxCommands = 'decision' in source ? 1 : rlLimits.commandsPerStep;
   const limitMs = Math.min(budgetMs, timeoutMs * maxCommands);
-  // The API waits for a step that is under way, and does not send it again.
-  upsertMemo({ stepping: true });
+  // The API tells by its activities that a step is under way. Older histories have two events that say so.
+  const isMarked = !patched('unmarked-steps');
+  if (isMarked) upsertMemo({ stepping: true });
   try {
     const sandbox = episode.requireSandbox();
     await sandbox.wake();
@@ -38,7 +39,7 @@ export async function takeStep(
     noteStep(episode, sandbox.sandboxId, done);
     return done;
   } finally {
-    upsertMemo({ stepping: null });
+    if (isMarked) upsertMemo({ stepping: null });
   }
 }
 

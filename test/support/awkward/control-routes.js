@@ -91,6 +91,8 @@ const needs = [
       return { id: rolloutId, other: rolloutId, 'body.tasks': ['t'] };
     },
   ],
+  [/^GET .*rollouts.*removal$/, async (things) => ({ id: await things.removedRollout() })],
+  [/rollouts.*removal$/, async (things) => ({ id: (await things.finishedRollout()).rolloutId })],
   [/rollouts\/\{id/, async (things) => ({ id: (await things.rollout()).rolloutId })],
 ];
 
@@ -126,6 +128,11 @@ async function letJobRun(call, path) {
 const sequels = [
   [/episodes.*fork$/, (call, { sandboxId }) => call('DELETE', `/sandboxes/${sandboxId}`)],
   [/^POST .*blame$/, (call, _answer, { id }) => letJobRun(call, `/coppice/v1/episodes/${id}/blame`)],
+  [
+    /^POST .*rollouts.*removal$/,
+    (call, _answer, { id }) =>
+      until('it is gone', async () => (await call('GET', `/coppice/v1/rollouts/${id}/removal`)).state !== 'running'),
+  ],
   [/^POST .*regrade$/, (call, _answer, { id }) => letJobRun(call, `/coppice/v1/rollouts/${id}/regrade`)],
   [/^POST \/(v2\/)?sandboxes$/, useSandbox],
   [/fork$/, (call, children) => Promise.all(children.map(({ sandbox }) => sandbox && useSandbox(call, sandbox)))],

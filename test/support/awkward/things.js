@@ -146,7 +146,17 @@ export class Things {
       const { results } = await this.#read(`/coppice/v1/rollouts/${rolloutId}/results`);
       return { rolloutId, episodeId: results[0].episode };
     };
-    return this.#keep('finished rollout', run, () => true);
+    return this.#keep('finished rollout', run, ({ rolloutId }) => this.#read(`/coppice/v1/rollouts/${rolloutId}`));
+  }
+
+  removedRollout() {
+    const remove = async () => {
+      const { rolloutId } = await this.finishedRollout();
+      await this.local.call('POST', `/coppice/v1/rollouts/${rolloutId}/removal`);
+      await until('it is gone', async () => !(await this.#read(`/coppice/v1/rollouts/${rolloutId}`)));
+      return rolloutId;
+    };
+    return this.#keep('removed rollout', remove, () => true);
   }
 
   /** No worker serves its policy, so it stays open. */
