@@ -8,7 +8,7 @@ import { retries } from '../domain/process/metrics.js';
 import type { HostLease } from '../domain/sandbox/sandbox.js';
 import { hostWorkflowId } from '../domain/temporal/names.js';
 import { FleetSurveyor } from '../storage/catalog/fleet-surveyor.js';
-import type { Fleet } from '../storage/catalog/fleet.js';
+import type { Fleet, FleetView } from '../storage/catalog/fleet.js';
 
 export interface Watches {
   /** Does nothing if it has no open watch. */
@@ -22,7 +22,8 @@ export interface Watches {
 /** A loss is noticed up to one look late. A lone host has nowhere to be taken over by. */
 const looksPerLease = { usual: 16, alone: 4 };
 const looksPerDigest = 2;
-const auditEveryMs = 300_000;
+/** A report that was damaged before the first look at it does not say which watch is its host's. */
+const auditEveryMs = { usual: 300_000, withDamage: 10_000 };
 /** In leases. A watch needs to hear of a silence only once, unless two surveyors have confused it. */
 const remindAfter = 4;
 
@@ -57,7 +58,7 @@ class Waker {
   }
 
   /** Of a new generation, another lease, and a report that has gone or cannot be read. */
-  async tellOfChanges(hosts: readonly Host[]): Promise<void> {
+  async tellOfChanges({ hosts, unreadable }: FleetView): Promise<void> {
     const present = new Map(hosts.map((host) => [watchIdOf(host), host]));
     const known = this.#known ?? present;
     for (const [id, host] of [...known, ...present]) {
@@ -65,7 +66,7 @@ class Waker {
     }
     this.#known = present;
     // For what changed while nobody surveyed.
-    if (performance.now() - this.#auditedAt > auditEveryMs) {
+    if (performance.now() - this.#auditedAt > auditEveryMs[unreadable.size > 0 ? 'withDamage' : 'usual']) {
       for (const watch of await this.watches.open()) {
         const id = watchIdOf(watch);
         if ((present.get(id)?.leaseMs ?? Infinity) > watch.leaseMs) this.#toWake.set(id, watch);
@@ -108,7 +109,7 @@ export async function surveyFleet(fleet: Fleet, watches: Watches, usualLeaseMs: 
       const leaseMs = Math.min(usualLeaseMs, ...live.map((host) => host.leaseMs));
       gapMs = leaseMs / looksPerLease[live.length > 1 ? 'usual' : 'alone'];
       beside('silences', () => waker.tellOfSilences(view.hosts));
-      beside('changes', () => waker.tellOfChanges(view.hosts));
+      beside('changes', () => waker.tellOfChanges(view));
       if (isWhole) beside('digest', () => surveyor.publish(view, 2 * usualLeaseMs));
     }
     await sleep(Math.max(0, startedAt + gapMs - performance.now()), undefined, { signal });

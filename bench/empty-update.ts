@@ -1,9 +1,9 @@
 /** The least that any durable call costs: a Temporal update that runs one empty activity. */
 import { fileURLToPath } from 'node:url';
-import { DefaultLogger, NativeConnection, Runtime, Worker } from '@temporalio/worker';
+import { NativeConnection, Worker } from '@temporalio/worker';
+import '../test/support/quiet-temporal.js';
 import type { LocalCluster } from './harness.js';
 
-Runtime.install({ logger: new DefaultLogger('ERROR') });
 
 export async function withEmptyUpdate<Value>(
   cluster: LocalCluster,

@@ -18,7 +18,7 @@ export const hostLifecycle = {
     ready: 'Has reported within its lease, and takes sandboxes.',
     draining: 'Has reported within its lease, and is given no more sandboxes. The mark lasts through silence and loss.',
     silent: 'Has not reported for a lease. Its VMs may still run, so they are started nowhere else.',
-    lost: 'Its lease is revoked. One lease later its VMs are known to have stopped, and its sandboxes recover elsewhere.',
+    lost: 'Its lease is revoked. Once that has run out its VMs are known to have stopped, and its sandboxes recover elsewhere.',
   },
   transitions: {
     join: { from: ['absent', 'lost'], to: 'ready', when: '`coppice host` starts, and takes a new generation.' },

@@ -109,7 +109,8 @@ export class Lease {
       this.#watchedMs = Number(readFileSync(this.#watchedFile, 'utf8')) || shortestLeaseMs;
     }
     this.#acquiredAt = monotonicMs();
-    void this.#repeat('cannot renew the lease through the store', this.#renewByReading.bind(this));
+    const reportsRenew = (): boolean => this.parts.renewsByReport && this.#isAnnounced;
+    void this.#repeat('cannot renew the lease through the store', this.#renewByReading.bind(this), reportsRenew);
     void this.#repeat('cannot renew the lease through Temporal', this.#askTemporal.bind(this));
     await this.#granted.promise;
   }
@@ -131,8 +132,8 @@ export class Lease {
     };
   }
 
-  async #repeat(failure: string, work: () => Promise<void>): Promise<never> {
-    for (let failures = 0; ;) {
+  async #repeat(failure: string, work: () => Promise<void>, isOver = (): boolean => false): Promise<void> {
+    for (let failures = 0; !isOver(); ) {
       const gapMs = this.#grantMs / renewalsPerLease;
       const next = sleep(gapMs);
       try {

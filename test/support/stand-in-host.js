@@ -1,6 +1,6 @@
 import { mkdirSync } from 'node:fs';
 import { join } from 'node:path';
-import { DefaultLogger, NativeConnection, Runtime, Worker } from '@temporalio/worker';
+import { NativeConnection, Worker } from '@temporalio/worker';
 import { asActivities } from '../../dist/activities/failures.js';
 import { deferred } from '../../dist/domain/async.js';
 import { CoppiceError } from '../../dist/domain/errors.js';
@@ -8,9 +8,8 @@ import { hostQueue } from '../../dist/domain/temporal/names.js';
 import { Fences } from '../../dist/host/sandboxes/fences.js';
 import { Lease } from '../../dist/host/cluster/lease.js';
 import { hostWatchOn } from '../../dist/workers/host-watch.js';
+import './quiet-temporal.js';
 import { sleep } from './wait.js';
-
-Runtime.install({ logger: new DefaultLogger('ERROR'), shutdownSignals: [] });
 
 export const standInMachine = {
   cpuCount: 1,
