@@ -22,6 +22,7 @@ export interface Workflows {
   interruptCaller(record: SandboxRecord): Promise<void>;
   move(sandboxId: string, hostId: string): Promise<void>;
   indexOld(): Promise<void>;
+  openBranches(): Promise<{ parentId: string; episodeId: string }[]>;
 }
 
 export interface DrainProgress {

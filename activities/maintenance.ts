@@ -1,5 +1,6 @@
 /** What keeps the store in order. All of it runs on the maintenance queue, and may be repeated. */
 import { Context } from '@temporalio/activity';
+import { mapLimited } from '../domain/async.js';
 import type { Collection } from '../domain/collection.js';
 import type { Config } from '../domain/process/config.js';
 import type { Catalog } from '../storage/catalog/catalog.js';
@@ -59,6 +60,9 @@ export function createMaintenanceActivities(catalog: Catalog, workflows: Workflo
 
       /** Effect: records have their index keys, as far as the answer says. Nothing means all of them. */
       async fillIndexes(from: Filling | null): Promise<Filling | null> {
+        // These have no record yet.
+        const branches = from ? [] : await workflows.openBranches();
+        await mapLimited(branches, 16, ({ parentId, episodeId }) => catalog.rl.noteBranch(parentId, episodeId));
         let filling = from ?? undefined;
         const until = performance.now() + sliceMs;
         do filling = await fillIndexes(catalog, filling);

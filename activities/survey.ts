@@ -22,6 +22,7 @@ export interface Watches {
 /** A loss is noticed up to one look late. A lone host has nowhere to be taken over by. */
 const looksPerLease = { usual: 16, alone: 4 };
 const looksPerDigest = 2;
+const complainEveryMs = 30_000;
 /** A report that was damaged before the first look at it does not say which watch is its host's. */
 const auditEveryMs = { usual: 300_000, withDamage: 10_000 };
 /** In leases. A watch needs to hear of a silence only once, unless two surveyors have confused it. */
@@ -85,9 +86,12 @@ export async function surveyFleet(fleet: Fleet, watches: Watches, usualLeaseMs: 
   const { cancellationSignal: signal, log } = Context.current();
   const surveyor = new FleetSurveyor(fleet);
   const waker = new Waker(surveyor, watches);
+  let complainedAt = -Infinity;
   const complain = (error: unknown): undefined => {
     retries.inc({ work: 'surveyFleet', cause: problemOf(error).type });
-    log.debug('cannot survey the fleet', { ...problemOf(error) });
+    if (performance.now() - complainedAt < complainEveryMs) return;
+    complainedAt = performance.now();
+    log.warn('cannot survey the fleet', { ...problemOf(error) });
   };
   // Neither the store nor Temporal, when slow, holds up the looks or the other.
   const busy = new Set<string>();

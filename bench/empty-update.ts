@@ -4,7 +4,6 @@ import { NativeConnection, Worker } from '@temporalio/worker';
 import '../test/support/quiet-temporal.js';
 import type { LocalCluster } from './harness.js';
 
-
 export async function withEmptyUpdate<Value>(
   cluster: LocalCluster,
   work: (update: () => Promise<unknown>) => Promise<Value>,

@@ -11,6 +11,7 @@ const concurrency = 520;
 
 export const benchOutage = (): Promise<Row[]> =>
   withSimulation({ COPPICE_STORE: 'folder', COPPICE_TIME_SCALE: '12' }, async (fleet) => {
+    fleet.reconciles = false;
     await fleet.growTo(Math.max(10, scaled(200)));
     const coppice = new Coppice({ url: fleet.url, apiKey: fleet.options.apiKey });
     const task = { instruction: 'Do it.', verify: 'true', solution: 'true' };

@@ -37,6 +37,8 @@ export interface Collection {
   readonly markIds: readonly string[];
   /** By page of roots, the note of the manifests that the first marking read. */
   readonly readIds: Readonly<Record<string, string>>;
+  /** The use of some by an open rollout could not be noted, so none expires this time. */
+  readonly sparesTemplates?: boolean;
   /** The grace comes before its next stage. */
   readonly mustWait?: boolean;
   readonly total: Collected;

@@ -12,6 +12,7 @@ export { buildTask } from './rollout/build-task.js';
 export { growTree } from './rollout/grow-tree.js';
 export { prepareTask } from './rollout/prepare-task.js';
 export { rolloutWindow } from './rollout/window.js';
+export { keepRecipes } from './rollout/windows.js';
 export { rollout } from './rollout/workflow.js';
 export { sandbox } from './sandbox/workflow.js';
 export { buildBaseTemplate } from './templates/base-template.js';

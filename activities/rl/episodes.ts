@@ -82,6 +82,13 @@ export function episodeActivities(
     readInstruction: (taskId: string, subtask?: number | null, briefingId?: string | null) =>
       rl.instructionOf(taskId, subtask ?? undefined, briefingId ?? undefined),
 
+    /** Changes nothing. Gives the path's length with the steps that are stored beyond its end. */
+    async countSteps(path: Path): Promise<number> {
+      let { length } = path;
+      while (await rl.steps.find(path, length)) length++;
+      return length;
+    },
+
     /** Changes nothing. Fails if the step that was taken had another command. */
     async repeatStep(path: Path, index: number, command: string | undefined, actionId?: string) {
       const result = resultOf(await rl.steps.get(path, index), index);

@@ -1,6 +1,6 @@
 import { setTimeout as sleep } from 'node:timers/promises';
 import { Context } from '@temporalio/activity';
-import { mapLimited } from '../../domain/async.js';
+import { ignore, mapLimited } from '../../domain/async.js';
 import type { BuildRef } from '../../domain/templates/build.js';
 import type { BuildTaskInput, BuildTurn } from '../../domain/rl/messages.js';
 import { type Need, needsOf } from '../../storage/rl/task-builds.js';
@@ -25,6 +25,7 @@ export async function findUnbuilt(tasks: Tasks, taskIds: readonly string[]): Pro
   const needs = await mapLimited(taskIds, 16, (taskId) => readableNeeds(tasks, taskId));
   const missing = new Set<string>();
   await mapLimited([...new Set(needs.flat().map(({ template }) => template))], 16, async (template) => {
+    await tasks.builds.noteUse(template).catch(ignore);
     if ((await tasks.builds.isBuilt(template).catch(asUnreadable)) !== false) return;
     missing.add(template);
     await tasks.builds.keep(template).catch(asUnreadable);
@@ -42,8 +43,10 @@ export async function findUnbuilt(tasks: Tasks, taskIds: readonly string[]): Pro
 
 export async function keepRecipes(tasks: Tasks, taskIds: readonly string[]): Promise<void> {
   await mapLimited([...new Set(taskIds)], 16, async (taskId) => {
-    for (const { template } of await readableNeeds(tasks, taskId))
+    for (const { template } of await readableNeeds(tasks, taskId)) {
+      await tasks.builds.noteUse(template).catch(ignore);
       await tasks.builds.keep(template).catch(asUnreadable);
+    }
   });
 }
 

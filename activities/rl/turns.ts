@@ -8,7 +8,7 @@ import { maxTimerMs, within } from '../../domain/async.js';
 import { CoppiceError } from '../../domain/errors.js';
 import { type Keys, sha256 } from '../../domain/keys.js';
 import { rlLimits } from '../../domain/rl/limits.js';
-import type { Path, StepCall, StepDone, TurnsCall, TurnsDone } from '../../domain/rl/messages.js';
+import type { Action, Path, StepCall, StepDone, TurnsCall, TurnsDone } from '../../domain/rl/messages.js';
 import { guestFaults } from '../../domain/sandbox/faults.js';
 import type { TaskRunner } from '../../host/rl/runner.js';
 import type { RlCatalog } from '../../storage/rl/rl-catalog.js';
@@ -47,7 +47,9 @@ export class ChatTurns {
     for (; ; done.steps++) {
       const path = { segments: record.segments, length: record.view.nextIndex + done.steps };
       const actionId = `${call.startedAt}-${sha256(turnId(path, path.length)).slice(0, 18)}`;
-      isCatchingUp &&= (await rl.scratch.has(actionId)) || (await rl.steps.find(path, path.length)) !== undefined;
+      const earlier: Action | undefined = isCatchingUp ? await this.#findAction(path, actionId) : undefined;
+      isCatchingUp = earlier !== undefined;
+      done.durationMs += earlier?.thinkingMs ?? 0;
       if (!isCatchingUp) {
         const isSpent =
           path.length >= stop.index || done.storedBytes >= stop.storedBytes || done.durationMs >= call.budgetMs;
@@ -56,7 +58,7 @@ export class ChatTurns {
         if (!thought) return { ...done, isUnanswered: true };
         const { action, ending, warning, thinkingMs } = thought;
         if (!action?.calls.length || ending || warning) return { ...done, next: await turnOf(rl, thought) };
-        await rl.scratch.put(Buffer.from(JSON.stringify(action)), actionId);
+        await rl.scratch.put(Buffer.from(JSON.stringify({ ...action, thinkingMs })), actionId);
         done.durationMs += thinkingMs;
       }
       const isDue = checkpointEvery > 0 && (path.length + 1) % checkpointEvery === 0;
@@ -72,6 +74,12 @@ export class ChatTurns {
       done.storedBytes += step.storedBytes;
       if (isDue) return { ...done, steps: done.steps + 1, snapshot: step.snapshot };
     }
+  }
+
+  /** A step deletes its action once it is stored itself. */
+  async #findAction(path: Path, actionId: string): Promise<Action | undefined> {
+    const { rl } = this.parts;
+    return (await rl.scratch.has(actionId)) ? rl.readAction(actionId) : rl.steps.find(path, path.length);
   }
 
   /** Gives nothing on any failure. A control worker then asks, with its retries and its verdict. */

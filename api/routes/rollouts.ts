@@ -94,6 +94,9 @@ export function rolloutRoutes(app: Api, { rollouts, keys, catalog, jobs, workflo
       }
       // It shows its end a moment before it has stored it.
       if (await workflows.isOpen(rolloutWorkflowId(rolloutId))) await rollouts.awaitClose(rolloutId);
+      if (view && 'state' in view && view.state === 'failed' && (await workflows.hasOpenChildren(rolloutId))) {
+        throw new CoppiceError('WrongState', `Rollout ${rolloutId} still has open episodes; wait, or close them`);
+      }
       if (await workflows.isOpen(regradeWorkflowId(rolloutId))) {
         throw new CoppiceError('WrongState', `Rollout ${rolloutId} is being regraded; wait for that, or stop it`);
       }

@@ -6,6 +6,7 @@ import { backoffMs, mapLimited } from '../../domain/async.js';
 import { CoppiceError, hasType, sandboxNotFound } from '../../domain/errors.js';
 import { randomId } from '../../domain/keys.js';
 import { limits } from '../../domain/limits.js';
+import type { EpisodeView } from '../../domain/rl/episode.js';
 import {
   type AnswerOf,
   interruptSignalOf,
@@ -15,7 +16,7 @@ import {
 } from '../../domain/sandbox/messages.js';
 import type { HostLease, SandboxInput, SandboxRecord } from '../../domain/sandbox/sandbox.js';
 import { hasEnded } from '../../domain/sandbox/states.js';
-import { controlQueue, sandboxWorkflowId } from '../../domain/temporal/names.js';
+import { controlQueue, episodeWorkflowId, sandboxWorkflowId, windowPrefix } from '../../domain/temporal/names.js';
 import { startOptionsOf } from '../../domain/sandbox/start.js';
 import { createdAttribute } from '../../domain/sandbox/visibility.js';
 import { isTaggedChild } from '../births.js';
@@ -229,6 +230,23 @@ export class SandboxWorkflows extends EventEmitter<{ record: [SandboxRecord] }> 
   async indexOld(): Promise<void> {
     const old = await this.search(`ExecutionStatus = 'Running' AND ${createdAttribute.name} IS NULL`, pausedReadWaitMs);
     await mapLimited(old, 8, ({ spec }) => this.#signal(spec.sandboxId, 'index', undefined));
+  }
+
+  /** The open episodes that a caller has branched from another. */
+  openBranches(): Promise<{ parentId: string; episodeId: string }[]> {
+    const query = "WorkflowType = 'episode' AND ExecutionStatus = 'Running'";
+    return this.#client.list(query, pausedReadWaitMs, ({ memo }) => {
+      const view = memo?.view as EpisodeView | undefined;
+      if (!view?.parent || view.rolloutId !== null) return undefined;
+      return { parentId: view.parent.episodeId, episodeId: view.episodeId };
+    });
+  }
+
+  /** Whether a window or an episode of the rollout is open. It may lag. */
+  async hasOpenChildren(rolloutId: string): Promise<boolean> {
+    const prefixes = [windowPrefix(rolloutId), episodeWorkflowId(`${rolloutId}g`)];
+    const ids = prefixes.map((prefix) => `WorkflowId STARTS_WITH '${prefix}'`).join(' OR ');
+    return (await this.#client.count(`ExecutionStatus = 'Running' AND (${ids})`, readWaitMs * this.timeScale)) > 0;
   }
 
   async move(sandboxId: string, hostId: string): Promise<void> {

@@ -37,6 +37,8 @@ export interface Action extends Omit<Decision, 'command'> {
   readonly unrunCalls?: readonly ToolCall[];
   readonly usage?: { readonly promptTokens?: number; readonly completionTokens?: number };
   readonly echo?: Echo;
+  /** Of a turn that a host took by itself, so that a repeat still counts it against the agent's time. */
+  readonly thinkingMs?: number;
   /**
    * Of an agent in the guest: the messages that it sent, in OpenAI's form. They are the first `shared` of its last call's
    * messages and reply, and then `added`. Such a step has no observations, since the next call holds them.

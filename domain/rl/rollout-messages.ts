@@ -19,7 +19,7 @@ export interface RolloutSignals {
 export interface WindowSignals {
   /** What its rollout has last been asked. */
   order: { readonly update: RolloutUpdateName; readonly weightsVersion?: string };
-  published: readonly Published[];
+  published: { readonly groupsBefore: number; readonly results: readonly Published[] };
 }
 
 /** Of an episode whose group has been. */
@@ -35,6 +35,8 @@ export type WindowCounters = Required<
 export interface WindowNews {
   readonly window: number;
   readonly counters: WindowCounters;
+  /** How many of its groups have been published. */
+  readonly groupsBefore: number;
   readonly groups?: readonly FinishedGroup[];
 }
 

@@ -133,7 +133,7 @@ export class Lease {
   }
 
   async #repeat(failure: string, work: () => Promise<void>, isOver = (): boolean => false): Promise<void> {
-    for (let failures = 0; !isOver(); ) {
+    for (let failures = 0; !isOver();) {
       const gapMs = this.#grantMs / renewalsPerLease;
       const next = sleep(gapMs);
       try {

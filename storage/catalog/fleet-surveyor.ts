@@ -24,7 +24,16 @@ class Mirror<Value> {
     const copies = await mapLimited(listed, readsAtOnce, async ({ id, stamp }) => {
       const known = this.#copies.get(id);
       const isSame = known?.stamp === stamp && stamp !== '';
-      return [id, isSame ? known : { stamp, value: await this.records.get(id).catch(asUnreadable) }] as const;
+      if (isSame) return [id, known] as const;
+      // A read that fails must not hide the other hosts. This one may then seem silent, and its watch looks for itself.
+      const copy = await this.records
+        .get(id)
+        .catch(asUnreadable)
+        .then(
+          (value) => ({ stamp, value }),
+          () => ({ stamp: '', value: known?.value }),
+        );
+      return [id, copy] as const;
     });
     this.#copies = new Map(copies);
   }

@@ -40,7 +40,7 @@ export class TemplateBoots {
   /** The build, with the snapshot and the machine that a sandbox should start from now. */
   async resolve(reference: string): Promise<{ template: Template; build: Build }> {
     const { template, build } = await this.catalog.templates.resolve(reference);
-    await this.catalog.templates.noteUse(template);
+    await this.catalog.templates.noteUse(template).catch(ignore);
     // The memory of a sandbox's snapshot is its user's data.
     if (build.sandboxId !== undefined) return { template, build };
     const { snapshot, machine } = await this.#choose(template, build);

@@ -146,13 +146,13 @@ export class Templates {
     );
   }
 
-  /** Keeps a task's template from its retention. Never fails, since nobody's start should for that. */
+  /** Keeps a task's template from its retention. */
   async noteUse(template: Template, now = Date.now()): Promise<void> {
     const isDue = (known: Template): boolean => now - (known.usedAt ?? known.createdAt) > dayMs / 2;
     if (!isTaskTemplate(template) || !isDue(template)) return;
-    await this.records
-      .update(template.templateId, (current) => (current && isDue(current) ? { ...current, usedAt: now } : current))
-      .catch(ignore);
+    await this.records.update(template.templateId, (current) =>
+      current && isDue(current) ? { ...current, usedAt: now } : current,
+    );
   }
 
   async assignTags({ templateId }: Template, buildId: string, tags: readonly string[]): Promise<void> {

@@ -120,7 +120,8 @@ async function doPage(context: Context, state: Collection, notes: Notes): Promis
   const { stage: name = '' } = state;
   const stage = stages.get(name);
   if (!stage) throw new CoppiceError('WrongState', `The collection is at '${name}', a stage of another release`);
-  const { next, collected = nothingCollected, ...change } = await stage(context, state, notes);
+  const retention = { ...context.retention, ...(state.sparesTemplates && { taskTemplates: undefined }) };
+  const { next, collected = nothingCollected, ...change } = await stage({ ...context, retention }, state, notes);
   const place =
     next === undefined ? { stage: stageNames[stageNames.indexOf(name) + 1], page: 0 } : { page: state.page + 1 };
   return { ...state, ...place, after: next, mustWait: false, total: sumOf(state.total, collected), ...change };

@@ -16,6 +16,8 @@ import type { Context } from './context.js';
 /** The leaves of a tree share steps, so a rollout's group counts as one. */
 const familyOf = (episodeId: string): string => episodeId.replace(/(g\d+)m\d+a\d+$/, '$1');
 
+const branchIn = (key: string): string => key.slice(key.lastIndexOf('/') + 1);
+
 /** Each key that begins with the folder and then the id of one of the removal's episodes. */
 async function* ofEpisodes({ catalog: { store } }: Context, { kind, id }: Removal, folder: string) {
   for await (const entries of pagesOf(store, folder + id)) {
@@ -40,21 +42,23 @@ async function deleteAll<Listed extends { key: string; bytes: number }>(
   return amount;
 }
 
-/** It runs, is stored, or has been removed while a branch of its own still needs its steps. */
-async function needsSteps({ catalog: { rl }, isWorkflowOpen }: Context, id: string): Promise<boolean> {
+/** It runs, is stored, or has a branch of its own that needs its steps. */
+async function needsSteps(context: Context, id: string): Promise<boolean> {
+  const { rl, store } = context.catalog;
   // In the order in which it passes through these.
-  return (
-    (await isWorkflowOpen(episodeWorkflowId(id))) ||
-    (await rl.episodes.get(id).catch(asUnreadable)) !== undefined ||
-    (await rl.removals.get(removalIdOf({ kind: 'episode', id })).catch(asUnreadable)) !== undefined
-  );
+  if (await context.isWorkflowOpen(episodeWorkflowId(id))) return true;
+  if ((await rl.episodes.get(id).catch(asUnreadable)) !== undefined) return true;
+  for (const { key } of await store.list(`${branchesFolder}${id}/`)) {
+    if (await needsSteps(context, branchIn(key))) return true;
+  }
+  return false;
 }
 
 async function familiesWithBranches(context: Context, removal: Removal): Promise<Set<string>> {
   const families = new Set<string>();
   for await (const entries of ofEpisodes(context, removal, branchesFolder)) {
     await mapLimited(entries, 8, async ({ key, episodeId }) => {
-      if (await needsSteps(context, key.slice(key.lastIndexOf('/') + 1))) families.add(familyOf(episodeId));
+      if (await needsSteps(context, branchIn(key))) families.add(familyOf(episodeId));
       else if (!context.isDryRun) await context.catalog.store.delete(key);
     });
   }

@@ -1,6 +1,6 @@
 /** What goes by age, and only where the cluster is set so. Each function does one page. */
-import { mapLimited } from '../../domain/async.js';
-import { type Collected, nothingCollected, sumOf } from '../../domain/collection.js';
+import { ignore, mapLimited } from '../../domain/async.js';
+import { type Collected, type Collection, nothingCollected, sumOf } from '../../domain/collection.js';
 import { rolloutOfEpisode } from '../../domain/rl/schedule.js';
 import { dayMs } from '../../domain/templates/limits.js';
 import { rolloutWorkflowId } from '../../domain/temporal/names.js';
@@ -9,7 +9,10 @@ import { asUnreadable, type RecordEntry, type Records } from '../stores/records.
 import { type Context, sizesOf } from './context.js';
 import { finishRemoval, remove } from './removal.js';
 
-export type Expire = (context: Context, after: string | undefined) => Promise<{ collected: Collected; next?: string }>;
+export type Expire = (
+  context: Context,
+  after: string | undefined,
+) => Promise<Pick<Collection, 'sparesTemplates'> & { collected: Collected; next?: string }>;
 
 export const hasOutlived = (since: number, days: number | undefined): boolean =>
   days !== undefined && Date.now() - since > days * dayMs;
@@ -35,6 +38,13 @@ async function keepTemplatesOf({ catalog: { rl } }: Context, rolloutId: string):
   });
 }
 
+/** One whose workflow was terminated never stored its end, so its retention counts from now. */
+async function noteEnd({ catalog: { rl }, isDryRun }: Context, rolloutId: string): Promise<undefined> {
+  if (isDryRun) return;
+  const ending = { state: 'failed', error: 'Its workflow was lost', endedAt: new Date().toISOString() } as const;
+  await rl.rollouts.update(rolloutId, (view) => (view && !view.endedAt ? { ...view, ...ending } : view)).catch(ignore);
+}
+
 export const retentionKinds: Readonly<Record<string, Expire>> = {
   async removals(context, after) {
     const { removals } = context.catalog.rl;
@@ -47,15 +57,23 @@ export const retentionKinds: Readonly<Record<string, Expire>> = {
   async rollouts(context, after) {
     const { catalog, retention: { rollouts: days, taskTemplates } = {}, isWorkflowOpen } = context;
     if (days === undefined && taskTemplates === undefined) return skipped;
-    return eachOnPage(context, catalog.rl.rollouts, after, async ({ id, modifiedAt }) => {
-      const hasEnded = Boolean((await catalog.rl.rollouts.getIfReadable(id))?.endedAt);
-      if (!hasEnded && (await isWorkflowOpen(rolloutWorkflowId(id)))) {
-        if (taskTemplates !== undefined) await keepTemplatesOf(context, id);
+    const unrenewed: string[] = [];
+    const page = await eachOnPage(context, catalog.rl.rollouts, after, async ({ id, modifiedAt }) => {
+      const view = await catalog.rl.rollouts.getIfReadable(id);
+      if (!view?.endedAt && (await isWorkflowOpen(rolloutWorkflowId(id)))) {
+        if (taskTemplates !== undefined) await keepTemplatesOf(context, id).catch(() => unrenewed.push(id));
         return undefined;
       }
-      if (!hasOutlived(modifiedAt, days) || (await catalog.rl.kept.hasAnyOf(id))) return undefined;
+      // It may have ended since it was listed.
+      const changedAt = Math.max(
+        modifiedAt,
+        ...[view?.endedAt, view?.regradedAt].map((at) => Date.parse(at ?? '') || 0),
+      );
+      if (!hasOutlived(changedAt, days) || (await catalog.rl.kept.hasAnyOf(id))) return undefined;
+      if (view && !view.endedAt) return noteEnd(context, id);
       return { ...(await remove(context, { kind: 'rollout', id })), expired: { rollouts: 1 } };
     });
+    return { ...page, ...(unrenewed.length > 0 && { sparesTemplates: true }) };
   },
 
   async episodes(context, after) {

@@ -120,7 +120,8 @@ export const rootKinds: Readonly<Record<string, ReadRoots>> = {
     isOver(found, { retention }) {
       const template = ifReadable(found);
       // A use rewrites the record. One that was never built waits for its recipe to expire.
-      const unusedSince = found.modifiedAt + (template?.builds.length ? dayMs / 2 : unusedMs);
+      const usedAt = Math.max(found.modifiedAt, template?.usedAt ?? 0);
+      const unusedSince = usedAt + (template?.builds.length ? dayMs / 2 : unusedMs);
       return template !== undefined && isTaskTemplate(template) && hasOutlived(unusedSince, retention?.taskTemplates);
     },
     uses: (found) => ({ snapshotIds: valueOf(found).builds.flatMap(snapshotsOf) }),

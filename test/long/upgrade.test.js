@@ -52,6 +52,7 @@ before(async () => {
   await old.episode.step('touch /tmp/mark');
   [old.branch] = await old.episode.branch(1);
   await old.branch.close();
+  [old.openBranch] = await old.episode.branch(1);
   old.open = await start(3);
   await old.open.pause();
 
@@ -86,6 +87,10 @@ test('all that it stored is listed at once, and then from indexes that are fille
   );
   const lists = new Set((await catalog.store.list('indexes/')).map(({ key }) => key.split('/')[2]));
   assert.deepEqual([...lists], ['branches', 'filled', 'rollouts', 'snapshots-of', 'snapshots', 'templates']);
+  assert.deepEqual(
+    (await catalog.store.list('indexes/default/branches/')).map(({ key }) => key.split('/').at(-1)),
+    [old.branch.episodeId, old.openBranch.episodeId].sort(),
+  );
   await requireAllListed();
 });
 

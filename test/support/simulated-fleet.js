@@ -27,6 +27,8 @@ export class SimulatedFleet extends StandInFleet {
   async open(address, { COPPICE_STORE, ...variables }) {
     this.monitorPort = await freePorts(4);
     this.temporalFlags = ['--metrics-port', this.monitorPort + 3];
+    // Temporal takes most of the processors' time, and much of that in Go's collector.
+    this.ownSettings.temporal = { GOGC: '600' };
     for (const [at, name] of processNames.entries()) {
       this.ownSettings[name] = {
         COPPICE_MONITOR_PORT: String(this.monitorPort + at),

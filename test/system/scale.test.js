@@ -75,11 +75,22 @@ describe('a fleet of ten', { skip: !findSeaweed() && withoutSeaweed }, () => {
     );
   });
 
+  test('keeps the steps that such turns had taken when the episode is closed', async (t) => {
+    const server = await startChatServer(({ outputs }) => (outputs.length < 3 ? 'print 1' : new Promise(() => {})));
+    t.after(server.stop);
+    const episode = await coppice.reset(simulatedTask, { policy: server.policy, checkpointEvery: 50 });
+    await until('it waits for its fourth answer', () => server.requests.some(({ messages }) => messages.length > 6));
+    await episode.close();
+    assert.equal((await episode.describe()).nextIndex, 3);
+  });
+
   test('calls a restarted worker again at once, and runs the command that the model chose before', async (t) => {
     let answers = 0;
-    const server = await startChatServer(({ outputs }) =>
-      outputs.length < 2 ? `sleep ${outputs.length ? 3 : 0} ${++answers}` : undefined,
-    );
+    const thinkingMs = 700;
+    const server = await startChatServer(async ({ outputs }) => {
+      await sleep(thinkingMs);
+      return outputs.length < 2 ? `sleep ${outputs.length ? 3 : 0} ${++answers}` : undefined;
+    });
     t.after(server.stop);
     const episode = await coppice.reset(simulatedTask, { policy: server.policy, checkpointEvery: 50 });
     const first = await until('its second command runs', () =>
@@ -87,7 +98,8 @@ describe('a fleet of ten', { skip: !findSeaweed() && withoutSeaweed }, () => {
     );
     await first.stop();
     const restarted = await fleet.addHost(first.hostId, {}, first.sandboxes);
-    assert.equal((await episode.awaitEnd()).nextIndex, 3);
+    const { nextIndex, timings } = await episode.awaitEnd();
+    assert.ok(nextIndex === 3 && timings.agentMs >= 3 * thinkingMs, `${nextIndex} steps in ${timings.agentMs} ms`);
     assert.deepEqual([restarted.commands[0], answers], ['sleep 3 2', 2]);
     const { events } = await fleet.temporal.workflow.getHandle(`episode-${episode.episodeId}`).fetchHistory();
     assert.deepEqual(
@@ -138,6 +150,24 @@ describe('a fleet of ten', { skip: !findSeaweed() && withoutSeaweed }, () => {
     const { state, progress } = await rollout.describe();
     assert.deepEqual([state, progress.finished, progress.running, progress.meanReward], ['completed', 10, 0, 1]);
     await fleet.temporal.workflow.getHandle(`window-${rollout.rolloutId}-2`).result();
+  });
+
+  test('publishes no group twice when a window is heard twice, and removes no rollout whose windows still run', async () => {
+    const policy = { type: 'activity', taskQueue: 'nobody' };
+    const rollout = await coppice.startRollout({ tasks: [simulatedTask], policy, concurrency: 600 });
+    const { rolloutId } = rollout;
+    const handle = fleet.temporal.workflow.getHandle(`rollout-${rolloutId}`);
+    await until('its episode runs', async () => (await rollout.describe()).progress.running === 1);
+    const groups = [{ group: 0, taskId: 'none', preparedId: 'none', members: [] }];
+    const counters = { running: 1, settingUp: 0, awaitingGroup: 0, building: 0, retries: 0 };
+    for (const groupsBefore of [0, 0, 1])
+      await handle.signal('windowNews', { window: 0, counters, groupsBefore, groups });
+    await fleet.settledHistoryOf([handle.workflowId], 500);
+    assert.equal((await rollout.describe()).progress.groupsFinished, 2);
+
+    await handle.terminate();
+    await assert.rejects(rollout.remove(), /still has open episodes/);
+    await fleet.temporal.workflow.getHandle(`window-${rolloutId}-0`).cancel();
   });
 
   test('starts, pauses and cancels a rollout of 100,000 tasks, and then removes it', async () => {

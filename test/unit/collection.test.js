@@ -185,6 +185,27 @@ test('a branch that still runs keeps the steps that it inherits', async (t) => {
   assert.deepEqual(await keysIn(catalog, /^rl\/(steps|episodes)/), ['rl/steps/parent/n-0']);
 });
 
+test('so does a branch of a branch that was never stored', async (t) => {
+  const catalog = await emptyCatalog(t);
+  await addEpisode(catalog, 'parent');
+  await catalog.rl.noteBranch('parent', 'terminated');
+  await addEpisode(catalog, 'twig', null, 'terminated');
+  await remove({ ...nothingIsOpen, catalog, isDryRun: false }, { kind: 'episode', id: 'parent' });
+  assert.deepEqual(await keysIn(catalog, /^rl\/steps\/parent/), ['rl/steps/parent/n-0']);
+});
+
+test("a rollout's retention counts from its end, however old its listing is, and also if it was terminated", async (t) => {
+  const catalog = await emptyCatalog(t);
+  await addRollout(catalog, 'justended');
+  await addRollout(catalog, 'terminated', { isOver: false });
+  const all = await keysIn(catalog, /^rl\//);
+  const past = new Date(Date.now() - 5 * dayMs);
+  for (const key of all) utimesSync(join(catalog.store.root, key), past, past);
+  await collectGarbage(catalog, { ...nothingIsOpen, retention: { rollouts: 3 } });
+  assert.deepEqual(await keysIn(catalog, /^rl\//), all);
+  assert.equal((await catalog.rl.rollouts.get('terminated')).state, 'failed');
+});
+
 test('nothing expires by default; a retention ends what is old and unused, and a dry run only counts it', async (t) => {
   const catalog = await emptyCatalog(t);
   const taskName = (letter) => `task-${letter.repeat(24)}`;
@@ -213,8 +234,14 @@ test('nothing expires by default; a retention ends what is old and unused, and a
   for (const template of (await catalog.templates.records.all()).values()) {
     await catalog.templates.records.put(template.templateId, { ...template, usedAt: past.getTime() });
   }
+  const { rollouts } = catalog.rl;
+  await rollouts.put('ended', { ...(await rollouts.get('ended')), endedAt: past.toISOString() });
   for (const key of all) utimesSync(join(catalog.store.root, key), past, past);
   assert.deepEqual(await collectGarbage(catalog, options), { objects: 0, bytes: 0 });
+  const refusal = t.mock.method(catalog.rl.tasks.builds, 'noteUse', () => Promise.reject(new Error('it is full')));
+  const unsure = await collectGarbage(catalog, { ...options, retention, isDryRun: true });
+  assert.equal(unsure.expired.taskTemplates, undefined);
+  refusal.mock.restore();
   const counted = await collectGarbage(catalog, { ...options, retention, isDryRun: true });
   assert.deepEqual(counted.expired, { rollouts: 1, episodes: 1, lineage: 1, taskTemplates: 1 });
   assert.deepEqual(await keysIn(catalog, /^(?!locks)/), all);

@@ -63,7 +63,7 @@ async function startWithoutHosts(t) {
     readdirSync(folder, { recursive: true, withFileTypes: true })
       .filter((entry) => entry.isFile())
       .map((entry) => join(entry.parentPath, entry.name))
-      .filter((path) => !/^(locks|gc)\//.test(relative(folder, path)))
+      .filter((path) => !/^(locks\/|gc\/|indexes\/default\/filled)/.test(relative(folder, path)))
       .map((path) => `${relative(folder, path)} ${sha256(readFileSync(path))}`);
   return { ...services, temporal, api, store, addTemplate, contents };
 }

@@ -24,6 +24,8 @@ export class Episode {
   fatalGrade: Grade | undefined;
   /** Somebody has resumed the sandbox through its id, and the chores have yet to look. */
   mayHaveResumed = false;
+  /** Its host was taking turns by itself, and has not said how many. */
+  mayHaveUncountedSteps = false;
   /** When a caller last used it, or was seen to use its sandbox. Its own chores do not count. */
   lastUsedAt = Date.now();
   #lastTurnAt = Date.now();
@@ -104,6 +106,9 @@ export class Episode {
     return this.entity.end(async () => {
       await this.sandbox?.kill();
       const { ledger } = this;
+      if (this.mayHaveUncountedSteps) {
+        ledger.change({}, { nextIndex: await rlControl.countSteps(ledger.path).catch(() => ledger.view.nextIndex) });
+      }
       const { view } = ledger;
       const unkept = withFinalGrade({
         ...view,

@@ -54,12 +54,14 @@ export async function takeTurnsOnHost(episode: Episode, policy: ChatPolicy): Pro
       await sandbox.call('Hold', 'agent', 0, (host) => host.stopTurns(asked.tryId));
     })
     .catch(ignore);
+  episode.mayHaveUncountedSteps = true;
   const done = await sandbox
     // A restarted worker has not heard of the stop. The host keeps the agent's time, and notices a guest that hangs.
     .call(`Turns from ${record.view.nextIndex}`, 'agent', 1000 * rlLimits.seconds, (host, call) =>
       host.takeTurns({ ...call, ...asked, stop: { ...stop, index: shouldStop() ? 0 : maxSteps } }),
     )
     .finally(() => watch.cancel());
+  episode.mayHaveUncountedSteps = false;
   if (done.steps > 0) noteStep(episode, sandbox.sandboxId, done, done.steps);
   if (ledger.limit) noteEnding(episode, ledger.limit, done.snapshot);
   return done;

@@ -38,6 +38,8 @@ export interface AsWindow {
   readonly numbering: Numbering;
   readonly groupsPerCall: number;
   publish(groups: readonly FinishedGroup[]): Promise<readonly Published[]>;
+  /** Fails if that has been terminated. */
+  requireRollout(): Promise<void>;
 }
 
 export const shownView = (): RolloutView | undefined => workflowInfo().memo?.view as RolloutView | undefined;
@@ -202,6 +204,7 @@ export class Rollout {
     for (const workflowId of await this.#children.findClosed()) {
       this.inbox.addReport({ workflowId, error: 'Its workflow was terminated', mayRetry: true });
     }
+    if (this.window) await this.window.requireRollout();
     this.#auditAt = Date.now() + auditEveryMs;
     await this.#keepRecipes();
   }

@@ -50,9 +50,13 @@ class Uplink {
   self: Rollout | undefined;
 
   constructor(private readonly input: WindowInput) {
-    setHandler(publishedSignal, (results) => {
-      this.#published = results;
+    setHandler(publishedSignal, ({ groupsBefore, results }) => {
+      if (groupsBefore === this.#groupsBefore) this.#published = results;
     });
+  }
+
+  get #groupsBefore(): number | undefined {
+    return this.self?.view.progress.groupsFinished;
   }
 
   get #counters(): WindowCounters {
@@ -67,6 +71,7 @@ class Uplink {
     return getExternalWorkflowHandle(rolloutWorkflowId(rolloutId)).signal(windowNewsSignal, {
       window,
       counters,
+      groupsBefore: this.#groupsBefore ?? 0,
       groups,
     });
   }
@@ -81,13 +86,15 @@ class Uplink {
 
   async publish(groups: readonly FinishedGroup[]): Promise<readonly Published[]> {
     await this.tell(groups);
-    while (!(await condition(() => this.#published !== undefined, auditEveryMs))) {
-      const closed = await rlControl.findClosed([rolloutWorkflowId(this.input.rolloutId)]);
-      if (closed.length > 0) throw new CoppiceError('WrongState', 'Its rollout has ended');
-    }
+    while (!(await condition(() => this.#published !== undefined, auditEveryMs))) await this.requireRollout();
     const results = this.#published ?? [];
     this.#published = undefined;
     return results;
+  }
+
+  async requireRollout(): Promise<void> {
+    const closed = await rlControl.findClosed([rolloutWorkflowId(this.input.rolloutId)]);
+    if (closed.length > 0) throw new CoppiceError('WrongState', 'Its rollout has ended');
   }
 }
 
@@ -117,6 +124,7 @@ export function rolloutWindow(input: WindowInput): Promise<void> {
         numbering,
         groupsPerCall: Math.min(groupsPerCall, Math.floor(episodesPerCall / plan.groupSize)),
         publish: (groups) => uplink.publish(groups),
+        requireRollout: () => uplink.requireRollout(),
       });
       uplink.self = self;
       uplink.keepTelling().catch(ignore);

@@ -16,7 +16,7 @@ import { lanesOf, type RolloutSize, windowOf } from '../../domain/rl/windows.js'
 import { dayMs } from '../../domain/templates/limits.js';
 import { windowWorkflowId } from '../../domain/temporal/names.js';
 import { rlControl } from '../shared/activity-options.js';
-import { outlivesParent } from '../shared/children.js';
+import { ignoreIfAlreadyStarted, outlivesParent } from '../shared/children.js';
 import { isRunTooLong } from '../shared/runs.js';
 import { orderSignal, publishedSignal, windowNewsSignal } from '../shared/signals.js';
 import type { DesiredState, Inbox } from './inbox.js';
@@ -29,11 +29,16 @@ export interface WindowsState {
   readonly open: Record<number, WindowCounters>;
   /** At most one for each window. */
   readonly unpublished: WindowNews[];
+  /** By window, how many groups it has handed up. Temporal may deliver a signal to two runs. */
+  readonly heard: Record<number, number>;
   retriesOfEnded: number;
 }
 
 const noCounters: WindowCounters = { running: 0, settingUp: 0, awaitingGroup: 0, building: 0, retries: 0 };
 const updateFor: Record<DesiredState, RolloutUpdateName> = { running: 'resume', paused: 'pause', cancelling: 'cancel' };
+
+/** Keeps what the tasks of a rollout's later windows need from expiring. */
+export const keepRecipes = (rolloutId: string): Promise<void> => rlControl.keepRecipesOf(rolloutId);
 
 /** The loop of a rollout that is cut into windows. It starts them, passes orders on, and publishes their groups in one order. */
 export class Windows {
@@ -56,15 +61,18 @@ export class Windows {
     this.#view = carried.view;
     this.#size = { ...plan, taskCount: carried.view.taskCount };
     const lanes = [...Array(lanesOf(this.#size)).keys()];
-    this.#state = carried.windows ?? { waiting: lanes, open: {}, unpublished: [], retriesOfEnded: 0 };
+    this.#state = carried.windows ?? { waiting: lanes, open: {}, unpublished: [], heard: {}, retriesOfEnded: 0 };
     this.#rewards = carried.rewards;
     this.#told = { desired: carried.told, weights: carried.toldWeights };
     this.#auditAt = carried.auditAt ?? Date.now() + auditEveryMs;
     this.#recipesKeptAt = carried.recipesKeptAt ?? 0;
     setHandler(windowNewsSignal, (news) => {
       if (news.window in this.#state.open) this.#state.open[news.window] = news.counters;
-      if (news.groups) this.#state.unpublished.push(news);
-      else if (!this.#view.endedAt) this.show();
+      const { heard, unpublished } = this.#state;
+      if (news.groups && news.groupsBefore === (heard[news.window] ?? 0)) {
+        heard[news.window] = news.groupsBefore + news.groups.length;
+        unpublished.push(news);
+      } else if (!this.#view.endedAt) this.show();
     });
   }
 
@@ -188,10 +196,10 @@ export class Windows {
     const groups = batches.flatMap((batch) => batch.groups ?? []);
     const results = await rlControl.publishGroups(this.#view.rolloutId, this.#view.progress.groupsFinished, groups);
     this.show({ progress: withPublished(this.#view.progress, this.#rewards, groups.length, results) });
-    const answers = batches.map(({ window, groups: own = [] }) => {
+    const answers = batches.map(({ window, groupsBefore, groups: own = [] }) => {
       const count = own.reduce((sum, { members }) => sum + members.length, 0);
       return getExternalWorkflowHandle(this.#idOf(window))
-        .signal(publishedSignal, results.splice(0, count))
+        .signal(publishedSignal, { groupsBefore, results: results.splice(0, count) })
         .catch(ignore);
     });
     await Promise.all(answers);
@@ -207,7 +215,12 @@ export class Windows {
     const isBehind = (window: number): boolean => windowOf(this.#size, window + lanesOf(this.#size)) !== undefined;
     const hasLaterWindows = this.#state.waiting.length > 0 || this.#open.some(isBehind);
     if (!hasLaterWindows || Date.now() - this.#recipesKeptAt < dayMs) return;
-    await rlControl.keepRecipesOf(this.#view.rolloutId);
+    // It reads every task, which must not hold the loop up, nor begin anew with each run.
+    await startChild<typeof keepRecipes>('keepRecipes', {
+      ...outlivesParent,
+      workflowId: `recipes-${this.#view.rolloutId}`,
+      args: [this.#view.rolloutId],
+    }).catch(ignoreIfAlreadyStarted);
     this.#recipesKeptAt = Date.now();
   }
 }

@@ -1,4 +1,4 @@
-import { setCurrentDetails, upsertMemo, upsertSearchAttributes, workflowInfo } from '@temporalio/workflow';
+import { setCurrentDetails, upsertMemo, upsertSearchAttributes } from '@temporalio/workflow';
 import { CoppiceError, keyWasUsedOtherwise } from '../../domain/errors.js';
 import { limits } from '../../domain/limits.js';
 import {
@@ -13,7 +13,7 @@ import {
   type SandboxStatus,
 } from '../../domain/sandbox/sandbox.js';
 import { type SandboxEvent, sandboxLifecycle } from '../../domain/sandbox/states.js';
-import { changingAttributes, createdAttribute, listAttributes } from '../../domain/sandbox/visibility.js';
+import { changingAttributes, listAttributes } from '../../domain/sandbox/visibility.js';
 import { stateAfter } from '../shared/events.js';
 
 /** Keeps what a run hands to the next well under Temporal's limit on a payload. */
@@ -69,17 +69,13 @@ export class SandboxLedger {
   #publish(status: SandboxStatus): void {
     this.#status = { ...status, revision: status.revision + 1 };
     upsertMemo({ status: this.#status });
-    this.index();
+    upsertSearchAttributes(changingAttributes(this.record, Date.now()));
     this.#describe();
   }
 
   /** One that an earlier release started lacks some of the attributes that never change. */
   index(): void {
-    const lacking = workflowInfo().typedSearchAttributes.get(createdAttribute) === undefined;
-    upsertSearchAttributes([
-      ...changingAttributes(this.record, Date.now()),
-      ...(lacking ? listAttributes(this.spec) : []),
-    ]);
+    upsertSearchAttributes([...changingAttributes(this.record, Date.now()), ...listAttributes(this.spec)]);
   }
 
   #describe(): void {
