@@ -6,8 +6,8 @@ import type { Row } from './rows.js';
 import { scaled, withSimulation } from './simulation.js';
 
 const groupSize = 8;
-/** More than one workflow runs, so the rollout has windows. */
-const concurrency = 520;
+/** More builds than one workflow takes, so the rollout has two windows. More episodes would only queue for the processors. */
+const atOnce = { concurrency: 240, buildConcurrency: 128 };
 
 export const benchOutage = (): Promise<Row[]> =>
   withSimulation({ COPPICE_STORE: 'folder', COPPICE_TIME_SCALE: '12' }, async (fleet) => {
@@ -18,7 +18,7 @@ export const benchOutage = (): Promise<Row[]> =>
     const tasks = Array.from({ length: scaled(5000 / groupSize) }, (_, at) => ({ ...task, id: `task-${at}` }));
     const total = tasks.length * groupSize;
     const requestsBefore = await fleet.storeRequests(/area="(?!hosts)/);
-    const rollout = await coppice.startRollout({ tasks, policy: { type: 'oracle' }, groupSize, concurrency });
+    const rollout = await coppice.startRollout({ tasks, policy: { type: 'oracle' }, groupSize, ...atOnce });
 
     const results: Result[] = [];
     const following = (async () => {

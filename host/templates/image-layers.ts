@@ -12,7 +12,7 @@ import { namedPin } from '../../storage/daemon/protocol.js';
 import type { BuildVmParts } from './build-vms.js';
 import { addToDisk, diskMbFor, makeDisk } from './image-disk.js';
 import { layersIn, pretendToHave, showOnly } from './image-layout.js';
-import type { LayerFacts } from './image-source.js';
+import type { LayerFacts } from './layer-facts.js';
 import { runProgram, type Workplace } from './programs.js';
 import type { CacheParts, StageCache, StageJob } from './stage-cache.js';
 

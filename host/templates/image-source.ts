@@ -4,36 +4,17 @@ import { mkdir, rm, writeFile } from 'node:fs/promises';
 import { join } from 'node:path';
 import { pipeline } from 'node:stream/promises';
 import { extract } from 'tar';
-import { z } from 'zod';
-import { parseJson } from '../../domain/rl/any-json.js';
 import { buildLimits, type ImageSource, type Upload } from '../../domain/templates/build.js';
 import { CoppiceError, messageOf } from '../../domain/errors.js';
 import { fullNameOf, type ImageMap } from '../../domain/templates/image-name.js';
 import { type Keys, sha256 } from '../../domain/keys.js';
 import type { Uploads } from '../../storage/catalog/uploads.js';
 import { type ImageConfig, readImageConfig } from './image-config.js';
+import { describeLayers, type LayerFacts } from './layer-facts.js';
 import { noRoomForImage, runProgram, spareDiskBytes, type Workplace } from './programs.js';
-
-/** A layer as its source has it. `diffId` is the hash of its tar archive, and `digest` that of its blob. */
-export interface LayerFacts {
-  readonly diffId: string;
-  readonly digest: string;
-  readonly bytes: number;
-}
 
 /** Called before any layer is fetched, with none where the source does not describe them. */
 export type BeforeLayers = (layers: readonly LayerFacts[]) => Promise<void>;
-
-const digestSchema = z.string().regex(/^sha(256|512):[0-9a-f]{64,128}$/);
-const rootfsSchema = z.object({ rootfs: z.object({ diff_ids: z.array(digestSchema) }) });
-const inspectionSchema = z.object({ LayersData: z.array(z.object({ Digest: digestSchema, Size: z.number() })) });
-
-function layersOf(config: Buffer, inspection: Buffer): LayerFacts[] {
-  const diffIds = rootfsSchema.safeParse(parseJson(config.toString())).data?.rootfs.diff_ids ?? [];
-  const blobs = inspectionSchema.safeParse(parseJson(inspection.toString())).data?.LayersData ?? [];
-  if (diffIds.length !== blobs.length) return [];
-  return blobs.map(({ Digest: digest, Size: bytes }, at) => ({ diffId: diffIds[at] ?? '', digest, bytes }));
-}
 
 export interface FoundImage {
   /** Changes when the image does. */
@@ -69,19 +50,19 @@ export async function copyImage(
   flags: readonly string[] = [],
   beforeLayers?: BeforeLayers,
 ): Promise<ImageConfig> {
-  const inspect = (...what: string[]) =>
+  const inspect = (image: string, ...what: string[]) =>
     runProgram(place, failure, [
       ...skopeoIn(place),
       'inspect',
       ...what,
       '--retry-times=2',
       ...flags.map((flag) => `--${flag}`),
-      from,
+      image,
     ]);
   // From the source, since an OCI layout has no place for SHELL and ONBUILD.
-  const rawConfig = await inspect('--config', '--raw');
+  const rawConfig = await inspect(from, '--config', '--raw');
   const config = readImageConfig(rawConfig);
-  await beforeLayers?.(layersOf(rawConfig, await inspect('--no-tags')));
+  await beforeLayers?.(await describeLayers(from, rawConfig, inspect));
   // Every umoci reads gzip, and older ones read no zstd.
   const compression = destination.startsWith('oci:') ? ['--dest-compress-format=gzip', '--dest-compress-level=1'] : [];
   const sourceFlags = flags.map((flag) => `--src-${flag}`);
