@@ -79,8 +79,8 @@ export async function benchLayers(): Promise<Row[]> {
       const last = await local.create({}, names.at(-1));
       assert.equal(await run(last, 'gcc --version > /dev/null && sha256sum < /own | cut -c -64'), images.at(-1)?.hash);
 
-      const one = Number(await diskBytesOf(catalog, names.slice(0, 1)));
-      const all = Number(await diskBytesOf(catalog, names));
+      const one = await diskBytesOf(catalog, names.slice(0, 1));
+      const all = await diskBytesOf(catalog, names);
       const added = (images: number): number => (stored[images] ?? NaN) - (stored[0] ?? NaN);
       const seconds = (at: number): number => (times.at(at) ?? NaN) / 1000;
       return [

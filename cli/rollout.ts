@@ -180,8 +180,9 @@ export function addRolloutCommands(program: Command): void {
           new Rollout(apiOf(command), rolloutId).remove(),
         );
         removed.push({ rolloutId, objects, bytes });
-        if (!command.optsWithGlobals<Options>().json)
+        if (!command.optsWithGlobals<Options>().json) {
           console.log(`Removed ${rolloutId}: ${objects} object(s), ${(bytes / 2 ** 20).toFixed(1)} MiB.`);
+        }
       }
       print(command, removed, () => undefined);
     });

@@ -46,7 +46,7 @@ export async function ensureSearchAttributes(client: Client, namespace: string, 
         continue;
       }
       const cause = error instanceof Error && isGrpcServiceError(error.cause) ? error.cause : error;
-      if (isGrpcServiceError(cause) && Number(cause.code) === invalidArgument) {
+      if (isGrpcServiceError(cause) && cause.code.valueOf() === invalidArgument) {
         const wanted = Object.entries(searchAttributes).map(([name, type]) => `${name} (${type})`);
         throw new CoppiceError(
           'WrongState',

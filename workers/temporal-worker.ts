@@ -56,8 +56,9 @@ export async function createWorkers(config: Config, log: Logger, queues: readonl
   for (;;) {
     try {
       connection ??= await NativeConnection.connect(server);
-      for (const options of queues.slice(workers.length))
+      for (const options of queues.slice(workers.length)) {
         workers.push(await createOn(connection, config, log, options));
+      }
       const { workflowService } = connection;
       readyWhen('serving', () => workers.every((worker) => worker.getState() === 'RUNNING'));
       readyWhen('temporal', () => workflowService.getSystemInfo({}).then(Boolean));

@@ -83,8 +83,9 @@ export function rolloutActivities(rl: RlCatalog) {
       const plan = checked(rolloutPlanSchema, given);
       requireSoundTree(plan);
       await rl.tasks.requireRunnable(plan);
-      if (!needsWindows({ ...plan, taskCount: plan.tasks.length }))
+      if (!needsWindows({ ...plan, taskCount: plan.tasks.length })) {
         return { ...plan, unbuilt: await findUnbuilt(rl.tasks, plan.tasks) };
+      }
       await rl.plans.put(rolloutId, plan);
       return { ...plan, tasks: [], groupSizes: undefined, ofWindows: firstRolloutView(rolloutId, plan) };
     },

@@ -16,8 +16,9 @@ export class RecentRecords {
 
   constructor(workflows: SandboxWorkflows) {
     workflows.on('record', (record) => {
-      if (record.status.placement)
+      if (record.status.placement) {
         this.#entries.set(record.spec.sandboxId, { record: this.newest(record), seenAt: Date.now() });
+      }
     });
   }
 

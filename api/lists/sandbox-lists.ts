@@ -133,11 +133,9 @@ export class SandboxLists {
     const doubted = new Set<string>();
 
     for (let page: SandboxRecord[] = []; ;) {
-      if (rest) {
-        const window: Window<Row> = await firstWindow(source, rest, order, limit + 1);
-        for (const { record } of window.items) if (record) add(record);
-        rest = window.rest;
-      }
+      const window: Window<Row> = await firstWindow(source, rest, order, limit + 1);
+      for (const { record } of window.items) if (record) add(record);
+      rest = window.rest;
       // What this replica has just seen may be missing because visibility lags, or because it has ended since.
       for (let isSettled = false; !isSettled;) {
         const own = this.recent.seenWithin(visibilityLagMs * this.timeScale);

@@ -166,8 +166,9 @@ export class Builder {
             if (defaults.isStack) await startDocker(shell);
             else {
               await (isTask ? prepareForTask(shell) : shell.fillRunFolder());
-              if (!isTask || built.launch)
+              if (!isTask || built.launch) {
                 await launch(shell, context, built.launch ? keys.unseal(built.launch) : {}, job);
+              }
             }
             return 'changed';
           };

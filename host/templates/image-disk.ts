@@ -33,8 +33,9 @@ export async function makeDisk(place: Workplace, minFreeDiskMb: number, roomMb?:
   // Each file takes up to a block more than its length.
   const imageMb = (await measure('--apparent-size', '--block-size=1M')) + Math.ceil(files / 256);
   const limitMb = roomMb ?? buildLimits.imageMb;
-  if (imageMb > limitMb)
+  if (imageMb > limitMb) {
     throw new CoppiceError('BadRequest', `The image unpacks to ${imageMb} MiB; the limit is ${limitMb}`);
+  }
   const diskMb = diskMbFor(roomMb ?? imageMb, minFreeDiskMb);
   const layout = ['-t', 'ext4', '-b', '4096', '-m', '0', '-J', 'size=32', '-N', String(files + inodesPerMb * diskMb)];
   // Tables are zeroed now, or every guest would do it again in the background.

@@ -1,6 +1,5 @@
 import { LRUCache } from 'lru-cache';
 import { buildLimits, dayMs } from '../../domain/templates/build.js';
-import { ignore } from '../../domain/async.js';
 import { CoppiceError, hasType } from '../../domain/errors.js';
 import { sha256 } from '../../domain/keys.js';
 import { limits } from '../../domain/limits.js';

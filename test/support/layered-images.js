@@ -13,8 +13,9 @@ export async function diskBytesOf({ store, templates }, names) {
     for (const { tableId } of (await readRoot(store, snapshotId)).disk) tableIds.add(tableId);
     for (const { source, sourcePage, pages } of extentsIn(disk, 0, disk.pages)) {
       chunks.set(source, chunks.get(source) ?? new Set());
-      for (let page = sourcePage; page < sourcePage + pages; page++)
+      for (let page = sourcePage; page < sourcePage + pages; page++) {
         chunks.get(source).add(Math.floor(page / blockPages));
+      }
     }
   }
   let bytes = 0;

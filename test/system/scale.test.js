@@ -160,8 +160,9 @@ describe('a fleet of ten', { skip: !findSeaweed() && withoutSeaweed }, () => {
     await until('its episode runs', async () => (await rollout.describe()).progress.running === 1);
     const groups = [{ group: 0, taskId: 'none', preparedId: 'none', members: [] }];
     const counters = { running: 1, settingUp: 0, awaitingGroup: 0, building: 0, retries: 0 };
-    for (const groupsBefore of [0, 0, 1])
+    for (const groupsBefore of [0, 0, 1]) {
       await handle.signal('windowNews', { window: 0, counters, groupsBefore, groups });
+    }
     await fleet.settledHistoryOf([handle.workflowId], 500);
     assert.equal((await rollout.describe()).progress.groupsFinished, 2);
 

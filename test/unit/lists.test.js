@@ -66,10 +66,11 @@ test('after any changes, an index gives the pages that a scan of the records doe
       const { templates, indexes } = catalog;
       for (const { what, name, tag, at } of changes) {
         const template = await templates.find(name);
-        if (what === 'build' || what === 'snapshot')
+        if (what === 'build' || what === 'snapshot') {
           await addBuild(catalog, `${name}:${tag}`, at, what === 'build' ? undefined : `box${at % 2}`);
-        else if (template)
+        } else if (template) {
           await (what === 'untag' ? templates.removeTags(template, [tag]) : templates.delete(template));
+        }
       }
       const read = () =>
         Promise.all(

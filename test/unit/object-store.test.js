@@ -65,8 +65,9 @@ for (const [kind, start] of Object.entries(kinds)) {
       for (const key of keys) await store.put(key, Buffer.of());
       const paged = async (prefix, limit) => {
         const entries = [];
-        for (let page; page?.length !== 0; entries.push(...page))
+        for (let page; page?.length !== 0; entries.push(...page)) {
           page = await store.page(prefix, entries.at(-1)?.key, limit);
+        }
         return entries.map(({ key }) => key);
       };
       for (const limit of [1, 2, 10]) assert.deepEqual(await paged('paged/', limit), keys);
