@@ -103,8 +103,9 @@ async function measure(fleet: Simulation, bytesSoFar: () => number, sandboxId: s
     requests: await fleet.storeRequests(/area="(?!hosts)/, ['replica']),
     bytes: bytesSoFar(),
   });
-  const costs = new Map<string, Awaited<ReturnType<typeof soFar>> & { ms: number }>();
+  const costs = new Map<string, Awaited<ReturnType<typeof soFar>> & { ms: number; firstCalls: number }>();
   for (const [name, call] of Object.entries(calls)) {
+    const callsBefore = await fleet.temporalCalls(apiCalls);
     await call();
     const before = await soFar();
     const ms = median(await mapLimited(range(0, repeats), 1, () => timed(call)));
@@ -116,6 +117,7 @@ async function measure(fleet: Simulation, bytesSoFar: () => number, sandboxId: s
       requests: each('requests'),
       bytes: each('bytes'),
       ms,
+      firstCalls: before.calls - callsBefore,
     });
   }
   await mapLimited(made, 8, (id) => fleet.replica.call('DELETE', `/sandboxes/${id}`));
@@ -159,8 +161,8 @@ export const benchLists = (): Promise<Row[]> =>
     const rows = [...large].map(([name, cost]): Row => {
       const base = small.get(name) ?? cost;
       const counts = ['requests', 'calls', 'bytes'] as const;
-      const show = ({ requests, lists, calls, bytes, ms }: typeof cost): string =>
-        `${requests} store requests (${lists} list), ${calls} to Temporal, ${bytes} bytes from it, ${ms.toFixed(0)} ms`;
+      const show = ({ requests, lists, calls, firstCalls, bytes, ms }: typeof cost): string =>
+        `${requests} store requests (${lists} list), ${calls} to Temporal (${firstCalls} the first time), ${bytes} bytes from it, ${ms.toFixed(0)} ms`;
       // A few bytes are only the connection's pings.
       const ratios = counts.map((count) =>
         count === 'bytes' && cost[count] < 100 ? 0 : cost[count] / Math.max(1, base[count]),

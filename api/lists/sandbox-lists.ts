@@ -5,6 +5,7 @@ import { anyLabel, createdAttribute, labelOfPair, labelOfTemplate } from '../../
 import type { Page, PageRequest, Place } from '../../storage/catalog/indexes.js';
 import { describedBy, type SandboxWorkflows } from '../temporal/sandbox-workflows.js';
 import type { WorkflowClient } from '../temporal/workflow-client.js';
+import { AscendingWindows } from './ascending-windows.js';
 import { type RecentRecords, visibilityLagMs } from './recent-records.js';
 import { firstWindow, type Range, type TimedSource, type Window } from './time-window.js';
 
@@ -71,6 +72,7 @@ function queryOf({ states = ['running', 'paused'], templateIds, pairs = [] }: Sa
 
 /** Lists live sandboxes from Temporal's visibility, a page at a time, so a replica keeps nothing of the rest. */
 export class SandboxLists {
+  readonly #ascending = new AscendingWindows();
   #allIndexedAt = -Infinity;
 
   constructor(
@@ -120,6 +122,10 @@ export class SandboxLists {
       [...records].filter(isWanted).sort((a, b) => compare(placeOf(a), placeOf(b)));
 
     const source = this.#sourceOf(filter, by);
+    const windowOf = (range: Range): Promise<Window<Row>> =>
+      order === 'asc'
+        ? this.#ascending.first(`${by} ${queryOf(filter)}`, source, range, limit + 1)
+        : firstWindow(source, range, order, limit + 1);
     const earliest = Math.max(0, by === 'start' ? (filter.startedAfter ?? 0) : 0);
     let rest: Range | undefined = {
       from: after && order === 'asc' ? Math.max(earliest, after[0]) : earliest,
@@ -133,7 +139,7 @@ export class SandboxLists {
     const doubted = new Set<string>();
 
     for (let page: SandboxRecord[] = []; ;) {
-      const window: Window<Row> = await firstWindow(source, rest, order, limit + 1);
+      const window: Window<Row> = await windowOf(rest);
       for (const { record } of window.items) if (record) add(record);
       rest = window.rest;
       // What this replica has just seen may be missing because visibility lags, or because it has ended since.

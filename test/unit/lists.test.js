@@ -6,6 +6,7 @@ import { test } from 'node:test';
 import { Client } from '@temporalio/client';
 import { RecentRecords } from '../../dist/api/lists/recent-records.js';
 import { SandboxLists } from '../../dist/api/lists/sandbox-lists.js';
+import { AscendingWindows } from '../../dist/api/lists/ascending-windows.js';
 import { firstWindow } from '../../dist/api/lists/time-window.js';
 import { SandboxWorkflows } from '../../dist/api/temporal/sandbox-workflows.js';
 import { WorkflowClient } from '../../dist/api/temporal/workflow-client.js';
@@ -114,7 +115,36 @@ test("a page costs one listing and a read of each item, once an earlier release'
   assert.equal((await store.list('indexes/default/templates/')).length, 29, 'only the key that names nothing goes');
 });
 
+/** Its own order is that of `times`. */
+function sourceOf(times) {
+  const source = {
+    calls: 0,
+    all: async ({ from, to }) => {
+      source.calls++;
+      return times.filter((time) => time >= from && time <= to);
+    },
+    some: async (range, limit) => (await source.all(range)).slice(0, limit),
+    count: async (range) => (await source.all(range)).length,
+    timeOf: (time) => time,
+  };
+  return source;
+}
+
+test('after one search, an evenly spaced list gives its oldest pages for two calls each', async () => {
+  const newestFirst = Array.from({ length: 10_000 }, (_, at) => 2 ** 40 - at * 30 - ((at * 7) % 25));
+  const source = sourceOf(newestFirst);
+  const ascending = new AscendingWindows();
+  const callsFrom = async (from) => {
+    const before = source.calls;
+    await ascending.first('list', source, { from, to: 10 ** 15 }, 101);
+    return source.calls - before;
+  };
+  assert.ok((await callsFrom(0)) > 2);
+  for (const from of [0, newestFirst.at(-100), newestFirst.at(-5000), 0]) assert.equal(await callsFrom(from), 2);
+});
+
 test('windows of a time give every item once and in order, whatever order the server has', async () => {
+  const ascending = new AscendingWindows();
   const times = fc.array(fc.oneof(fc.integer({ min: 0, max: 20 }), fc.integer({ min: 0, max: 2 ** 42 })), {
     maxLength: 80,
     size: 'max',
@@ -125,17 +155,13 @@ test('windows of a time give every item once and in order, whatever order the se
       fc.constantFrom('asc', 'desc'),
       fc.integer({ min: 1, max: 9 }),
       async (all, order, wanted) => {
-        const within = ({ from, to }) => all.filter((time) => time >= from && time <= to);
-        const source = {
-          some: async (range, limit) => within(range).slice(0, limit),
-          all: async (range) => within(range),
-          count: async (range) => within(range).length,
-          timeOf: (time) => time,
-        };
+        const source = sourceOf(all);
         const inOrder = (items) => items.toSorted((a, b) => (order === 'asc' ? a - b : b - a));
         const seen = [];
         for (let rest = { from: 0, to: 10 ** 15 }; rest;) {
-          const window = await firstWindow(source, rest, order, wanted);
+          const window = await (order === 'asc'
+            ? ascending.first('one list, whose guesses come from other times', source, rest, wanted)
+            : firstWindow(source, rest, order, wanted));
           assert.ok(!window.rest || window.items.length >= wanted);
           seen.push(...inOrder(window.items));
           rest = window.rest;

@@ -1,0 +1,47 @@
+import { LRUCache } from 'lru-cache';
+import { firstWindow, type Range, type TimedSource, type Window } from './time-window.js';
+
+const maxLists = 100;
+/** A guess aims between what is wanted and the most that it may find. */
+const aim = 1.4;
+const slack = 2;
+
+interface Spacing {
+  readonly oldest: number;
+  readonly msPerItem: number;
+}
+
+/**
+ * The server's own order says nothing of where the oldest items end. So the next window of a list is guessed from how its
+ * last one was spaced, and one count checks the guess. Only a wrong one leads to a search.
+ */
+export class AscendingWindows {
+  readonly #spacings = new LRUCache<string, Spacing>({ max: maxLists });
+
+  /** `list` is the same for all windows of one source. */
+  async first<Item>(list: string, source: TimedSource<Item>, range: Range, wanted: number): Promise<Window<Item>> {
+    const spacing = this.#spacings.get(list);
+    const guessed = spacing && (await guessWindow(source, range, wanted, spacing));
+    const window = guessed ?? (await firstWindow(source, range, 'asc', wanted));
+    const times = window.items.map((item) => source.timeOf(item)).sort((a, b) => a - b);
+    const [first = 0] = times;
+    if (window.rest) {
+      const oldest = spacing && range.from > spacing.oldest ? spacing.oldest : first;
+      this.#spacings.set(list, { oldest, msPerItem: (window.rest.from - first) / Math.max(1, times.length) });
+    }
+    return window;
+  }
+}
+
+async function guessWindow<Item>(
+  source: TimedSource<Item>,
+  range: Range,
+  wanted: number,
+  { oldest, msPerItem }: Spacing,
+): Promise<Window<Item> | undefined> {
+  const to = Math.max(range.from, oldest) + Math.floor(aim * wanted * msPerItem);
+  if (to >= range.to) return undefined;
+  const count = await source.count({ ...range, to });
+  if (count < wanted || count > slack * wanted) return undefined;
+  return { items: await source.all({ ...range, to }), rest: { ...range, from: to + 1 } };
+}
