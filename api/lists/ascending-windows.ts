@@ -8,7 +8,8 @@ const slack = 2;
 
 interface Spacing {
   readonly oldest: number;
-  readonly msPerItem: number;
+  /** The time in which the last window had somewhat more items than were wanted. */
+  readonly spanMs: number;
 }
 
 /**
@@ -18,7 +19,7 @@ interface Spacing {
 export class AscendingWindows {
   readonly #spacings = new LRUCache<string, Spacing>({ max: maxLists });
 
-  /** `list` is the same for all windows of one source. */
+  /** `list` is the same for all windows of one source and size. */
   async first<Item>(list: string, source: TimedSource<Item>, range: Range, wanted: number): Promise<Window<Item>> {
     const spacing = this.#spacings.get(list);
     const guessed = spacing && (await guessWindow(source, range, wanted, spacing));
@@ -27,7 +28,8 @@ export class AscendingWindows {
     const [first = 0] = times;
     if (window.rest) {
       const oldest = spacing && range.from > spacing.oldest ? spacing.oldest : first;
-      this.#spacings.set(list, { oldest, msPerItem: (window.rest.from - first) / Math.max(1, times.length) });
+      const end = times[Math.ceil(aim * wanted)] ?? window.rest.from - 1;
+      this.#spacings.set(list, { oldest, spanMs: end - first });
     }
     return window;
   }
@@ -37,9 +39,9 @@ async function guessWindow<Item>(
   source: TimedSource<Item>,
   range: Range,
   wanted: number,
-  { oldest, msPerItem }: Spacing,
+  { oldest, spanMs }: Spacing,
 ): Promise<Window<Item> | undefined> {
-  const to = Math.max(range.from, oldest) + Math.floor(aim * wanted * msPerItem);
+  const to = Math.max(range.from, oldest) + spanMs;
   if (to >= range.to) return undefined;
   const count = await source.count({ ...range, to });
   if (count < wanted || count > slack * wanted) return undefined;

@@ -124,7 +124,7 @@ export class SandboxLists {
     const source = this.#sourceOf(filter, by);
     const windowOf = (range: Range): Promise<Window<Row>> =>
       order === 'asc'
-        ? this.#ascending.first(`${by} ${queryOf(filter)}`, source, range, limit + 1)
+        ? this.#ascending.first(`${by} ${limit} ${queryOf(filter)}`, source, range, limit + 1)
         : firstWindow(source, range, order, limit + 1);
     const earliest = Math.max(0, by === 'start' ? (filter.startedAfter ?? 0) : 0);
     let rest: Range | undefined = {
