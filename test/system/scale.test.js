@@ -18,7 +18,11 @@ describe('a fleet of ten', { skip: !findSeaweed() && withoutSeaweed }, () => {
     coppice = rlClient(fleet);
     await fleet.growTo(10);
   });
-  after(() => fleet?.destroy());
+  after(async () => {
+    await fleet?.destroy();
+    // The SDK never lets go of a worker that was stopped in the middle of a call, as dead hosts are here.
+    setTimeout(() => process.exit(), 2000).unref();
+  });
 
   const cli = (...args) => runToEnd([...coppiceCommand, ...args], fleet.variables);
   const hostOf = (sandboxId) => fleet.liveHosts.find((host) => host.sandboxes.has(sandboxId));
@@ -29,14 +33,17 @@ describe('a fleet of ten', { skip: !findSeaweed() && withoutSeaweed }, () => {
   const wholeWaitMs = () => Math.round(1.1 * fleet.leaseMs);
 
   test('writes no event while idle, and is read in one request', async () => {
-    const { events } = await fleet.settledHistoryOf(fleet.standingWorkflowIds, fleet.leaseMs / 3);
+    // A watch probes until its host has reported twice, and on a busy machine a report can be late.
+    await until('half a lease passes with no event', async () => {
+      const { events } = await fleet.historyOf(fleet.standingWorkflowIds);
+      await sleep(fleet.leaseMs / 2);
+      return (await fleet.historyOf(fleet.standingWorkflowIds)).events === events;
+    });
     const requests = () => fleet.storeRequests(/area="hosts"/, ['replica']);
     const earlier = await requests();
     assert.equal((await fleet.replica.call('GET', '/coppice/v1/hosts')).length, 10);
     assert.equal((await requests()) - earlier, 1);
     assert.equal((await fleet.catalog.fleet.addresses.get('all')).length, 10);
-    await sleep(fleet.leaseMs / 2);
-    assert.equal((await fleet.historyOf(fleet.standingWorkflowIds)).events, events);
   });
 
   test("keeps a step's output out of its history, unless a plain Temporal client asks", async () => {

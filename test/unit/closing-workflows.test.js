@@ -20,8 +20,15 @@ const complete = {
 };
 
 const recordOf = (sandboxId, state) => ({
-  spec: { sandboxId, rootId: sandboxId, templateId: 'base', machine: { cpuCount: 1, memoryMb: 512 } },
-  status: { state, revision: 1, placement: { hostId: 'host' } },
+  spec: {
+    sandboxId,
+    rootId: sandboxId,
+    templateId: 'base',
+    machine: { cpuCount: 1, memoryMb: 512 },
+    metadata: {},
+    createdAt: 0,
+  },
+  status: { state, revision: 1, startedAt: 0, placement: { hostId: 'host' } },
 });
 
 function acceptanceOf({ id, protocolInstanceId, eventId }) {
@@ -127,7 +134,7 @@ test('a call that meets a closing workflow gets the answer that it would get a m
   for (const end of [acceptAndTerminate, terminateUnseen]) {
     await t.test(`a create whose workflow is terminated before it has a VM says so (${end.name})`, async () => {
       const sandboxId = `s${count++}`;
-      const input = { spec: { ...recordOf(sandboxId).spec, createdAt: 0 }, timeoutMs: 1, pacing: { timeScale: 1 } };
+      const input = { spec: recordOf(sandboxId).spec, timeoutMs: 1, pacing: { timeScale: 1 } };
       const expected = { type: 'WrongState', message: /did not start: its workflow was terminated/ };
       await Promise.all([
         assert.rejects(workflows.create(input), expected),

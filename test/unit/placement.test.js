@@ -69,7 +69,7 @@ test("a template is booted for another platform only where its own hosts are gon
     const asked = [];
     const catalog = {
       fleet: { recent: async () => hosts },
-      templates: { resolve: async () => ({ template: {}, build: { ...bootOn('7'), ...more } }), noteUse() {} },
+      templates: { resolve: async () => ({ template: {}, build: { ...bootOn('7'), ...more } }), async noteUse() {} },
     };
     const workflows = {
       start: async ({ platform }) => asked.push(`start ${platform.vmmVersion}`),
