@@ -39,7 +39,7 @@ async function measure(fleet: Simulation, hosts: number, isAnEnd: boolean) {
   await fleet.killAll();
   const idle = await costs.costOfIdleHost(fleet);
   const measured = { hosts, calls, idle, loss: isAnEnd ? await costs.costOfHostLoss(fleet) : undefined };
-  console.error(JSON.stringify(measured));
+  console.error(JSON.stringify(measured, (key, value: unknown) => (key === 'victim' ? undefined : value)));
   return measured;
 }
 
@@ -81,7 +81,11 @@ export const benchFleet = (): Promise<Row[]> =>
         figures: 'on the host',
         target: { value: chatEvents, atMost: 0 },
       },
-      { measure: 'Heartbeats of a step in a minute', figures: 'of 20 steps', target: { value: heartbeats, atMost: 2 } },
+      {
+        measure: 'Heartbeats of a step of just over a minute',
+        figures: 'of 20 steps',
+        target: { value: heartbeats, atMost: 2 },
+      },
       row("Events of a host's loss", ({ loss }) => loss?.events),
       row("Store requests for a host's loss", ({ loss }) => loss?.storeRequests, 1.25 * (few.loss?.storeRequests ?? 0)),
       row("Leases from a host's death until its sandbox runs again", ({ loss }) => loss?.leases, 1.25),

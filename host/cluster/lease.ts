@@ -16,8 +16,8 @@ import { asUnreadable } from '../../storage/stores/records.js';
 const renewalsPerLease = 5;
 /** The least that any setting gives, and so the least that any watch waits. */
 const shortestLeaseMs = 2000;
-/** So that a record of them that was damaged or deleted comes back. */
-const rewriteRootsAfterMs = 60_000;
+/** In leases. So that a record of them that was damaged or deleted comes back. */
+const rewriteRootsAfter = 8;
 /** Of a lease that is renewed by report. Its watch adds as much again (workflows/fleet/lapse.ts). */
 const usedShare = 0.95;
 /** Of a lease. The store has missed a renewal by then, and there is still time to get one from Temporal. */
@@ -233,7 +233,8 @@ export class Lease {
       const roots = await this.parts.roots();
       const digest = sha256(JSON.stringify(roots));
       // Before the report, which the collector takes as proof that the roots are current.
-      if (digest !== this.#storedRoots.digest || monotonicMs() - this.#storedRoots.at > rewriteRootsAfterMs) {
+      const isOld = monotonicMs() - this.#storedRoots.at > rewriteRootsAfter * this.parts.leaseMs;
+      if (digest !== this.#storedRoots.digest || isOld) {
         this.#storedRoots = { digest: '', at: 0 };
         await this.parts.fleet.roots.put(this.parts.hostId, roots);
         this.#storedRoots = { digest, at: monotonicMs() };

@@ -131,22 +131,15 @@ export async function costOfHostLoss(fleet) {
   return { leases: (mendedAt - diedAt) / fleet.leaseMs, storeRequests, events, victim };
 }
 
-/** Of a step that lasts. The survey's own are counted first, and taken off. */
+/** Of a step that lasts. They are counted at the hosts, since Temporal's count has the survey's in it. */
 export async function heartbeatsPerMinute(fleet) {
-  const beatsInMinute = async () => {
-    const before = await fleet.temporalCalls(/RecordActivityTaskHeartbeat/);
-    await sleep(60_000 - 1200);
-    return (await fleet.temporalCalls(/RecordActivityTaskHeartbeat/)) - before;
-  };
+  const soFar = () => fleet.hosts.reduce((sum, { heartbeats }) => sum + heartbeats, 0);
   const count = 20;
-  const episodes = await Promise.all(
-    Array.from({ length: count }, () => rlClient(fleet).reset(simulatedTask, { idleSeconds: 0 })),
-  );
-  const ofSurvey = await beatsInMinute();
-  const steps = episodes.map((episode) => episode.step('sleep 70'));
-  await sleep(5000);
-  const beats = await beatsInMinute();
-  await Promise.all(steps);
+  const episodes = await Promise.all(Array.from({ length: count }, () => rlClient(fleet).reset(simulatedTask)));
+  const before = soFar();
+  await Promise.all(episodes.map((episode) => episode.step('sleep 65')));
+  const beats = soFar() - before;
   await Promise.all(episodes.map((episode) => episode.close()));
-  return Math.round((10 * (beats - ofSurvey)) / count) / 10;
+  assert.ok(beats > 0, 'none was counted');
+  return beats / count;
 }

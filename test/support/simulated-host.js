@@ -26,7 +26,9 @@ export class SimulatedHost extends StandInHost {
     maxConcurrentActivityTaskPolls: 1,
     maxConcurrentActivityTaskExecutions: 2000,
     maxHeartbeatThrottleInterval: 1000,
+    interceptors: { activity: [(context) => this.#countHeartbeats(context)] },
   };
+  heartbeats = 0;
   /** Each command that has been run, in order. */
   commands = [];
   #isOn = true;
@@ -35,6 +37,15 @@ export class SimulatedHost extends StandInHost {
 
   constructor(plane, hostId, options) {
     super(plane, hostId, { room: 1000, leaseMs: plane.leaseMs, ...options, more: (host) => host.#work() });
+  }
+
+  #countHeartbeats(context) {
+    const heartbeat = context.heartbeat.bind(context);
+    context.heartbeat = (details) => {
+      this.heartbeats++;
+      heartbeat(details);
+    };
+    return {};
   }
 
   #requireVm(sandboxId) {
