@@ -1,13 +1,20 @@
 /** A rollout of 5,000 simulated episodes, during which 20 of 200 hosts die at once. */
 import assert from 'node:assert/strict';
+import { readFileSync } from 'node:fs';
 import { setTimeout as sleep } from 'node:timers/promises';
 import { Coppice, type Result } from '../dist/client/index.js';
 import type { Row } from './rows.js';
-import { scaled, withSimulation } from './simulation.js';
+import { scaled, type Simulation, withSimulation } from './simulation.js';
 
 const groupSize = 8;
 /** More builds than one workflow takes, so the rollout has two windows. More episodes would only queue for the processors. */
 const atOnce = { concurrency: 240, buildConcurrency: 128 };
+
+function processorSecondsOf({ children }: Simulation, name: string): number {
+  const fields = readFileSync(`/proc/${children[name]?.process.pid ?? ''}/stat`, 'utf8').split(' ');
+  // Its own time and the kernel's, in hundredths of a second.
+  return (Number(fields[13]) + Number(fields[14])) / 100;
+}
 
 export const benchOutage = (): Promise<Row[]> =>
   withSimulation({ COPPICE_STORE: 'folder', COPPICE_TIME_SCALE: '12' }, async (fleet) => {
@@ -40,6 +47,7 @@ export const benchOutage = (): Promise<Row[]> =>
     const misplaced = results.filter(({ task: name, group }) => name !== `task-${group}`).length;
     const rewarded = results.filter(({ reward }) => reward === 1).length;
     const requests = (await fleet.storeRequests(/area="(?!hosts)/)) - requestsBefore;
+    const [worker = NaN, temporal = NaN] = ['worker', 'temporal'].map((name) => processorSecondsOf(fleet, name));
     let events = 0;
     for await (const { historyLength, type } of fleet.temporal.workflow.list()) {
       if (type !== 'watchHost') events += historyLength;
@@ -59,6 +67,10 @@ export const benchOutage = (): Promise<Row[]> =>
       {
         measure: 'An episode of one step, with its two sandboxes and its share of the set-up and the rollout',
         figures: `${Math.round(events / total)} events and ${Math.round(requests / total)} store requests`,
+      },
+      {
+        measure: "Events for each second of a processor's time",
+        figures: `${Math.round(events / worker)} in the control worker, and ${Math.round(events / temporal)} in Temporal`,
       },
     ];
   });

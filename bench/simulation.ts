@@ -28,7 +28,7 @@ export interface Simulation extends Api {
     {
       kill(): Promise<unknown>;
       awaitOutput(pattern: RegExp): Promise<unknown>;
-      process: { kill(signal: string): void };
+      process: { readonly pid: number; kill(signal: string): void };
     }
   >;
   readonly settings: Record<string, string>;
