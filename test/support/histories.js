@@ -9,7 +9,7 @@ const maxBytes = 2 << 20;
 
 const featureOf = (event) =>
   event.workflowExecutionUpdateAcceptedEventAttributes?.acceptedRequest.input.name ??
-  event.workflowExecutionSignaledEventAttributes?.signalName ??
+  event.workflowExecutionSignaledEventAttributes?.signalName.replace(/^(interrupt)-.*/, '$1') ??
   event.activityTaskScheduledEventAttributes?.activityType.name ??
   event.eventType;
 

@@ -31,6 +31,7 @@ test('recorded workflow histories replay', async (t) => {
     ...['serveAgent', 'awaitModel', 'chooseStarts'],
     ...['keepEpisode', 'prepareTerminal', 'findChanges', 'recordRegrade', 'planRegrade'],
     ...['advance', 'beginSubtask', 'surveyTask'],
+    ...['look', 'surveyFleet', 'takeTurns', 'windowNews', 'planWindow', 'advanceCollection', 'bootAgain'],
   ]) {
     assert.ok(covered.has(path), `no history has ${path}`);
   }
