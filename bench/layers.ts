@@ -5,7 +5,9 @@ import { randomBytes } from 'node:crypto';
 import { mkdtempSync, rmSync, writeFileSync } from 'node:fs';
 import { tmpdir } from 'node:os';
 import { join } from 'node:path';
+import { setTimeout as sleep } from 'node:timers/promises';
 import { Template } from 'e2b';
+import { mapLimited } from '../dist/domain/async.js';
 import { sha256 } from '../dist/domain/keys.js';
 import { Catalog } from '../dist/storage/catalog/catalog.js';
 import { FolderStore } from '../dist/storage/stores/folder-store.js';
@@ -30,7 +32,7 @@ interface RunningRegistry {
 }
 
 /** Gives each image's name, and the hash of its own file. */
-function pushImages(registry: RunningRegistry, home: string): { image: string; hash: string }[] {
+function pushImages(registry: RunningRegistry, home: string): Promise<{ image: string; hash: string }[]> {
   const layout = join(home, 'layout');
   execFileSync('skopeo', [
     'copy',
@@ -39,7 +41,9 @@ function pushImages(registry: RunningRegistry, home: string): { image: string; h
     `oci:${standInLayout('toolchain')}:image`,
     `oci:${layout}:base`,
   ]);
-  return Array.from({ length: count }, (_, at) => {
+  return mapLimited([...Array(count).keys()], 1, async (at) => {
+    // A push blocks this process, and the registry stops once nobody has read its log for a while.
+    await sleep(100);
     const content = randomBytes(1 << 20);
     writeFileSync(join(home, 'last.tar'), tarOf([file('own', '', { content })]));
     execFileSync('umoci', [
@@ -59,7 +63,7 @@ export async function benchLayers(): Promise<Row[]> {
   const home = mkdtempSync(join(tmpdir(), 'coppice-bench-'));
   const registry = (await Registry.start(join(home, 'registry'))) as unknown as RunningRegistry;
   try {
-    const images = pushImages(registry, home);
+    const images = await pushImages(registry, home);
     return await withLocal({}, async (local) => {
       const catalog = new Catalog(new FolderStore(join(local.dataDir, 'store')));
       const storedBytes = async () => (await catalog.store.list('packs/')).reduce((sum, { bytes }) => sum + bytes, 0);
