@@ -149,7 +149,10 @@ export class Shell {
     // An image may have anything there.
     if (await lacks('prepare.sh')) await files.remove(toolsFolder);
     if (await lacks('busybox')) await this.install(`${toolsFolder}/busybox`, readStaticProgram('busybox'));
-    if (await lacks('bash')) await files.write(`${toolsFolder}/bash`, root, [readStaticProgram('bash-static')]);
+    // No two templates share these files, and most images have a bash of their own.
+    if (!(await files.stat('/bin/bash').catch(ignore))?.targetMode && (await lacks('bash'))) {
+      await this.install(`${toolsFolder}/bash`, readStaticProgram('bash-static'));
+    }
     for (const [name, content] of scripts()) await files.write(`${toolsFolder}/${name}`, root, [content]);
     await this.script('prepare the image', 'prepare.sh', []);
   }

@@ -190,6 +190,12 @@ test("the SDK's steps, a start command, and a template of another size built on 
   assert.ok(Number(/\d+/.exec(memoryKb)) > 300 << 10, memoryKb);
 });
 
+test('only an image that has no bash is given one', async () => {
+  await build(local, Template().fromTemplate('base'), 'debian');
+  const look = 'test -e /.coppice/bash && echo given || echo own';
+  assert.deepEqual([await inSandbox('debian', look), await inSandbox('web', look)], ['own', 'given']);
+});
+
 test('a build carries on from its last step when the host worker is killed', async () => {
   let killed;
   const template = fromApp()

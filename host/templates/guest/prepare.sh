@@ -2,7 +2,7 @@
 set -eu
 mkdir -p /.coppice/bin
 /.coppice/busybox --install -s /.coppice/bin
-chmod 755 /.coppice/bash /.coppice/ready/*
+chmod 755 /.coppice/ready/*
 
 mkdir -p /bin /etc/profile.d /etc/sudoers.d /home /code /usr/local/bin
 [ -d /root ] || mkdir -m 700 /root
