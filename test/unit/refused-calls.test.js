@@ -48,6 +48,9 @@ async function startWithoutHosts(t) {
   });
   const api = new Client(await app.listen({ host: '127.0.0.1', port: 0 }), variables.COPPICE_API_KEY);
   await worker.awaitOutput(/"polling"/);
+  // The worker's fill of the indexes would write to the store beside the calls that must not.
+  await until('the empty store is indexed', () => services.catalog.indexes.areFilled());
+  await temporal.workflow.getHandle('indexes').terminate();
 
   const addTemplate = (name, tags = ['default']) =>
     services.catalog.templates.addBuild(
@@ -63,7 +66,7 @@ async function startWithoutHosts(t) {
     readdirSync(folder, { recursive: true, withFileTypes: true })
       .filter((entry) => entry.isFile())
       .map((entry) => join(entry.parentPath, entry.name))
-      .filter((path) => !/^(locks\/|gc\/|indexes\/default\/filled)/.test(relative(folder, path)))
+      .filter((path) => !/^(locks|gc)\//.test(relative(folder, path)))
       .map((path) => `${relative(folder, path)} ${sha256(readFileSync(path))}`);
   return { ...services, temporal, api, store, addTemplate, contents };
 }
