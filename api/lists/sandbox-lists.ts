@@ -1,7 +1,13 @@
 import { mapLimited } from '../../domain/async.js';
 import type { SandboxRecord } from '../../domain/sandbox/sandbox.js';
 import { hasEnded } from '../../domain/sandbox/states.js';
-import { anyLabel, createdAttribute, labelOfPair, labelOfTemplate } from '../../domain/sandbox/visibility.js';
+import {
+  anyLabel,
+  createdAttribute,
+  labelOfPair,
+  labelOfTemplate,
+  unindexedCondition,
+} from '../../domain/sandbox/visibility.js';
 import type { Page, PageRequest, Place } from '../../storage/catalog/indexes.js';
 import { describedBy, type SandboxWorkflows } from '../temporal/sandbox-workflows.js';
 import type { WorkflowClient } from '../temporal/workflow-client.js';
@@ -102,8 +108,7 @@ export class SandboxLists {
   /** Those of an earlier release, in the minutes until they have been given the attributes. */
   async #unindexed(): Promise<SandboxRecord[]> {
     if (performance.now() - this.#allIndexedAt < visibilityLagMs) return [];
-    const condition = `ExecutionStatus = 'Running' AND ${createdAttribute.name} IS NULL`;
-    const records = await this.workflows.search(condition, readWaitMs);
+    const records = await this.workflows.search(unindexedCondition, readWaitMs);
     if (records.length === 0) this.#allIndexedAt = performance.now();
     return records;
   }

@@ -8,6 +8,7 @@ import { isRolloutOver } from '../../domain/rl/rollout-states.js';
 import type { RolloutView } from '../../domain/rl/rollout.js';
 import { episodeIdOf } from '../../domain/rl/schedule.js';
 import { type EpisodeSummary, summaryOfResult, summaryOfView } from '../../domain/rl/summaries.js';
+import { openEpisodesQuery } from '../../domain/temporal/names.js';
 import type { Catalog } from '../../storage/catalog/catalog.js';
 import type { WorkflowClient } from '../temporal/workflow-client.js';
 import type { Rollouts } from './rollouts.js';
@@ -122,8 +123,7 @@ export class EpisodeLists {
 
   /** With the attempts that a rollout has replaced. An open one may be a moment behind. */
   async all(): Promise<EpisodeSummary[]> {
-    const query = "WorkflowType = 'episode' AND ExecutionStatus = 'Running'";
-    const open = await this.client.list(query, waitMs * this.timeScale, ({ memo }) => {
+    const open = await this.client.list(openEpisodesQuery, waitMs * this.timeScale, ({ memo }) => {
       const view = memo?.view as EpisodeView | undefined;
       return view && summaryOfView(view);
     });

@@ -16,9 +16,15 @@ import {
 } from '../../domain/sandbox/messages.js';
 import type { HostLease, SandboxInput, SandboxRecord } from '../../domain/sandbox/sandbox.js';
 import { hasEnded } from '../../domain/sandbox/states.js';
-import { controlQueue, episodeWorkflowId, sandboxWorkflowId, windowPrefix } from '../../domain/temporal/names.js';
+import {
+  controlQueue,
+  episodeWorkflowId,
+  openEpisodesQuery,
+  sandboxWorkflowId,
+  windowPrefix,
+} from '../../domain/temporal/names.js';
 import { startOptionsOf } from '../../domain/sandbox/start.js';
-import { createdAttribute } from '../../domain/sandbox/visibility.js';
+import { unindexedCondition } from '../../domain/sandbox/visibility.js';
 import { isTaggedChild } from '../births.js';
 import { metClosedWorkflow } from './calls.js';
 import { isOpen, WorkflowClient, writeWaitMs } from './workflow-client.js';
@@ -228,14 +234,13 @@ export class SandboxWorkflows extends EventEmitter<{ record: [SandboxRecord] }> 
 
   /** Asks those that an earlier release started to set the search attributes that lists need. */
   async indexOld(): Promise<void> {
-    const old = await this.search(`ExecutionStatus = 'Running' AND ${createdAttribute.name} IS NULL`, pausedReadWaitMs);
+    const old = await this.search(unindexedCondition, pausedReadWaitMs);
     await mapLimited(old, 8, ({ spec }) => this.#signal(spec.sandboxId, 'index', undefined));
   }
 
   /** The open episodes that a caller has branched from another. */
   openBranches(): Promise<{ parentId: string; episodeId: string }[]> {
-    const query = "WorkflowType = 'episode' AND ExecutionStatus = 'Running'";
-    return this.#client.list(query, pausedReadWaitMs, ({ memo }) => {
+    return this.#client.list(openEpisodesQuery, pausedReadWaitMs, ({ memo }) => {
       const view = memo?.view as EpisodeView | undefined;
       if (!view?.parent || view.rolloutId !== null) return undefined;
       return { parentId: view.parent.episodeId, episodeId: view.episodeId };

@@ -9,6 +9,8 @@ const keyword = (name: Name, value: string | undefined): SearchAttributePair[] =
 
 export const createdAttribute = defineSearchAttributeKey('CoppiceCreatedMs' satisfies Name, 'INT');
 const startedAttribute = defineSearchAttributeKey('CoppiceStartedMs' satisfies Name, 'INT');
+/** Finds the open sandboxes that an earlier release started, which lack the attributes that lists need. */
+export const unindexedCondition = `ExecutionStatus = 'Running' AND ${createdAttribute.name} IS NULL`;
 
 /** Temporal takes 2 KiB in one attribute. A sandbox with more pairs gets `anyLabel`, which every filter asks for too. */
 const maxLabels = 64;

@@ -15,6 +15,8 @@ export const windowWorkflowId = (rolloutId: string, window: number): string => `
 export const buildWorkflowId = (buildId: string): string => `build-${buildId}`;
 export const hostWorkflowId = (hostId: string, generation: number): string => `host-${hostId}-${generation}`;
 
+export const openEpisodesQuery = "WorkflowType = 'episode' AND ExecutionStatus = 'Running'";
+
 export const searchAttributes = {
   CoppiceState: 'KEYWORD',
   CoppiceHost: 'KEYWORD',
