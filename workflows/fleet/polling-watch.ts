@@ -1,43 +1,33 @@
-import { continueAsNew, sleep, upsertMemo, workflowInfo } from '@temporalio/workflow';
+import { continueAsNew, sleep, workflowInfo } from '@temporalio/workflow';
 import { maxEventsPerRun } from '../shared/runs.js';
 import {
   answersPing,
   probe,
   probesPerLease,
   silencesBeforePing,
-  startWatch,
   takeOver,
   waitOutLease,
   type WatchInput,
 } from './takeover.js';
+import { WatchedLease } from './watched-lease.js';
 import type { watchHost } from './workflow.js';
 
 /** A run that an earlier release began, which probes its host without a break. Its next run is of the present kind. */
 export async function pollHost(input: WatchInput): Promise<'superseded' | 'lost'> {
-  const { hostId, generation } = input;
-  // The pace follows the host's setting. The lease only rises, since what the host has granted itself may still last.
-  let paceMs = input.leaseMs;
-  let leaseMs = input.leaseMs;
+  const lease = new WatchedLease(input);
   let lastBeat: number | undefined;
   let silences = 0;
 
   for (;;) {
     if (workflowInfo().historyLength > maxEventsPerRun.watchHost) {
-      await continueAsNew<typeof watchHost>({ ...input, leaseMs });
+      await continueAsNew<typeof watchHost>({ ...input, leaseMs: lease.leaseMs });
     }
     const seen = await probe(input, silences + 1 >= silencesBeforePing);
-    if (seen && seen.generation !== generation) {
-      // The host starts its next watch itself, but may die before it can.
-      if (seen.generation !== undefined) {
-        await startWatch({ hostId, generation: seen.generation, leaseMs: seen.leaseMs ?? leaseMs }, 'REJECT_DUPLICATE');
-      }
+    if (seen && seen.generation !== input.generation) {
+      await lease.handOver(seen);
       return 'superseded';
     }
-    if (seen?.leaseMs !== undefined) {
-      paceMs = seen.leaseMs;
-      leaseMs = Math.max(leaseMs, seen.leaseMs);
-      if (workflowInfo().memo?.leaseMs !== leaseMs) upsertMemo({ leaseMs });
-    }
+    lease.note(seen);
     // `removeHost` has revoked it.
     if (seen?.isRevoked) break;
 
@@ -46,12 +36,12 @@ export async function pollHost(input: WatchInput): Promise<'superseded' | 'lost'
     // With no other host to go to, revoking would only destroy VMs that may yet come back.
     const hasFailoverHost = seen?.hasHeir;
     if (silences >= silencesBeforePing && hasFailoverHost) {
-      if (await answersPing({ ...input, leaseMs: paceMs })) silences = 0;
+      if (await answersPing({ ...input, leaseMs: lease.paceMs })) silences = 0;
       else if ((await probe(input, false))?.beat === lastBeat) break;
     }
-    await sleep(Math.round(paceMs / probesPerLease));
+    await sleep(Math.round(lease.paceMs / probesPerLease));
   }
 
-  await takeOver({ ...input, leaseMs }, () => waitOutLease(leaseMs));
+  await takeOver({ ...input, leaseMs: lease.leaseMs }, () => waitOutLease(lease.leaseMs));
   return 'lost';
 }

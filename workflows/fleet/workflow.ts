@@ -15,36 +15,18 @@
  *    An episode discards its sandbox, and goes back to a checkpoint of its own (episode/recovery.ts).
  * 5. A host that comes back learns that it was revoked, ends its VMs, and joins as a new generation with a new watch.
  */
-import {
-  condition,
-  continueAsNew,
-  defineSignal,
-  patched,
-  setHandler,
-  upsertMemo,
-  workflowInfo,
-} from '@temporalio/workflow';
+import { condition, continueAsNew, defineSignal, patched, setHandler, workflowInfo } from '@temporalio/workflow';
 import type { Silence, WatchSignals } from '../../domain/fleet/fleet.js';
 import { maxEventsPerRun } from '../shared/runs.js';
 import { Lapse } from './lapse.js';
 import { pollHost } from './polling-watch.js';
-import {
-  answersPing,
-  probe,
-  probesPerLease,
-  silencesBeforePing,
-  startWatch,
-  takeOver,
-  type WatchInput,
-} from './takeover.js';
+import { answersPing, probe, probesPerLease, silencesBeforePing, takeOver, type WatchInput } from './takeover.js';
+import { WatchedLease } from './watched-lease.js';
 
 /** Silence is counted in probes that reached the store, so an outage of it or of Temporal is never held against a host. */
 export async function watchHost(input: WatchInput): Promise<'superseded' | 'lost'> {
   if (!patched('woken-by-survey')) return pollHost(input);
-  const { hostId, generation } = input;
-  // The pace follows the host's setting. The lease only rises, since what the host has granted itself may still last.
-  let paceMs = input.leaseMs;
-  let leaseMs = input.leaseMs;
+  const lease = new WatchedLease(input);
   let lastBeat: number | undefined;
   let silences = 0;
 
@@ -54,12 +36,12 @@ export async function watchHost(input: WatchInput): Promise<'superseded' | 'lost
     news.isNew = true;
     if (!silence) return;
     news.silence = silence;
-    lapse.noteSilence(silence, leaseMs);
+    lapse.noteSilence(silence, lease.leaseMs);
   });
 
   for (;;) {
     if (workflowInfo().historyLength > maxEventsPerRun.watchHost) {
-      await continueAsNew<typeof watchHost>({ ...input, leaseMs });
+      await continueAsNew<typeof watchHost>({ ...input, leaseMs: lease.leaseMs });
     }
     const { silence } = news;
     Object.assign(news, { isNew: false, silence: undefined });
@@ -68,18 +50,11 @@ export async function watchHost(input: WatchInput): Promise<'superseded' | 'lost
       silences = silencesBeforePing;
     }
     const seen = await probe(input, silences + 1 >= silencesBeforePing);
-    if (seen && seen.generation !== generation) {
-      // The host starts its next watch itself, but may die before it can.
-      if (seen.generation !== undefined) {
-        await startWatch({ hostId, generation: seen.generation, leaseMs: seen.leaseMs ?? leaseMs }, 'REJECT_DUPLICATE');
-      }
+    if (seen && seen.generation !== input.generation) {
+      await lease.handOver(seen);
       return 'superseded';
     }
-    if (seen?.leaseMs !== undefined) {
-      paceMs = seen.leaseMs;
-      leaseMs = Math.max(leaseMs, seen.leaseMs);
-      if (workflowInfo().memo?.leaseMs !== leaseMs) upsertMemo({ leaseMs });
-    }
+    lease.note(seen);
     // `removeHost` has revoked it.
     if (seen?.isRevoked) break;
 
@@ -90,16 +65,16 @@ export async function watchHost(input: WatchInput): Promise<'superseded' | 'lost
     lastBeat = seen?.beat ?? lastBeat;
     // With no other host to go to, revoking would only destroy VMs that may yet come back.
     if (silences >= silencesBeforePing && (silence ?? seen?.hasHeir)) {
-      if (await answersPing({ ...input, leaseMs: paceMs })) silences = 0;
+      if (await answersPing({ ...input, leaseMs: lease.paceMs })) silences = 0;
       else {
         const last = await probe(input, true);
         if (last?.hasHeir && last.beat === lastBeat) break;
       }
     }
     if (hasReported) await condition(() => news.isNew);
-    else await condition(() => news.isNew, Math.round(paceMs / probesPerLease));
+    else await condition(() => news.isNew, Math.round(lease.paceMs / probesPerLease));
   }
 
-  await takeOver({ ...input, leaseMs }, () => lapse.await(leaseMs));
+  await takeOver({ ...input, leaseMs: lease.leaseMs }, () => lapse.await(lease.leaseMs));
   return 'lost';
 }
