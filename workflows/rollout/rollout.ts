@@ -33,6 +33,13 @@ export interface Carried {
   readonly auditAt?: number;
 }
 
+export const firstCarried = (view: RolloutView, schedule?: ScheduleState): Carried => ({
+  view,
+  schedule,
+  told: 'running',
+  rewards: { sum: 0, count: 0 },
+});
+
 /** What makes the loop that of a window, whose rollout publishes for it. */
 export interface AsWindow {
   readonly numbering: Numbering;

@@ -23,7 +23,7 @@ import { rlControl } from '../shared/activity-options.js';
 import { reasonOf, toFailure } from '../shared/failures.js';
 import { orderSignal, publishedSignal, reportSignal, reportToRollout, windowNewsSignal } from '../shared/signals.js';
 import { Inbox } from './inbox.js';
-import { auditEveryMs, type Carried, groupsPerCall, Rollout } from './rollout.js';
+import { auditEveryMs, type Carried, firstCarried, groupsPerCall, Rollout } from './rollout.js';
 
 /** Its rollout may have to carry one call's groups of every window into its next run. */
 const episodesPerCall = 256;
@@ -102,7 +102,7 @@ async function firstShare({ rolloutId, window }: WindowInput): Promise<Share> {
   const { plan, numbering, unbuilt } = await rlControl.planWindow(rolloutId, window);
   const schedule = firstSchedule(plan.tasks.length, unbuilt);
   const view = firstRolloutView(rolloutId, plan);
-  return { plan, numbering, carried: { view, schedule, told: 'running', rewards: { sum: 0, count: 0 } } };
+  return { plan, numbering, carried: firstCarried(view, schedule) };
 }
 
 export function rolloutWindow(input: WindowInput): Promise<void> {

@@ -31,7 +31,7 @@ import { reasonOf, toFailure } from '../shared/failures.js';
 import { idInWorkflowId } from '../shared/ids.js';
 import { reportSignal, warnSignal } from '../shared/signals.js';
 import { Inbox } from './inbox.js';
-import { type Carried, Rollout, shownView } from './rollout.js';
+import { type Carried, firstCarried, Rollout, shownView } from './rollout.js';
 import { Windows } from './windows.js';
 
 export type RolloutInput = RolloutPlan & { readonly carried?: Carried };
@@ -91,11 +91,11 @@ export function rollout(input: RolloutInput): Promise<RolloutView> {
 
 async function begin(rolloutId: string, given: unknown): Promise<{ plan: RolloutPlan; carried: Carried }> {
   const { unbuilt = [], ofWindows, ...plan } = await rlControl.checkRollout(given, rolloutId);
-  if (ofWindows) return { plan, carried: { view: ofWindows, told: 'running', rewards: { sum: 0, count: 0 } } };
+  if (ofWindows) return { plan, carried: firstCarried(ofWindows) };
   const deferred = unbuilt.length > 0 && patched('deferred-builds') ? unbuilt : [];
   const schedule = firstSchedule(plan.tasks.length, deferred);
   const view = firstRolloutView(rolloutId, plan);
-  return { plan, carried: { view, schedule, told: 'running', rewards: { sum: 0, count: 0 } } };
+  return { plan, carried: firstCarried(view, schedule) };
 }
 
 async function live(self: Loop, isFirstRun: boolean): Promise<RolloutView> {
