@@ -1,12 +1,12 @@
 import { setTimeout as sleep } from 'node:timers/promises';
 import { type Client, Connection, isGrpcServiceError } from '@temporalio/client';
+import { grpcCodes } from '../api/temporal/calls.js';
 import { CoppiceError, messageOf } from '../domain/errors.js';
 import type { Logger } from '../domain/process/log.js';
 import { searchAttributes } from '../domain/temporal/names.js';
 
 /** Permission denied, unimplemented and unauthenticated. */
 const forbiddenCodes = new Set<number>([7, 12, 16]);
-const invalidArgument = 3;
 const indexedTypes = { KEYWORD: 2, INT: 3, DATETIME: 6, KEYWORD_LIST: 7 };
 const attempts = 60;
 
@@ -46,7 +46,7 @@ export async function ensureSearchAttributes(client: Client, namespace: string, 
         continue;
       }
       const cause = error instanceof Error && isGrpcServiceError(error.cause) ? error.cause : error;
-      if (isGrpcServiceError(cause) && cause.code.valueOf() === invalidArgument) {
+      if (isGrpcServiceError(cause) && cause.code.valueOf() === grpcCodes.invalidArgument) {
         const wanted = Object.entries(searchAttributes).map(([name, type]) => `${name} (${type})`);
         throw new CoppiceError(
           'WrongState',

@@ -11,7 +11,7 @@ import {
 import { backoffMs } from '../../domain/async.js';
 import { CoppiceError, hasType, problemOf } from '../../domain/errors.js';
 
-const grpcCodes = { cancelled: 1, invalidArgument: 3, deadlineExceeded: 4, notFound: 5 };
+export const grpcCodes = { cancelled: 1, invalidArgument: 3, deadlineExceeded: 4, notFound: 5 };
 /** However long a call may wait. A workflow whose tasks fail for this long needs an operator. */
 const failingTasksMs = 55_000;
 
