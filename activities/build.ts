@@ -72,7 +72,7 @@ export function createBuildControlActivities({ fleet, templates, builds, buildLo
       /** Changes nothing. With no platform asked for, that of `base` is preferred, as most hosts can run it. */
       async chooseBuildHost({ memoryMb, platform, preferred, hostId, snapshotId }: BuildHostRequest): Promise<string> {
         const usual =
-          platform ?? preferred ?? (await templates.find(baseTemplateName))?.builds.at(-1)?.machine.platform;
+          platform ?? preferred ?? (await templates.find(baseTemplateName, undefined))?.builds.at(-1)?.machine.platform;
         const isDurable = snapshotId !== undefined && (await readRoot(store, snapshotId)) !== undefined;
         const able = (await fleet.read()).filter((host) => !platform || canRestore(host.platform, platform));
         if (able.length > 0 && able.every(({ memory }) => memory.capacityMb < memoryMb)) {

@@ -3,8 +3,9 @@ import { type Config, leaseMsOf } from '../domain/process/config.js';
 import { CoppiceError, messageOf } from '../domain/errors.js';
 import type { SnapshotRef } from '../domain/fleet/machine.js';
 import { type PlacementQuery, hostsForSandbox, RecentPicks } from '../domain/fleet/placement.js';
-import type { HostLease, SandboxRecord } from '../domain/sandbox/sandbox.js';
+import type { Enrolment, HostLease, SandboxRecord } from '../domain/sandbox/sandbox.js';
 import { hasEnded } from '../domain/sandbox/states.js';
+import type { Team } from '../domain/teams/names.js';
 import type { Build, TemplateTarget } from '../domain/templates/template.js';
 import type { Catalog } from '../storage/catalog/catalog.js';
 import { collectGarbage } from '../storage/collection/collector.js';
@@ -12,10 +13,14 @@ import { readRoot } from '../storage/remote/manifest.js';
 import { asActivities } from './failures.js';
 import { fleetActivities } from './fleet.js';
 import { collectorOptionsOf } from './maintenance.js';
+import { quotaActivities } from './teams.js';
 
 /** The other workflows, as seen through a Temporal client. */
 export interface Workflows {
   sandboxesOn(hostId: string, which: 'awake' | 'all'): Promise<SandboxRecord[]>;
+  sandboxesOf(team: Team, which: 'awake' | 'all'): Promise<SandboxRecord[]>;
+  isMounted(volumeVersion: string): Promise<boolean>;
+  enrol(sandboxId: string, enrolment: Enrolment): Promise<void>;
   describe(sandboxId: string): Promise<{ workflow: 'open' | 'closed' | 'unknown'; record?: SandboxRecord }>;
   isOpen(workflowId: string): Promise<boolean>;
   tellHostLost(sandboxId: string, lease: HostLease): Promise<void>;
@@ -65,6 +70,7 @@ export function createControlActivities(catalog: Catalog, workflows: Workflows, 
   return asActivities(
     {
       ...fleetActivities(fleet, workflows, leaseMsOf(settings)),
+      ...quotaActivities(catalog, workflows),
 
       /** Changes nothing. Fails with NoCapacity if no host could ever run the machine. */
       async chooseHosts(query: PlacementQuery, fresh: boolean): Promise<HostLease[]> {

@@ -2,17 +2,21 @@
 import { Context } from '@temporalio/activity';
 import { mapLimited } from '../domain/async.js';
 import type { Collection } from '../domain/collection.js';
+import { CoppiceError } from '../domain/errors.js';
+import type { Keys } from '../domain/keys.js';
 import type { Config } from '../domain/process/config.js';
 import type { Catalog } from '../storage/catalog/catalog.js';
 import { fillIndexes, type Filling } from '../storage/catalog/fill-indexes.js';
+import { keepEarlierSecrets, newResealing, type Resealing, resealPage } from '../storage/catalog/resealing.js';
 import { advanceCollection, newCollection } from '../storage/collection/collector.js';
 import type { CollectorOptions } from '../storage/collection/context.js';
 import { Notes } from '../storage/collection/notes.js';
 import { remove } from '../storage/collection/removal.js';
 import type { Workflows } from './control.js';
 import { asActivities } from './failures.js';
+import { enrolSandboxes } from './teams.js';
 
-export type { Filling };
+export type { Filling, Resealing };
 
 /** About as much work as a failure can undo. */
 const sliceMs = 30_000;
@@ -32,6 +36,7 @@ export function collectorOptionsOf({ lineage }: Catalog, workflows: Workflows, s
       return (await workflows.describe(parentId)).workflow !== 'closed' || (await stateOf(sandboxId)) === 'open';
     },
     isWorkflowOpen: (workflowId) => workflows.isOpen(workflowId),
+    isMounted: (volumeVersion) => workflows.isMounted(volumeVersion),
     retention: {
       rollouts: settings.keepRolloutsDays,
       lineage: settings.keepLineageDays,
@@ -41,7 +46,7 @@ export function collectorOptionsOf({ lineage }: Catalog, workflows: Workflows, s
   };
 }
 
-export function createMaintenanceActivities(catalog: Catalog, workflows: Workflows, settings: Config) {
+export function createMaintenanceActivities(catalog: Catalog, workflows: Workflows, settings: Config, keys: Keys) {
   const options = (): CollectorOptions => collectorOptionsOf(catalog, workflows, settings);
   return asActivities(
     {
@@ -72,6 +77,22 @@ export function createMaintenanceActivities(catalog: Catalog, workflows: Workflo
 
       /** Effect: each open sandbox has the search attributes that lists need, or has been told to set them. */
       indexSandboxes: () => workflows.indexOld(),
+
+      /** Effect: each of the team's open sandboxes has been told of its quota and its webhooks, and counts if it runs. */
+      enrolSandboxes: (name: string) => enrolSandboxes(catalog, workflows, name),
+
+      /** Effect: the earlier secrets are kept, and records are resealed as far as the answer says. */
+      async reseal(fingerprint: string, from: Resealing | null): Promise<Resealing> {
+        if (fingerprint !== keys.fingerprint) {
+          throw new CoppiceError('WrongState', 'The API and a control worker differ in COPPICE_SECRET; restart both');
+        }
+        if (!from) await keepEarlierSecrets(catalog.store, keys);
+        let state = from ?? newResealing;
+        const until = performance.now() + sliceMs;
+        do state = await resealPage(catalog.store, keys, state);
+        while (state.folder !== undefined && performance.now() < until);
+        return state;
+      },
     },
     'by table',
   );

@@ -17,7 +17,7 @@ const unpackingMs = 1000;
 
 /** Boots the image of `base` once more, which gives a template that shares no pack with it. */
 async function bootAnother(fleet: FleetCluster, { hostId }: FleetMachine, name: string): Promise<string> {
-  const { cpuCount, memoryMb, diskMb } = (await fleet.catalog.templates.resolve('base')).build.machine;
+  const { cpuCount, memoryMb, diskMb } = (await fleet.catalog.templates.resolve('base', undefined)).build.machine;
   const size = { cpuCount, memoryMb, diskMb };
   const args = [{ hostId, target: targetOfName(name), fingerprint: name, size, timeScale: 1 }];
   await fleet.withTemporal(({ workflow }) =>

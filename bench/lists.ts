@@ -23,7 +23,7 @@ const range = (from: number, to: number): number[] => Array.from({ length: to - 
 
 /** Each of the first hundred, and every tenth of the rest, comes with a named snapshot and a rollout. */
 async function seedStore({ catalog: { templates, rl } }: Simulation, from: number, to: number): Promise<void> {
-  const { build } = await templates.resolve('base');
+  const { build } = await templates.resolve('base', undefined);
   const plan = rolloutPlanSchema.parse({ tasks: ['0'.repeat(20)], policy: { type: 'noop' } });
   const put = (name: string, sandboxId?: string) => {
     const templateId = templateIdOfName(name);

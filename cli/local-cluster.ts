@@ -111,7 +111,7 @@ export class LocalCluster {
 
   async #awaitReady(): Promise<void> {
     const { config, hosts, isReady, onReady } = this.plan;
-    const client = new HostClient(new Catalog(await openStore(config)).fleet, new Keys(required(config, 'secret')), 1);
+    const client = new HostClient(new Catalog(await openStore(config)).fleet, new Keys(required(config, 'secret'), config), 1);
     const startedAt = Date.now();
     // So that the first notice comes after 8 s.
     let shownAt = startedAt - 7000;

@@ -91,3 +91,34 @@ export class KeyedMutex {
 
 export const backoffMs = (attempt: number, firstMs: number, maxMs: number): number =>
   Math.min(maxMs, firstMs * 2 ** attempt);
+
+/** Callers with the same key are served in batches, each of which begins after all its callers have asked. */
+export class Batches<Item, Value> {
+  readonly #waiting = new Map<string, { item: Item; answer: Deferred<Value> }[]>();
+
+  /** `work` gives a value or an error for each item. */
+  constructor(private readonly work: (key: string, items: Item[]) => Promise<(Value | Error)[]>) {}
+
+  run(key: string, item: Item): Promise<Value> {
+    const answer = deferred<Value>();
+    const waiting = this.#waiting.get(key);
+    if (waiting) waiting.push({ item, answer });
+    else void this.#serve(key, [{ item, answer }]);
+    return answer.promise;
+  }
+
+  async #serve(key: string, waiting: { item: Item; answer: Deferred<Value> }[]): Promise<void> {
+    this.#waiting.set(key, waiting);
+    while (waiting.length > 0) {
+      const batch = waiting.splice(0);
+      const items = batch.map(({ item }) => item);
+      const outcomes = await this.work(key, items).catch((error: unknown) => items.map(() => error as Error));
+      for (const [at, { answer }] of batch.entries()) {
+        const outcome = outcomes[at] as Value | Error;
+        if (outcome instanceof Error) answer.reject(outcome);
+        else answer.resolve(outcome);
+      }
+    }
+    this.#waiting.delete(key);
+  }
+}

@@ -15,6 +15,7 @@ export const errorTable = {
   PolicyFailed: { status: 500, retryable: false },
   StaleEpoch: { status: 409, retryable: false },
   SnapshotLost: { status: 410, retryable: false },
+  QuotaExceeded: { status: 429, retryable: true, code: 'quota_exceeded' },
   Busy: { status: 429, retryable: true },
   Internal: { status: 500, retryable: false },
   Corrupt: { status: 500, retryable: false },
@@ -71,6 +72,9 @@ export function problemOf(error: unknown): Problem {
 }
 
 export const hasType = (error: unknown, ...types: ErrorType[]): boolean => types.includes(problemOf(error).type);
+
+/** In the fleet, or in the team's quota. */
+export const lacksRoom = (error: unknown): boolean => hasType(error, 'NoCapacity', 'QuotaExceeded');
 
 export const sandboxNotFound = (sandboxId: string, detail = ''): CoppiceError =>
   new CoppiceError('SandboxNotFound', `Sandbox ${sandboxId} was not found${detail && `: ${detail}`}`);

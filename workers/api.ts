@@ -9,6 +9,7 @@ import type { Logger } from '../domain/process/log.js';
 import { readyAfter, readyWhen } from '../domain/process/readiness.js';
 import { Catalog } from '../storage/catalog/catalog.js';
 import { openStore } from '../storage/stores/open-store.js';
+import { openKeys } from './keys.js';
 import { createTemporalClient } from './temporal-client.js';
 
 /** A second port for the same server, so that plain HTTP on loopback goes on working beside it. */
@@ -23,7 +24,7 @@ async function listenWithTls(server: Server, config: Config): Promise<void> {
 export async function run(config: Config, log: Logger): Promise<void> {
   const temporal = createTemporalClient(config);
   const catalog = new Catalog(await openStore(config));
-  const services = createServices(config, temporal, catalog);
+  const services = createServices(config, temporal, catalog, await openKeys(config, catalog.store, log));
   // Commands and files go on through an outage of either, so a replica must then stay in its load balancer.
   readyAfter('temporal', () => temporal.workflowService.describeNamespace({ namespace: config.temporalNamespace }));
   readyAfter('store', () => catalog.fleet.read());

@@ -28,7 +28,7 @@ export async function ensureBaseTemplate(
   const size = { cpuCount, memoryMb: config.baseMemoryMb, diskMb: baseDiskMb };
   const fingerprint = sha256(JSON.stringify([guestFiles(config).version, config.kernel, size, platform])).slice(0, 16);
 
-  const template = await catalog.templates.find(baseTemplateName);
+  const template = await catalog.templates.find(baseTemplateName, undefined);
   const build = template && buildOfTag(template, defaultTag);
   if (build && build.fingerprint === undefined) return;
   if (build?.fingerprint === fingerprint && (await readRoot(catalog.store, build.snapshot.snapshotId))) return;

@@ -7,20 +7,21 @@ import { asActivities } from '../activities/failures.js';
 import { createMaintenanceActivities } from '../activities/maintenance.js';
 import { createRlControlActivities } from '../activities/rl/control.js';
 import { surveyFleet } from '../activities/survey.js';
+import { createWebhookActivities } from '../activities/webhooks.js';
 import { bootsOn } from '../api/temporal/boot-workflows.js';
 import { SandboxWorkflows } from '../api/temporal/sandbox-workflows.js';
 import { WorkflowClient } from '../api/temporal/workflow-client.js';
 import { backoffMs } from '../domain/async.js';
-import { type Config, leaseMsOf, required } from '../domain/process/config.js';
+import { type Config, leaseMsOf } from '../domain/process/config.js';
 import { problemOf } from '../domain/errors.js';
-import { Keys } from '../domain/keys.js';
 import type { Logger } from '../domain/process/log.js';
 import { retries } from '../domain/process/metrics.js';
-import { controlQueue, fleetQueue, maintenanceQueue, policyQueue } from '../domain/temporal/names.js';
+import { controlQueue, fleetQueue, maintenanceQueue, policyQueue, webhookQueue } from '../domain/temporal/names.js';
 import { Catalog } from '../storage/catalog/catalog.js';
 import { TemplateBoots } from '../storage/catalog/template-boots.js';
 import { openStore } from '../storage/stores/open-store.js';
 import { watchesOn } from './host-watch.js';
+import { openKeys } from './keys.js';
 import { ensureSearchAttributes } from './search-attributes.js';
 import { createTemporalClient } from './temporal-client.js';
 import { createWorkers } from './temporal-worker.js';
@@ -28,7 +29,7 @@ import { createWorkers } from './temporal-worker.js';
 export const workflowBundlePath = fileURLToPath(new URL('../workflow-bundle.js', import.meta.url));
 
 /** Activities at once. Most only wait, for a model or for a sandbox. */
-const slots = { control: 2000, policy: 4000, fleet: 200, maintenance: 8 };
+const slots = { control: 2000, policy: 4000, fleet: 200, maintenance: 8, webhooks: 200 };
 /** So that one which an operator has terminated comes back. */
 const restartStandingEveryMs = 60_000;
 
@@ -61,7 +62,7 @@ async function keepStandingWorkflows(client: Client, config: Config, log: Logger
 export async function run(config: Config, log: Logger): Promise<void> {
   const client = createTemporalClient(config);
   const catalog = new Catalog(await openStore(config));
-  const keys = new Keys(required(config, 'secret'));
+  const keys = await openKeys(config, catalog.store, log);
   const workflows = new SandboxWorkflows(client, config.timeScale);
   const boots = new TemplateBoots(catalog, bootsOn(new WorkflowClient(client), keys, config.timeScale));
   const control = createControlActivities(catalog, workflows, config);
@@ -86,8 +87,14 @@ export async function run(config: Config, log: Logger): Promise<void> {
     },
     {
       taskQueue: maintenanceQueue,
-      activities: createMaintenanceActivities(catalog, workflows, config),
+      activities: createMaintenanceActivities(catalog, workflows, config, keys),
       maxConcurrentActivityTaskExecutions: slots.maintenance,
+      maxConcurrentActivityTaskPolls: 2,
+    },
+    {
+      taskQueue: webhookQueue,
+      activities: createWebhookActivities(catalog.teams, keys, config),
+      maxConcurrentActivityTaskExecutions: slots.webhooks,
       maxConcurrentActivityTaskPolls: 2,
     },
   ]);

@@ -1,5 +1,6 @@
 /** Every workflow type. These names are public interface. In each folder, start with workflow.ts. */
 export { fillIndexes } from './collection/indexes.js';
+export { resealStore } from './collection/reseal.js';
 export { collectGarbage, collectGarbageHourly, countGarbage, removeRollout } from './collection/workflow.js';
 export { episode } from './episode/workflow.js';
 export { drainHost } from './fleet/drain.js';
@@ -15,5 +16,7 @@ export { rolloutWindow } from './rollout/window.js';
 export { keepRecipes } from './rollout/windows.js';
 export { rollout } from './rollout/workflow.js';
 export { sandbox } from './sandbox/workflow.js';
+export { enrolSandboxes } from './teams/enrolment.js';
+export { deliverEvent } from './teams/webhooks.js';
 export { buildBaseTemplate } from './templates/base-template.js';
 export { bootTemplate, buildTemplate } from './templates/workflow.js';

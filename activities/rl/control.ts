@@ -1,6 +1,6 @@
 import { mapLimited } from '../../domain/async.js';
 import type { Config } from '../../domain/process/config.js';
-import { CoppiceError, errorTable, hasType, problemOf } from '../../domain/errors.js';
+import { CoppiceError, errorTable, hasType, lacksRoom, problemOf } from '../../domain/errors.js';
 import { type Keys, randomId } from '../../domain/keys.js';
 import type { SnapshotRef } from '../../domain/fleet/machine.js';
 import type { AnswerOf, RequestOf, UpdateName } from '../../domain/sandbox/messages.js';
@@ -56,8 +56,8 @@ export function createRlControlActivities(
         try {
           return placementAndLoss(await workflows.awaitStart(sandboxId));
         } catch (error) {
-          // The workflow's retry policy already makes NoCapacity final, and callers go by that type.
-          if (!mayPass(error) || hasType(error, 'NoCapacity')) throw error;
+          // The workflow's retry policy already makes a lack of room final, and callers go by its type.
+          if (!mayPass(error) || lacksRoom(error)) throw error;
           // The rest are tried again, and a sandbox that failed with one would give it for ever.
           const { record } = await workflows.describe(sandboxId);
           if (!record || !hasEnded(record.status.state)) throw error;

@@ -68,7 +68,7 @@ export function episodeActivities(
       const taskId =
         typeof task === 'string'
           ? task
-          : await rl.tasks.add(checked(taskRequestSchema, requestOfLightTask(task)), keys);
+          : await rl.tasks.add(checked(taskRequestSchema, requestOfLightTask(task)), keys, undefined);
       // Without it, the episode sets the task up by itself.
       const prepared = rollout && (await rl.holds.getIfReadable(rollout.preparedId))?.prepared;
       const policy = rollout?.policy ?? ownPolicy;

@@ -6,6 +6,8 @@ import type { EnvironmentPlan, TaskPlan } from '../../domain/rl/messages.js';
 import { defaultBuildSeconds, type Environment, type Task } from '../../domain/rl/task.js';
 import type { Pacing } from '../../domain/sandbox/sandbox.js';
 import { originOfBuild } from '../../domain/sandbox/start.js';
+import type { Team } from '../../domain/teams/names.js';
+import { enrolmentOf } from '../../domain/teams/team.js';
 import type { Catalog } from '../../storage/catalog/catalog.js';
 
 /** A rollout's episodes wait for room, where a caller who is waiting would rather be told. */
@@ -30,14 +32,21 @@ function setupMsOf({
 /** What says which snapshot a template's sandboxes start from. */
 export type Resolver = Pick<Catalog['templates'], 'resolve'>;
 
-async function planEnvironment(templates: Resolver, environment: Environment): Promise<EnvironmentPlan> {
-  const { template, build } = await templates.resolve(environment.template);
+/** Where one team's templates and volumes are found. */
+interface Sources {
+  readonly templates: Resolver;
+  readonly volumes: Catalog['volumes'];
+  readonly team: Team;
+}
+
+async function planEnvironment({ templates, volumes, team }: Sources, environment: Environment): Promise<EnvironmentPlan> {
+  const { template, build } = await templates.resolve(environment.template, team);
   const { container, isStack } = build.defaults;
   const startSeconds =
     (container ? 3 * rlLimits.imageHealthSeconds : 0) +
     (isStack ? (environment.buildTimeoutSeconds ?? defaultBuildSeconds) : 0);
   return {
-    ...originOfBuild(template, build),
+    ...originOfBuild(template, build, await volumes.mountsFor(team, environment.volumes, build)),
     egress: environment.network,
     setupMs: setupMsOf(environment) + 1000 * startSeconds,
   };
@@ -49,14 +58,14 @@ const planAgent = ({ agent }: Pick<Task, 'agent'>): TaskPlan['agent'] => ({
 });
 
 export async function planVerifier(
-  templates: Resolver,
+  sources: Sources,
   { verifier }: Pick<Task, 'verifier'>,
 ): Promise<TaskPlan['verifier']> {
   return {
     egress: verifier.network,
     timeoutMs: 1000 * verifier.timeoutSeconds,
     collectMs: verifier.collect.reduce((sum, { timeoutSeconds }) => sum + 1000 * timeoutSeconds, 0),
-    environment: verifier.environment && (await planEnvironment(templates, verifier.environment)),
+    environment: verifier.environment && (await planEnvironment(sources, verifier.environment)),
   };
 }
 
@@ -67,22 +76,26 @@ export async function planTask(
   pacing: Pacing,
 ): Promise<TaskPlan> {
   const task = await catalog.rl.tasks.get(taskId);
-  const { name, environment, rewardStrategy } = task;
+  const { name, team, headerRules, environment, rewardStrategy } = task;
+  const sources = { templates, volumes: catalog.volumes, team };
   const subtasks =
     task.subtasks &&
     (await mapLimited(task.subtasks, 4, async (subtask) => ({
       name: subtask.name,
       agent: planAgent(subtask),
-      verifier: await planVerifier(templates, subtask),
+      verifier: await planVerifier(sources, subtask),
       setupMs: setupMsOf(subtask),
       minRewards: subtask.minRewards,
     })));
   return {
     taskId,
+    team,
+    enrolment: enrolmentOf(await catalog.teams.get(team)),
+    headerRules,
     name,
-    environment: await planEnvironment(templates, environment),
+    environment: await planEnvironment(sources, environment),
     agent: planAgent(task),
-    verifier: await planVerifier(templates, task),
+    verifier: await planVerifier(sources, task),
     pacing,
     needsSurvey: (task.mcpServers ?? task.skillsDir) === undefined ? undefined : true,
     subtasks,

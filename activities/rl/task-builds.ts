@@ -24,11 +24,12 @@ async function readableNeeds(tasks: Tasks, taskId: string): Promise<Need[]> {
 export async function findUnbuilt(tasks: Tasks, taskIds: readonly string[]): Promise<number[][]> {
   const needs = await mapLimited(taskIds, 16, (taskId) => readableNeeds(tasks, taskId));
   const missing = new Set<string>();
-  await mapLimited([...new Set(needs.flat().map(({ template }) => template))], 16, async (template) => {
-    await tasks.builds.noteUse(template).catch(ignore);
-    if ((await tasks.builds.isBuilt(template).catch(asUnreadable)) !== false) return;
+  const byTemplate = new Map(needs.flat().map((need) => [need.template, need]));
+  await mapLimited([...byTemplate.values()], 16, async ({ template, team }) => {
+    await tasks.builds.noteUse(template, team).catch(ignore);
+    if ((await tasks.builds.isBuilt(template, team).catch(asUnreadable)) !== false) return;
     missing.add(template);
-    await tasks.builds.keep(template).catch(asUnreadable);
+    await tasks.builds.keep(template, team).catch(asUnreadable);
   });
   const sharers = new Map<string, number[]>();
   for (const [group, all] of needs.entries()) {
@@ -43,9 +44,9 @@ export async function findUnbuilt(tasks: Tasks, taskIds: readonly string[]): Pro
 
 export async function keepRecipes(tasks: Tasks, taskIds: readonly string[]): Promise<void> {
   await mapLimited([...new Set(taskIds)], 16, async (taskId) => {
-    for (const { template } of await readableNeeds(tasks, taskId)) {
-      await tasks.builds.noteUse(template).catch(ignore);
-      await tasks.builds.keep(template).catch(asUnreadable);
+    for (const { template, team } of await readableNeeds(tasks, taskId)) {
+      await tasks.builds.noteUse(template, team).catch(ignore);
+      await tasks.builds.keep(template, team).catch(asUnreadable);
     }
   });
 }

@@ -14,8 +14,9 @@ import {
   type SandboxSignals,
   type UpdateName,
 } from '../../domain/sandbox/messages.js';
-import type { HostLease, SandboxInput, SandboxRecord } from '../../domain/sandbox/sandbox.js';
+import type { Enrolment, HostLease, SandboxInput, SandboxRecord } from '../../domain/sandbox/sandbox.js';
 import { hasEnded } from '../../domain/sandbox/states.js';
+import type { Team } from '../../domain/teams/names.js';
 import {
   controlQueue,
   episodeWorkflowId,
@@ -24,7 +25,7 @@ import {
   windowPrefix,
 } from '../../domain/temporal/names.js';
 import { startOptionsOf } from '../../domain/sandbox/start.js';
-import { unindexedCondition } from '../../domain/sandbox/visibility.js';
+import { labelOfVersion, teamCondition, unindexedCondition } from '../../domain/sandbox/visibility.js';
 import { isTaggedChild } from '../births.js';
 import { metClosedWorkflow } from './calls.js';
 import { isOpen, WorkflowClient, writeWaitMs } from './workflow-client.js';
@@ -34,6 +35,13 @@ const readWaitMs = 10_000;
 const pausedReadWaitMs = 600_000;
 /** Temporal takes 10 updates at once for a workflow. The rest is left for kills. */
 const updatesAtOnce = 8;
+
+const openConditions = {
+  awake: "ExecutionStatus = 'Running' AND CoppiceState != 'paused'",
+  paused: "ExecutionStatus = 'Running' AND CoppiceState = 'paused'",
+  all: "ExecutionStatus = 'Running'",
+};
+type Which = keyof typeof openConditions;
 
 export interface Described {
   readonly workflow: 'open' | 'closed' | 'unknown';
@@ -199,11 +207,30 @@ export class SandboxWorkflows extends EventEmitter<{ record: [SandboxRecord] }> 
     });
   }
 
-  async sandboxesOn(hostId: string, which: 'awake' | 'paused' | 'all'): Promise<SandboxRecord[]> {
-    const state = { awake: " AND CoppiceState != 'paused'", paused: " AND CoppiceState = 'paused'", all: '' }[which];
-    const condition = `CoppiceHost = '${hostId}' AND ExecutionStatus = 'Running'${state}`;
-    const records = await this.search(condition, which === 'awake' ? readWaitMs : pausedReadWaitMs);
+  async #searchOpen(condition: string, which: Which, waitMs: number): Promise<SandboxRecord[]> {
+    const records = await this.search(`${condition} AND ${openConditions[which]}`, waitMs);
     return records.filter(({ status }) => !hasEnded(status.state));
+  }
+
+  sandboxesOn(hostId: string, which: Which): Promise<SandboxRecord[]> {
+    return this.#searchOpen(`CoppiceHost = '${hostId}'`, which, which === 'awake' ? readWaitMs : pausedReadWaitMs);
+  }
+
+  sandboxesOf(team: Team, which: Which): Promise<SandboxRecord[]> {
+    return this.#searchOpen(teamCondition(team), which, pausedReadWaitMs);
+  }
+
+  #count(condition: string): Promise<number> {
+    return this.#client.count(`WorkflowType = 'sandbox' AND ${condition}`, readWaitMs * this.timeScale);
+  }
+
+  countPaused(team: Team): Promise<number> {
+    return this.#count(`${teamCondition(team)} AND ${openConditions.paused}`);
+  }
+
+  /** By any open sandbox. */
+  async isMounted(volumeVersion: string): Promise<boolean> {
+    return (await this.#count(`CoppiceLabels = '${labelOfVersion(volumeVersion)}' AND ${openConditions.all}`)) > 0;
   }
 
   #signal<Name extends keyof SandboxSignals>(sandboxId: string, name: Name, value: SandboxSignals[Name]) {
@@ -216,6 +243,10 @@ export class SandboxWorkflows extends EventEmitter<{ record: [SandboxRecord] }> 
 
   reportMissing(sandboxId: string): Promise<void> {
     return this.#signal(sandboxId, 'vmMissing', undefined);
+  }
+
+  enrol(sandboxId: string, enrolment: Enrolment): Promise<void> {
+    return this.#signal(sandboxId, 'enrol', enrolment);
   }
 
   tellHostLost(sandboxId: string, lease: HostLease): Promise<void> {

@@ -8,11 +8,11 @@ const suite = { ciphers: 'ECDHE-PSK-CHACHA20-POLY1305', minVersion: 'TLSv1.2', m
 /** Each host has its own key, so one that inherits another's address is not taken for it. */
 export const hostSide = (keys: Keys, hostId: string): TlsOptions => ({
   ...suite,
-  pskCallback: () => keys.hostKey(hostId),
+  pskCallback: (_socket, identity) => keys.hostKey(hostId, identity),
 });
 
 export const apiSide = (keys: Keys, hostId: string): ConnectionOptions => ({
   ...suite,
-  pskCallback: () => ({ identity: 'api', psk: keys.hostKey(hostId) }),
+  pskCallback: () => ({ identity: keys.fingerprint, psk: keys.hostKey(hostId) }),
   checkServerIdentity: () => undefined,
 });

@@ -36,6 +36,9 @@ const path = z
   .transform((text) => resolve(text))
   .describe('path');
 
+const secret = z.string().min(32, 'must have 32 characters or more').optional();
+const allowances = listOf(allowanceSchema, 'IPv4 addresses or ranges, each with a port if need be').optional();
+
 /** Each key is also a variable: `dataDir` is COPPICE_DATA_DIR. docs/configuration.md explains them. */
 const configSchema = z.object({
   port: whole(1, 65000).default(8400),
@@ -55,7 +58,10 @@ const configSchema = z.object({
     .regex(/^e2b_[0-9a-f]{16,}(,e2b_[0-9a-f]{16,})*$/, 'must be e2b_ and 16 or more hex digits; commas part several')
     .describe('list')
     .optional(),
-  secret: z.string().min(32, 'must have 32 characters or more').optional(),
+  secret,
+  oldSecret: secret,
+  nextSecret: secret,
+  webhookAllow: allowances,
 
   temporalAddress: withoutLogin(z.string()).optional(),
   temporalNamespace: z.string().default('default'),
@@ -87,11 +93,15 @@ const configSchema = z.object({
   inPlaceMb: whole(0, 1024).default(128),
   standbyVmms: whole(0, 256).default(32),
   cacheMb: whole(16, 1 << 30).default(20480),
+  volumeCacheMb: whole(0, 1 << 30).default(20480),
+  vmDiskMbPerSecond: decimal(0, 1 << 20).optional(),
+  vmDiskOpsPerSecond: whole(0, 1 << 30).optional(),
+  vmNetworkMbPerSecond: decimal(0, 1 << 20).optional(),
   baseMemoryMb: whole(128, 1 << 20).default(512),
   baseCpus: whole(1, 32).optional(),
 
   networkOutbound: yesOrNo.default(true),
-  networkAllow: listOf(allowanceSchema, 'IPv4 addresses or ranges, each with a port if need be').optional(),
+  networkAllow: allowances,
   networkDns: listOf(z.union([z.ipv4(), z.ipv6()]), 'IP addresses').optional(),
   networkSlots: whole(0, 1024).default(16),
 

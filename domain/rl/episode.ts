@@ -160,6 +160,7 @@ export type Timings = z.infer<typeof timingsSchema>;
 
 export const episodeViewSchema = z.object({
   episodeId: idSchema,
+  team: z.string().optional().describe('Absent for the default team'),
   state: z.enum(['starting', 'running', 'paused', 'closed', 'failed']),
   /** The task's name. */
   task: z.string(),

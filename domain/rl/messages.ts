@@ -2,8 +2,10 @@
 import type { Placed } from '../sandbox/host-calls.js';
 import type { Durability, SnapshotRef } from '../fleet/machine.js';
 import type { Egress } from '../sandbox/network.js';
-import type { Pacing } from '../sandbox/sandbox.js';
+import type { Enrolment, Pacing } from '../sandbox/sandbox.js';
 import type { SandboxOrigin } from '../sandbox/start.js';
+import type { Team } from '../teams/names.js';
+import type { Sealed } from '../templates/template.js';
 import type { Decision } from './decision.js';
 import type {
   Advanced,
@@ -64,6 +66,9 @@ export interface EnvironmentPlan extends SandboxOrigin {
 /** All that a workflow needs of a task. Commands and files stay in the store. */
 export interface TaskPlan {
   readonly taskId: string;
+  readonly team?: Team;
+  readonly enrolment?: Enrolment;
+  readonly headerRules?: Sealed;
   readonly name: string;
   readonly environment: EnvironmentPlan;
   readonly agent: {

@@ -19,6 +19,7 @@ export function withEveryCounter(view: RolloutView): RolloutView {
 
 export const firstRolloutView = (rolloutId: string, plan: RolloutPlan): RolloutView => ({
   rolloutId,
+  ...(plan.team !== undefined && { team: plan.team }),
   name: plan.name ?? null,
   state: 'running',
   policy: describePolicy(plan.policy),

@@ -36,6 +36,7 @@ export type RolloutRequest = z.input<typeof rolloutRequestSchema>;
 export const rolloutPlanSchema = rolloutRequestSchema.extend({
   tasks: z.array(taskIdSchema).min(1).max(rlLimits.tasksPerRollout),
   policy: policySchema,
+  team: z.string().optional(),
   /** Of a retry: the rollout that it follows, and how many episodes each task gets if not `groupSize`. */
   retryOf: idSchema.optional(),
   groupSizes: z.array(z.int().min(1).max(rlLimits.groupSize)).max(rlLimits.tasksPerRollout).optional(),
@@ -70,6 +71,7 @@ export type RolloutState = z.infer<typeof rolloutStateSchema>;
 
 export const rolloutViewSchema = z.object({
   rolloutId: idSchema,
+  team: z.string().optional().describe('Absent for the default team'),
   name: z.string().nullable(),
   state: rolloutStateSchema,
   /** Its type, and its model or queue. */

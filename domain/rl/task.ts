@@ -3,8 +3,10 @@ import { z } from 'zod';
 import { jsonBytes } from '../json.js';
 import { limits } from '../limits.js';
 import { egressSchema } from '../sandbox/network.js';
+import { headerRulesSchema } from '../secrets/header-rules.js';
 import { serviceNameSchema } from '../templates/stack.js';
 import { sealedSchema } from '../templates/template.js';
+import { taskMountsSchema } from '../volumes/volume.js';
 import { rlLimits } from './limits.js';
 import { metadataBytes, storableMetadata } from './task-metadata.js';
 
@@ -74,6 +76,7 @@ function taskWith<Variables extends z.ZodType>(variables: Variables) {
     setup: commandSchema.optional(),
     setupTimeoutSeconds: secondsSchema.default(3600),
     healthcheck: healthcheckSchema.optional(),
+    volumes: taskMountsSchema.optional(),
   });
   const collect = z.strictObject({
     command: commandSchema,
@@ -143,6 +146,7 @@ function taskWith<Variables extends z.ZodType>(variables: Variables) {
 }
 
 export const taskRequestSchema = taskWith(variablesSchema)
+  .extend({ headerRules: headerRulesSchema.optional().describe("As E2B's network.rules, for every phase") })
   .partial({ instruction: true, verifier: true })
   .superRefine((task, context) => {
     const addFault = (field: string, message: string) => context.addIssue({ code: 'custom', path: [field], message });
@@ -169,6 +173,8 @@ export type SubtaskRequest = NonNullable<TaskRequest['subtasks']>[number];
 
 const sealedTaskSchema = taskWith(sealedSchema);
 export const taskSchema = sealedTaskSchema.extend({
+  team: z.string().optional(),
+  headerRules: sealedSchema.optional(),
   /** `correctedFiles` go to /tests last, so they lie over `files` or over the tests that an image has there. */
   verifier: sealedTaskSchema.shape.verifier.extend({ correctedFiles: fileHashSchema.optional() }),
 });
@@ -186,6 +192,7 @@ export const lightTaskSchema = z.strictObject({
   setup: commandSchema.optional(),
   verify: commandSchema.regex(/\S/, 'may not be empty'),
   solution: commandSchema.optional(),
+  volumes: taskMountsSchema.optional(),
 });
 export type LightTask = z.input<typeof lightTaskSchema>;
 
@@ -194,7 +201,7 @@ export const requestOfLightTask = (task: z.output<typeof lightTaskSchema>) =>
     name: task.id,
     instruction: task.instruction,
     metadata: storableMetadata(task.metadata).metadata,
-    environment: { template: task.template, setup: task.setup },
+    environment: { template: task.template, setup: task.setup, volumes: task.volumes },
     solution: task.solution === undefined ? undefined : { command: task.solution },
     verifier: { command: task.verify, scoresExitCode: true },
   }) satisfies TaskRequest;

@@ -1,5 +1,7 @@
 /** What a workflow asks of a host. */
 import type { Durability, Machine, Size, SnapshotRef } from '../fleet/machine.js';
+import type { Team } from '../teams/names.js';
+import type { Mount } from '../volumes/mount.js';
 import type { Egress } from './network.js';
 import type { ForkedChild, Ingress, Placement } from './sandbox.js';
 import type { CommandDefaults } from '../templates/template.js';
@@ -17,6 +19,8 @@ export interface StartCall extends Placed {
   readonly machine: Machine;
   readonly templateId: string;
   readonly defaults: CommandDefaults;
+  readonly team?: Team;
+  readonly mounts?: readonly Mount[];
   readonly ingress?: Ingress;
   readonly egress?: Egress;
 }

@@ -4,6 +4,7 @@ import type {
   Answer,
   CheckpointRequest,
   ConnectRequest,
+  Enrolment,
   ForkRequest,
   ForkResult,
   HostLease,
@@ -47,6 +48,8 @@ export interface SandboxSignals {
   hostLost: HostLease;
   /** It was started by a release with fewer search attributes, and should set the rest. */
   index: undefined;
+  /** Its team has been given a quota or a webhook since it started. */
+  enrol: Enrolment;
 }
 
 /** For a sandbox's caller, with the id of a host: any call about the sandbox that waits there should be made again. */

@@ -1,5 +1,8 @@
 import { CoppiceError, type Problem } from '../errors.js';
 import type { Durability, Machine, SnapshotRef } from '../fleet/machine.js';
+import type { Team } from '../teams/names.js';
+import type { Mount } from '../volumes/mount.js';
+import type { LifecycleEvent } from './events.js';
 import type { Egress } from './network.js';
 import type { SandboxState } from './states.js';
 import type { CommandDefaults, TemplateTarget } from '../templates/template.js';
@@ -31,11 +34,22 @@ export interface Ingress {
   readonly maskRequestHost?: string;
   /** Where the guest speaks TLS. */
   readonly httpsPorts?: readonly number[];
+  /** Where a code interpreter listens. It always needs the traffic token, and is told the sandbox's variables. */
+  readonly interpreterPort?: number;
+}
+
+/** What a sandbox does for its team. */
+export interface Enrolment {
+  /** Against the team's quota. */
+  readonly isCounted: boolean;
+  /** To the team's webhooks. */
+  readonly reportsEvents: boolean;
 }
 
 /** What never changes. */
 export interface SandboxSpec {
   readonly sandboxId: string;
+  readonly team?: Team;
   readonly rootId: string;
   readonly parentId?: string;
   /** The snapshot it started from. */
@@ -43,6 +57,7 @@ export interface SandboxSpec {
   readonly templateId: string;
   readonly templateName?: string;
   readonly machine: Machine;
+  readonly mounts?: readonly Mount[];
   readonly metadata: Readonly<Record<string, string>>;
   readonly onTimeout: 'kill' | 'pause';
   /** Whether a pause at the timeout keeps only the disk. */
@@ -91,6 +106,9 @@ export interface SandboxStatus {
   readonly reason?: string;
   readonly recoveryCount: number;
   readonly recoveries: readonly Recovery[];
+  readonly enrolment?: Enrolment;
+  /** The latest, oldest first. */
+  readonly events?: readonly LifecycleEvent[];
 }
 
 export interface SandboxRecord {
@@ -122,6 +140,9 @@ export interface SandboxInput {
   readonly timeoutMs: number;
   readonly retentionSeconds?: number;
   readonly egress?: Egress;
+  readonly enrolment?: Enrolment;
+  /** At its first start it waits until its team's quota has room. */
+  readonly waitsForQuota?: boolean;
   /** Its origin is a snapshot of a sandbox, whose processes must not run before it does. */
   readonly isFromSnapshot?: boolean;
   /** In place of `pacing.queueMs` for its first start, since its caller has already waited. */
@@ -215,11 +236,12 @@ export const childIdsOf = (operationId: string, count: number): string[] =>
 
 /** The record of a fork at its birth. Both its parent's workflow and the API work it out. */
 export function recordOfChild(
-  { spec: parent, status: { retentionSeconds, egress } }: SandboxRecord,
+  { spec: parent, status: { retentionSeconds, egress, enrolment } }: SandboxRecord,
   fork: ForkResult,
   child: ForkedChild,
   timeoutMs: number,
 ): SandboxRecord {
+  const birth = { number: 1, kind: 'created', at: fork.bornAt, startedAt: fork.bornAt } as const;
   return {
     spec: {
       ...parent,
@@ -240,15 +262,18 @@ export function recordOfChild(
       endAt: fork.bornAt + timeoutMs,
       retentionSeconds,
       egress,
+      enrolment,
+      events: child.outcome === 'running' ? [birth] : undefined,
       recoveryCount: 0,
       recoveries: [],
     },
   };
 }
 
-export const firstStatus = ({ spec, timeoutMs, retentionSeconds, egress }: SandboxInput): SandboxStatus => ({
+export const firstStatus = ({ spec, timeoutMs, retentionSeconds, egress, enrolment }: SandboxInput): SandboxStatus => ({
   retentionSeconds,
   egress,
+  enrolment,
   revision: 0,
   state: 'starting',
   startedAt: spec.createdAt,

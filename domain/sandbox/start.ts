@@ -2,6 +2,7 @@
 import type { Machine, SnapshotRef } from '../fleet/machine.js';
 import type { Build, CommandDefaults, Template } from '../templates/template.js';
 import { sandboxWorkflowId, workflowTaskMs } from '../temporal/names.js';
+import type { Mount } from '../volumes/mount.js';
 import { firstStatus, type SandboxInput, type SandboxRecord, type SandboxSpec } from './sandbox.js';
 import { presentationOf } from './visibility.js';
 
@@ -11,6 +12,8 @@ export interface Image {
   readonly templateName?: string;
   readonly machine: Machine;
   readonly defaults: CommandDefaults;
+  /** Not the template's, but those of the request or the task. */
+  readonly mounts?: readonly Mount[];
 }
 
 /** What a sandbox starts from: a template's build, or a checkpoint of another sandbox. */
@@ -23,16 +26,16 @@ export interface SandboxOrigin {
   readonly parent?: Pick<SandboxSpec, 'sandboxId' | 'rootId'>;
 }
 
-export function originOfBuild({ templateId, name }: Template, build: Build): SandboxOrigin {
+export function originOfBuild({ templateId, name }: Template, build: Build, mounts?: readonly Mount[]): SandboxOrigin {
   return {
-    image: { templateId, templateName: name, machine: build.machine, defaults: build.defaults },
+    image: { templateId, templateName: name, machine: build.machine, defaults: build.defaults, mounts },
     snapshot: build.snapshot,
     isFromSnapshot: build.sandboxId !== undefined,
   };
 }
 
 /** What whoever starts a sandbox chooses. The rest follows from its origin. */
-interface Choices extends Pick<SandboxInput, 'pacing' | 'timeoutMs' | 'retentionSeconds' | 'egress'> {
+interface Choices extends Pick<SandboxInput, 'pacing' | 'timeoutMs' | 'retentionSeconds' | 'egress' | 'enrolment' | 'waitsForQuota'> {
   readonly spec: Omit<SandboxSpec, keyof Image | 'rootId' | 'parentId' | 'origin' | 'createdAt'>;
   /** In place of the image's. */
   readonly environment?: CommandDefaults['environment'];
@@ -50,6 +53,7 @@ export function sandboxInputOf(origin: SandboxOrigin, { spec, environment, ...ch
       templateId: image.templateId,
       templateName: image.templateName,
       machine: image.machine,
+      mounts: image.mounts,
       createdAt: Date.now(),
     },
     defaults: { ...image.defaults, environment: environment ?? image.defaults.environment },

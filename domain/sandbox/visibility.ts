@@ -1,4 +1,5 @@
 import { defineSearchAttributeKey, type SearchAttributePair } from '@temporalio/common';
+import type { Team } from '../teams/names.js';
 import type { SandboxRecord, SandboxSpec } from './sandbox.js';
 import type { searchAttributes } from '../temporal/names.js';
 
@@ -8,9 +9,13 @@ const keyword = (name: Name, value: string | undefined): SearchAttributePair[] =
   value === undefined ? [] : [{ key: defineSearchAttributeKey(name, 'KEYWORD'), value }];
 
 export const createdAttribute = defineSearchAttributeKey('CoppiceCreatedMs' satisfies Name, 'INT');
+export const updatedAttribute = defineSearchAttributeKey('CoppiceUpdatedAt' satisfies Name, 'DATETIME');
 const startedAttribute = defineSearchAttributeKey('CoppiceStartedMs' satisfies Name, 'INT');
 /** Finds the open sandboxes that an earlier release started, which lack the attributes that lists need. */
 export const unindexedCondition = `ExecutionStatus = 'Running' AND ${createdAttribute.name} IS NULL`;
+
+export const teamCondition = (team: Team): string =>
+  team === undefined ? 'CoppiceTeam IS NULL' : `CoppiceTeam = '${team}'`;
 
 /** Temporal takes 2 KiB in one attribute. A sandbox with more pairs gets `anyLabel`, which every filter asks for too. */
 const maxLabels = 64;
@@ -26,11 +31,13 @@ function labelOf(...parts: string[]): string {
 
 export const labelOfPair = (key: string, value: string): string => labelOf(key, value);
 export const labelOfTemplate = (templateId: string): string => labelOf(templateId);
+export const labelOfVersion = (volumeVersion: string): string => labelOf(volumeVersion);
 
 /** What lists need of a sandbox, and never changes. */
-export function listAttributes({ createdAt, templateId, metadata }: SandboxSpec): SearchAttributePair[] {
+export function listAttributes({ createdAt, templateId, metadata, mounts = [] }: SandboxSpec): SearchAttributePair[] {
   const pairs = Object.entries(metadata).map(([key, value]) => labelOfPair(key, value));
-  const labels = [labelOfTemplate(templateId), ...(pairs.length > maxLabels ? [anyLabel] : pairs)];
+  const versions = mounts.flatMap(({ version }) => version ?? []).map(labelOfVersion);
+  const labels = [labelOfTemplate(templateId), ...versions, ...(pairs.length > maxLabels ? [anyLabel] : pairs)];
   return [
     { key: createdAttribute, value: Math.floor(createdAt) },
     { key: defineSearchAttributeKey('CoppiceLabels' satisfies Name, 'KEYWORD_LIST'), value: labels },
@@ -40,7 +47,7 @@ export function listAttributes({ createdAt, templateId, metadata }: SandboxSpec)
 export const changingAttributes = ({ status }: SandboxRecord, now: number): SearchAttributePair[] => [
   ...keyword('CoppiceState', status.state),
   ...keyword('CoppiceHost', status.placement?.hostId),
-  { key: defineSearchAttributeKey('CoppiceUpdatedAt' satisfies Name, 'DATETIME'), value: new Date(now) },
+  { key: updatedAttribute, value: new Date(now) },
   { key: startedAttribute, value: Math.floor(status.startedAt) },
 ];
 
@@ -59,6 +66,7 @@ export function presentationOf(record: SandboxRecord, now: number) {
       ...keyword('CoppiceTemplate', templateOf(spec)),
       ...keyword('CoppiceParent', spec.parentId),
       ...keyword('CoppiceRoot', spec.rootId),
+      ...keyword('CoppiceTeam', spec.team),
     ],
   };
 }

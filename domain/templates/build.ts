@@ -1,6 +1,7 @@
 /** What the API, the build workflow and the hosts say to each other about building a template. */
 import { z } from 'zod';
 import { idSchema, machineSchema, type Platform, snapshotRefSchema } from '../fleet/machine.js';
+import type { Team } from '../teams/names.js';
 import { commandDefaultsSchema, type Sealed, sealedSchema } from './template.js';
 
 export { buildLimits, dayMs } from './limits.js';
@@ -98,6 +99,7 @@ export const buildStatuses = ['waiting', 'building', 'ready', 'error'] as const;
 
 export const buildRecordSchema = z.object({
   templateId: idSchema,
+  team: z.string().optional(),
   name: z.string(),
   tags: z.array(z.string()),
   buildId: z.uuid(),
@@ -130,6 +132,7 @@ export interface BaseRecipe extends Pick<BuildRecord, 'cpuCount' | 'memoryMb' | 
 }
 
 export interface BuildInput extends BuildRef {
+  readonly team?: Team;
   readonly base: BaseRecipe;
   readonly steps: readonly Step[];
   /** The same build, should a host find that the steps might not give what Docker does. */
@@ -153,6 +156,8 @@ export interface Finish {
 }
 
 export interface StageCall {
+  /** Each has a cache of its own. */
+  readonly team?: Team;
   readonly buildId: string;
   /** As E2B names steps: `base`, a number from 1, or `finalize`. */
   readonly step: string;

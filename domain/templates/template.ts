@@ -1,5 +1,6 @@
 import { z } from 'zod';
 import { idSchema, machineSchema, snapshotRefSchema } from '../fleet/machine.js';
+import type { Team } from '../teams/names.js';
 
 /** An encrypted value: the only form in which a secret enters a history or the store. */
 export const sealedSchema = z.object({ sealed: z.string() });
@@ -17,6 +18,8 @@ export const commandDefaultsSchema = z.object({
   isStack: z.boolean().optional(),
   /** Its host serves it images. */
   pullsThroughHost: z.boolean().optional(),
+  /** It is a snapshot of a guest that had volumes mounted. */
+  hadMounts: z.boolean().optional(),
 });
 export type CommandDefaults = z.infer<typeof commandDefaultsSchema>;
 
@@ -48,7 +51,8 @@ export const templateSchema = z.object({
   templateId: idSchema,
   name: z.string().optional(),
   createdAt: z.number(),
-  /** Only remembered, for E2B's CLI: every API key may use every template. */
+  team: z.string().optional(),
+  /** Every team may use it. */
   isPublic: z.boolean().optional(),
   tags: z.array(z.object({ tag: z.string(), buildId: z.uuid(), createdAt: z.number().optional() })),
   /** Oldest first. */
@@ -63,11 +67,15 @@ export type Template = z.infer<typeof templateSchema>;
 export interface TemplateTarget {
   readonly templateId: string;
   readonly name?: string;
+  readonly team?: Team;
   readonly tags: readonly string[];
 }
 
 export const defaultTag = 'default';
 export const baseTemplateName = 'base';
+
+export const isPublished = ({ isPublic = false, name, team }: Template): boolean =>
+  isPublic || (name === baseTemplateName && team === undefined);
 
 /** Snapshots of sandboxes have a list of their own. */
 export const isSnapshot = ({ builds }: Template): boolean =>

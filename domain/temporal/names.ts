@@ -4,6 +4,7 @@ export const controlQueue = 'coppice-control';
 export const fleetQueue = 'coppice-fleet';
 export const policyQueue = 'coppice-policy';
 export const maintenanceQueue = 'coppice-maintenance';
+export const webhookQueue = 'coppice-webhooks';
 export const hostQueue = (hostId: string): string => `coppice-host-${hostId}`;
 
 export const sandboxWorkflowId = (sandboxId: string): string => `sandbox-${sandboxId}`;
@@ -23,6 +24,7 @@ export const searchAttributes = {
   CoppiceTemplate: 'KEYWORD',
   CoppiceParent: 'KEYWORD',
   CoppiceRoot: 'KEYWORD',
+  CoppiceTeam: 'KEYWORD',
   CoppiceUpdatedAt: 'DATETIME',
   CoppiceCreatedMs: 'INT',
   CoppiceStartedMs: 'INT',

@@ -1,5 +1,6 @@
 import { setTimeout as sleep } from 'node:timers/promises';
 import { ignore, KeyedMutex } from '../../domain/async.js';
+import { withinTeam } from '../../domain/teams/names.js';
 import { buildLimits, type Stage, type StageCall, stageSchema } from '../../domain/templates/build.js';
 import type { Keys } from '../../domain/keys.js';
 import type { SnapshotRef } from '../../domain/fleet/machine.js';
@@ -40,7 +41,8 @@ export class StageCache {
   }
 
   #keyOf(job: StageJob, inputs: readonly unknown[]): string {
-    return this.parts.keys.digest(`step ${JSON.stringify([cacheFormat, job.step === 'finalize', ...inputs])}`);
+    const step = JSON.stringify([cacheFormat, job.step === 'finalize', ...inputs]);
+    return this.parts.keys.digest(`step ${withinTeam(job.team, step)}`);
   }
 
   /** For a stage that a build can do without: gives nothing if another build is long in making it. */

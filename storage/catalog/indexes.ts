@@ -4,11 +4,12 @@
  */
 import { z } from 'zod';
 import { ignore, mapLimited } from '../../domain/async.js';
+import { type Team, teamName } from '../../domain/teams/names.js';
 import type { ObjectStore } from '../stores/object-store.js';
 import { asUnreadable, Records, UnreadableRecord } from '../stores/records.js';
 
-/** The second part names whose they are. Everything belongs to `default`. */
-const prefix = 'indexes/default/';
+/** Lists that are the whole cluster's lie with the default team's. */
+const prefixOf = (team?: Team): string => `indexes/${teamName(team)}/`;
 const timeDigits = 15;
 const lastTime = 10 ** timeDigits - 1;
 /** Far longer than a key can be ahead of its record. */
@@ -29,13 +30,13 @@ export interface PageRequest {
   readonly limit: number;
 }
 
-export const indexFolder = (list: string): string => `${prefix}${list}/`;
+export const indexFolder = (list: string, team?: Team): string => `${prefixOf(team)}${list}/`;
 
-export const indexKey = (list: string, [time, id]: Place): string =>
-  `${indexFolder(list)}${String(lastTime - Math.round(time)).padStart(timeDigits, '0')}-${id}`;
+export const indexKey = (list: string, [time, id]: Place, team?: Team): string =>
+  `${indexFolder(list, team)}${String(lastTime - Math.round(time)).padStart(timeDigits, '0')}-${id}`;
 
-function placeIn(list: string, key: string): Place {
-  const name = key.slice(indexFolder(list).length);
+function placeOf(key: string): Place {
+  const name = key.slice(key.lastIndexOf('/') + 1);
   return [lastTime - Number(name.slice(0, timeDigits)), name.slice(timeDigits + 1)];
 }
 
@@ -44,7 +45,7 @@ export class Indexes {
   #seenFilledAt = -Infinity;
 
   constructor(private readonly store: ObjectStore) {
-    this.#marks = new Records(store, prefix, z.object({ filledUpTo: z.number() }));
+    this.#marks = new Records(store, prefixOf(), z.object({ filledUpTo: z.number() }));
   }
 
   /** Every record from before this time has its keys, also if a release without indexes wrote it. */
@@ -64,15 +65,15 @@ export class Indexes {
   }
 
   /** Leaves out the records that cannot be read. Until the indexes are filled, it reads all the rest. */
-  async page<Value>(records: Records<Value>, list: string, request: PageRequest): Promise<Page<[Place, Value]>> {
-    if (!(await this.areFilled())) return scan(records, list, request);
+  async page<Value>(records: Records<Value>, list: string, request: PageRequest, team: Team): Promise<Page<[Place, Value]>> {
+    if (!(await this.areFilled())) return scan(records, list, request, team);
     const items: [Place, Value][] = [];
-    let after = request.after && indexKey(list, request.after);
+    let after = request.after && indexKey(list, request.after, team);
     for (;;) {
       const wanted = request.limit - items.length;
-      const entries = await this.store.page(indexFolder(list), after, wanted + 1);
+      const entries = await this.store.page(indexFolder(list, team), after, wanted + 1);
       const read = await mapLimited(entries.slice(0, wanted), 16, async ({ key, modifiedAt }) => {
-        const place = placeIn(list, key);
+        const place = placeOf(key);
         const value = await records.get(place[1].split('.')[0] ?? '').catch(asUnreadable);
         if (value instanceof UnreadableRecord) return [];
         if (value !== undefined && records.indexKeysOf(value).includes(key)) return [[place, value] as [Place, Value]];
@@ -87,12 +88,20 @@ export class Indexes {
   }
 }
 
-async function scan<Value>(records: Records<Value>, list: string, { after, limit }: PageRequest) {
-  const from = after ? indexKey(list, after) : '';
+async function scan<Value>(records: Records<Value>, list: string, { after, limit }: PageRequest, team: Team) {
+  const from = after ? indexKey(list, after, team) : '';
   const rest = [...(await records.all()).values()]
     .flatMap((value) => records.indexKeysOf(value).map((key) => ({ key, value })))
-    .filter(({ key }) => key.startsWith(indexFolder(list)) && key > from)
+    .filter(({ key }) => key.startsWith(indexFolder(list, team)) && key > from)
     .sort((a, b) => (a.key < b.key ? -1 : 1));
-  const items = rest.slice(0, limit).map(({ key, value }): [Place, Value] => [placeIn(list, key), value]);
+  const items = rest.slice(0, limit).map(({ key, value }): [Place, Value] => [placeOf(key), value]);
   return { items, next: rest.length > limit ? items.at(-1)?.[0] : undefined };
+}
+
+/** One page of two lists, from the same page of each. What is in both comes once. */
+export function mergedPage<Value>(pages: readonly Page<[Place, Value]>[], limit: number): Page<[Place, Value]> {
+  const byKey = new Map(pages.flatMap(({ items }) => items).map((item) => [indexKey('', item[0]), item]));
+  const items = [...byKey].sort(([a], [b]) => (a < b ? -1 : 1)).slice(0, limit).map(([, item]) => item);
+  const hasMore = byKey.size > limit || pages.some(({ next }) => next);
+  return { items, next: hasMore ? items.at(-1)?.[0] : undefined };
 }

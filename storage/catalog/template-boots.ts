@@ -2,6 +2,7 @@ import { ignore } from '../../domain/async.js';
 import type { Host } from '../../domain/fleet/fleet.js';
 import { canRestore, describePlatform, type Platform } from '../../domain/fleet/machine.js';
 import { stateOfHost } from '../../domain/fleet/states.js';
+import type { Team } from '../../domain/teams/names.js';
 import type { BootRequest } from '../../domain/templates/build.js';
 import type { Boot, Build, Template } from '../../domain/templates/template.js';
 import type { Catalog } from './catalog.js';
@@ -38,8 +39,8 @@ export class TemplateBoots {
   }
 
   /** The build, with the snapshot and the machine that a sandbox should start from now. */
-  async resolve(reference: string): Promise<{ template: Template; build: Build }> {
-    const { template, build } = await this.catalog.templates.resolve(reference);
+  async resolve(reference: string, team: Team): Promise<{ template: Template; build: Build }> {
+    const { template, build } = await this.catalog.templates.resolve(reference, team);
     await this.catalog.templates.noteUse(template).catch(ignore);
     // The memory of a sandbox's snapshot is its user's data.
     if (build.sandboxId !== undefined) return { template, build };

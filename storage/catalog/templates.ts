@@ -1,31 +1,29 @@
 import { LRUCache } from 'lru-cache';
+import { type Team, teamName, teamOfName, withinTeam } from '../../domain/teams/names.js';
 import { buildLimits, dayMs } from '../../domain/templates/build.js';
 import { CoppiceError, hasType } from '../../domain/errors.js';
 import { sha256 } from '../../domain/keys.js';
 import { limits } from '../../domain/limits.js';
 import { describePlatform, idSchema } from '../../domain/fleet/machine.js';
-import {
-  type Boot,
-  type Build,
-  defaultTag,
-  isSnapshot,
-  isTaskTemplate,
-  type Template,
-  templateSchema,
-  type TemplateTarget,
-} from '../../domain/templates/template.js';
+import { type Boot, type Build, defaultTag, isPublished, isSnapshot, isTaskTemplate, type Template, templateSchema, type TemplateTarget } from '../../domain/templates/template.js';
 import type { ObjectStore } from '../stores/object-store.js';
 import { Records } from '../stores/records.js';
+import { Teams } from '../teams/teams.js';
 import { indexKey } from './indexes.js';
 
 /** A name is its template's id in disguise, so a template is one record and changes atomically. */
-export const templateIdOfName = (name: string): string => `t${sha256(name).slice(0, 19)}`;
+export const templateIdOfName = (name: string, team?: Team): string => `t${sha256(withinTeam(team, name)).slice(0, 19)}`;
 
-/** Splits `team/name:tag`. There are no teams here, so that part means nothing. */
-export function splitReference(reference: string): { name: string; tag: string | undefined } {
+/** Splits `owner/name:tag`. */
+export function splitReference(reference: string): { owner?: string; name: string; tag?: string } {
   const colon = reference.indexOf(':');
   const path = colon < 0 ? reference : reference.slice(0, colon);
-  return { name: path.slice(path.indexOf('/') + 1), tag: colon < 0 ? undefined : reference.slice(colon + 1) };
+  const slash = path.indexOf('/');
+  return {
+    owner: slash < 0 ? undefined : path.slice(0, slash),
+    name: path.slice(slash + 1),
+    tag: colon < 0 ? undefined : reference.slice(colon + 1),
+  };
 }
 
 const tagPattern = /^[a-z0-9._-]{1,128}$/;
@@ -35,13 +33,14 @@ export function checkedTag(tag: string): string {
   throw new CoppiceError('BadRequest', `Invalid tag '${tag}': a tag is up to 128 letters, digits, dots, _ and -`);
 }
 
-export function targetOfName(reference: string): TemplateTarget {
+/** Always one of the team's own, whatever owner the reference names. */
+export function targetOfName(reference: string, team?: Team): TemplateTarget {
   const { name, tag = defaultTag } = splitReference(reference.toLowerCase());
   if (!/^[a-z0-9_-]{1,128}$/.test(name) || !tagPattern.test(tag)) {
     const rule = 'a name is up to 128 letters, digits, _ and -, and a tag may also have dots';
     throw new CoppiceError('BadRequest', `Invalid name '${reference}': ${rule}`);
   }
-  return { templateId: templateIdOfName(name), name, tags: [tag] };
+  return { templateId: templateIdOfName(name, team), name, team, tags: [tag] };
 }
 
 export function buildOfTag(template: Template, tag: string): Build | undefined {
@@ -72,15 +71,17 @@ function withTags(template: Template, tags: readonly string[], buildId: string):
 export const snapshotsList = (sandboxId?: string): string => (sandboxId ? `snapshots-of/${sandboxId}` : 'snapshots');
 
 function indexKeysOf(template: Template): string[] {
-  const { templateId, createdAt, tags } = template;
+  const { templateId, team, createdAt, tags } = template;
   const ofSnapshots = tags.flatMap(({ tag }) => {
     const build = buildOfTag(template, tag);
     if (!build?.sandboxId) return [];
     const lists = [snapshotsList(), snapshotsList(build.sandboxId)];
     // With a last dot, so that no tag makes the name of a temporary file.
-    return lists.map((list) => indexKey(list, [build.snapshot.takenAt, `${templateId}.${tag}.`]));
+    return lists.map((list) => indexKey(list, [build.snapshot.takenAt, `${templateId}.${tag}.`], team));
   });
-  return isSnapshot(template) ? ofSnapshots : [indexKey('templates', [createdAt, templateId]), ...ofSnapshots];
+  if (isSnapshot(template)) return ofSnapshots;
+  const published = isPublished(template) ? [indexKey('published', [createdAt, templateId])] : [];
+  return [indexKey('templates', [createdAt, templateId], team), ...published, ...ofSnapshots];
 }
 
 export const tagInPlace = (id: string): string => id.slice(id.indexOf('.') + 1, -1);
@@ -98,27 +99,43 @@ export class Templates {
   /** Lets sandboxes be made from a known template while the store is down. */
   readonly #lastSeen = new LRUCache<string, Template>({ max: 1024 });
 
-  constructor(store: ObjectStore) {
+  constructor(
+    store: ObjectStore,
+    private readonly teams = new Teams(store),
+  ) {
     this.records = new Records(store, 'templates/', templateSchema, indexKeysOf);
   }
 
-  async find(nameOrId: string): Promise<Template | undefined> {
-    const name = nameOrId.toLowerCase();
+  /** An owner that is no team here means nothing, since programs written for E2B name theirs. */
+  async #lookUp(owner: string | undefined, name: string, team: Team): Promise<Template | undefined> {
+    const isOthers = owner !== undefined && owner !== teamName(team) && (await this.teams.find(owner)) !== undefined;
+    const ids = isOthers
+      ? [templateIdOfName(name, teamOfName(owner))]
+      : [templateIdOfName(name, team), templateIdOfName(name), ...(idSchema.safeParse(name).success ? [name] : [])];
+    for (const id of new Set(ids)) {
+      const template = await this.records.get(id);
+      if (template && (template.team === team || isPublished(template))) return template;
+    }
+    return undefined;
+  }
+
+  /** One of the team's own, or else a published one. Whatever tag the reference has is ignored. */
+  async find(reference: string, team: Team): Promise<Template | undefined> {
+    const { owner, name } = splitReference(reference.toLowerCase());
+    const asked = JSON.stringify([team, owner, name]);
     try {
-      const template =
-        (await this.records.get(templateIdOfName(name))) ??
-        (idSchema.safeParse(name).success ? await this.records.get(name) : undefined);
-      this.#lastSeen.set(name, template);
+      const template = await this.#lookUp(owner, name, team);
+      this.#lastSeen.set(asked, template);
       return template;
     } catch (error) {
-      if (hasType(error, 'Unavailable') && this.#lastSeen.has(name)) return this.#lastSeen.get(name);
+      if (hasType(error, 'Unavailable') && this.#lastSeen.has(asked)) return this.#lastSeen.get(asked);
       throw error;
     }
   }
 
-  async resolve(reference: string): Promise<{ template: Template; build: Build }> {
+  async resolve(reference: string, team: Team): Promise<{ template: Template; build: Build }> {
     const { name, tag = defaultTag } = splitReference(reference);
-    const template = await this.find(name);
+    const template = await this.find(reference, team);
     if (!template) throw new CoppiceError('TemplateNotFound', `Template '${name}' not found`);
     const build = buildOfTag(template, tag.toLowerCase());
     if (!build) {
@@ -130,8 +147,8 @@ export class Templates {
   }
 
   /** Makes the name known before its first build ends. */
-  reserve({ templateId, name }: TemplateTarget, buildId?: string): Promise<Template> {
-    const fresh = { templateId, name, createdAt: Date.now(), tags: [], builds: [], openBuildIds: [] };
+  reserve({ templateId, name, team }: TemplateTarget, buildId?: string): Promise<Template> {
+    const fresh = { templateId, name, team, createdAt: Date.now(), tags: [], builds: [], openBuildIds: [] };
     return this.records.update(templateId, (current) => {
       if (current && !current.openBuildIds) return current;
       return withOpenBuilds(current ?? fresh, buildId === undefined ? [] : [buildId]);
@@ -166,10 +183,10 @@ export class Templates {
   }
 
   /** Adding the same build again changes nothing. */
-  async addBuild({ templateId, name, tags }: TemplateTarget, build: Build): Promise<void> {
+  async addBuild({ templateId, name, team, tags }: TemplateTarget, build: Build): Promise<void> {
     await this.records.update(templateId, (current) => {
       if (current?.builds.some(({ buildId }) => buildId === build.buildId)) return current;
-      const fresh = { templateId, name, createdAt: build.snapshot.takenAt, tags: [], builds: [], openBuildIds: [] };
+      const fresh = { templateId, name, team, createdAt: build.snapshot.takenAt, tags: [], builds: [], openBuildIds: [] };
       const template = withOpenBuilds(current ?? fresh, [], build.buildId);
       return withTags({ ...template, builds: [...template.builds, build] }, tags, build.buildId);
     });
@@ -205,7 +222,8 @@ export class Templates {
 
   async delete(template: Template): Promise<void> {
     await this.records.delete(template.templateId, template);
-    this.#lastSeen.delete(template.templateId);
-    if (template.name) this.#lastSeen.delete(template.name);
+    for (const [asked, { templateId }] of [...this.#lastSeen]) {
+      if (templateId === template.templateId) this.#lastSeen.delete(asked);
+    }
   }
 }

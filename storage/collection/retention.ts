@@ -34,7 +34,9 @@ async function eachOnPage<Value>(
 async function keepTemplatesOf({ catalog: { rl } }: Context, rolloutId: string): Promise<void> {
   await mapLimited([...new Set((await rl.plans.get(rolloutId))?.tasks)], 16, async (taskId) => {
     const task = await rl.tasks.getIfReadable(taskId);
-    for (const { template } of task ? needsOf(task) : []) await rl.tasks.builds.noteUse(template).catch(asUnreadable);
+    for (const { template, team } of task ? needsOf(task) : []) {
+await rl.tasks.builds.noteUse(template, team).catch(asUnreadable);
+}
   });
 }
 

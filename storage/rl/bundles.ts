@@ -2,8 +2,10 @@ import { z } from 'zod';
 import { CoppiceError } from '../../domain/errors.js';
 import { sha256 } from '../../domain/keys.js';
 import { rlLimits } from '../../domain/rl/limits.js';
+import { type Team, withinTeam } from '../../domain/teams/names.js';
 import { unwrap, wrap } from '../envelope.js';
 import type { ObjectStore } from '../stores/object-store.js';
+import { Records } from '../stores/records.js';
 import { scratchKey } from './scratch.js';
 
 const entrySchema = z.object({ path: z.string(), type: z.enum(['file', 'folder', 'link']), mode: z.int() });
@@ -49,18 +51,25 @@ export class Bundle {
 const keyOf = (id: string): string => (id.includes('-') ? scratchKey(id) : `rl/files/${id}`);
 
 export class Bundles {
-  constructor(private readonly store: ObjectStore) {}
+  /** The default team's bundles have none. */
+  readonly #owners: Records<string>;
 
-  /** Kept for good, under the hash of its content. */
-  async put(bundle: Bundle): Promise<string> {
+  constructor(private readonly store: ObjectStore) {
+    this.#owners = new Records(store, 'rl/file-owners/', z.string());
+  }
+
+  /** Kept for good, under the hash of its content and its team. */
+  async put(bundle: Bundle, team: Team): Promise<string> {
     const data = bundle.encode();
-    const id = sha256(data);
-    if (!(await this.has(id))) await this.store.put(keyOf(id), data);
+    const id = team === undefined ? sha256(data) : sha256(withinTeam(team, sha256(data)));
+    if (await this.has(id, team)) return id;
+    if (team !== undefined) await this.#owners.put(id, team);
+    await this.store.put(keyOf(id), data);
     return id;
   }
 
-  async has(id: string): Promise<boolean> {
-    return (await this.store.getRange(keyOf(id), 0, 1)) !== undefined;
+  async has(id: string, team: Team): Promise<boolean> {
+    return (await this.store.getRange(keyOf(id), 0, 1)) !== undefined && (await this.#owners.get(id)) === team;
   }
 
   /** Also one that was put among the scratch objects. */

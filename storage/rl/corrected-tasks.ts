@@ -3,6 +3,7 @@ import { isDeepStrictEqual } from 'node:util';
 import { mapLimited } from '../../domain/async.js';
 import { CoppiceError } from '../../domain/errors.js';
 import type { Correction } from '../../domain/rl/inspection.js';
+import type { Team } from '../../domain/teams/names.js';
 import { Bundle, type Bundles } from './bundles.js';
 import type { RlCatalog } from './rl-catalog.js';
 
@@ -13,7 +14,7 @@ export interface TaskCorrection extends Omit<Correction, 'tasks'> {
 
 const isScript = (path: string, text: string): boolean => path.endsWith('.sh') || text.startsWith('#!');
 
-async function withFiles(bundles: Bundles, earlierId: string | undefined, files: Readonly<Record<string, string>>) {
+async function withFiles(bundles: Bundles, team: Team, earlierId: string | undefined, files: Readonly<Record<string, string>>) {
   const entries = earlierId === undefined ? [] : await bundles.read(earlierId);
   const bundle = new Bundle('The tests');
   for (const entry of entries) if (!Object.hasOwn(files, entry.path)) bundle.add(entry);
@@ -22,7 +23,7 @@ async function withFiles(bundles: Bundles, earlierId: string | undefined, files:
     const text = isScript(path, unmarked) ? unmarked.replaceAll('\r\n', '\n') : given;
     bundle.add({ path, type: 'file', mode: 0o755, content: Buffer.from(text) });
   }
-  return bundles.put(bundle);
+  return bundles.put(bundle, team);
 }
 
 /** Goes on from the episode's present tests, and gives the new task's id. Nothing if those are its original tests. */
@@ -44,7 +45,7 @@ export async function correctTask(
   }
   const verifier = { ...corrected.verifier, command: command ?? corrected.verifier.command };
   if (files && Object.keys(files).length > 0) {
-    verifier.correctedFiles = await withFiles(rl.bundles, verifier.correctedFiles, files);
+    verifier.correctedFiles = await withFiles(rl.bundles, original.team, verifier.correctedFiles, files);
   }
   return isDeepStrictEqual(verifier, original.verifier) ? undefined : rl.tasks.addSealed({ ...original, verifier });
 }

@@ -107,8 +107,8 @@ export class RlCatalog {
     this.episodes = new Records<EpisodeRecord>(store, 'rl/episodes/', episodeRecordSchema, ({ view }) =>
       view.rolloutId === null && view.parent ? [branchKey(view.parent.episodeId, view.episodeId)] : [],
     );
-    this.rollouts = new Records(store, 'rl/rollouts/', rolloutViewSchema, ({ createdAt, rolloutId }) => [
-      indexKey('rollouts', [Date.parse(createdAt), rolloutId]),
+    this.rollouts = new Records(store, 'rl/rollouts/', rolloutViewSchema, ({ createdAt, rolloutId, team }) => [
+      indexKey('rollouts', [Date.parse(createdAt), rolloutId], team),
     ]);
     this.groups = new Records(store, 'rl/groups/', z.array(resultSchema));
     this.plans = new Records(

@@ -1,7 +1,8 @@
 import { mapLimited } from '../../domain/async.js';
+import type { Team } from '../../domain/teams/names.js';
 import { buildLimits, type BuildRef, dayMs } from '../../domain/templates/build.js';
 import { CoppiceError, hasType } from '../../domain/errors.js';
-import { sha256 } from '../../domain/keys.js';
+import { uuidOf } from '../../domain/keys.js';
 import type { BuildTurn } from '../../domain/rl/messages.js';
 import { defaultBuildSeconds, type Task } from '../../domain/rl/task.js';
 import { defaultTag } from '../../domain/templates/template.js';
@@ -17,6 +18,7 @@ const graceMs = 60_000;
 /** A template that a task needs. */
 export interface Need {
   readonly template: string;
+  readonly team?: Team;
   readonly timeoutSeconds: number;
 }
 
@@ -34,11 +36,10 @@ export function needsOf(task: Task): Need[] {
   const separate = (task.subtasks ?? [task]).flatMap(({ verifier }) => verifier.environment ?? []);
   return [task.environment, ...separate].map(({ template, buildTimeoutSeconds }) => ({
     template,
+    ...(task.team !== undefined && { team: task.team }),
     timeoutSeconds: buildTimeoutSeconds ?? defaultBuildSeconds,
   }));
 }
-
-const uuidOf = (text: string): string => sha256(text).replace(/^(.{8})(.{4})(.{3})(.{3})(.{12}).*/, '$1-$2-4$3-8$4-$5');
 
 /** The deferred builds of tasks' templates. One runs at a time for a template, whoever needs it. */
 export class TaskBuilds {
@@ -52,9 +53,9 @@ export class TaskBuilds {
     this.#uploads = new Uploads(store);
   }
 
-  async isBuilt(reference: string): Promise<boolean> {
+  async isBuilt(reference: string, team: Team): Promise<boolean> {
     try {
-      await this.#templates.resolve(reference);
+      await this.#templates.resolve(reference, team);
       return true;
     } catch (error) {
       if (hasType(error, 'TemplateNotFound')) return false;
@@ -63,22 +64,23 @@ export class TaskBuilds {
   }
 
   /** Keeps it from its retention. */
-  async noteUse(reference: string): Promise<void> {
-    const template = await this.#templates.find(splitReference(reference).name);
+  async noteUse(reference: string, team: Team): Promise<void> {
+    const template = await this.#templates.find(reference, team);
     if (template) await this.#templates.noteUse(template);
   }
 
   /** None once it has expired, or its template was deleted. */
-  async recipeOf(reference: string): Promise<DeferredBuild | undefined> {
-    const { name, tag = defaultTag } = splitReference(reference.toLowerCase());
-    const template = await this.#templates.find(name);
+  async recipeOf(reference: string, team: Team): Promise<DeferredBuild | undefined> {
+    const { tag = defaultTag } = splitReference(reference.toLowerCase());
+    const template = await this.#templates.find(reference, team);
+    if (template?.team !== team) return undefined;
     const recipe = template && (await this.#builds.deferred.get(template.templateId));
     return recipe?.asked.tags.includes(tag) && Date.now() - recipe.usedAt <= buildLimits.keepMs ? recipe : undefined;
   }
 
   /** Counts as using the recipe and its uploads. */
-  async keep(reference: string, now = Date.now()): Promise<void> {
-    const recipe = await this.recipeOf(reference);
+  async keep(reference: string, team: Team, now = Date.now()): Promise<void> {
+    const recipe = await this.recipeOf(reference, team);
     if (!recipe || now - recipe.usedAt < dayMs / 2) return;
     const { templateId } = recipe.asked;
     await mapLimited(recipe.hashes, 4, (hash) => this.#uploads.find(templateId, hash, now));
@@ -98,8 +100,8 @@ export class TaskBuilds {
 
   /** Changes nothing. */
   async standingOf(need: Need, { round, owner }: Claimant): Promise<Standing> {
-    if (await this.isBuilt(need.template)) return { state: 'built' };
-    const recipe = await this.recipeOf(need.template);
+    if (await this.isBuilt(need.template, need.team)) return { state: 'built' };
+    const recipe = await this.recipeOf(need.template, need.team);
     if (!recipe) {
       const cause = `it was deleted, or its recipe lay unused for ${buildLimits.keepMs / dayMs} days`;
       throw new CoppiceError('TemplateNotFound', `Template '${need.template}' not found: ${cause}. Add the task again`);
@@ -110,7 +112,7 @@ export class TaskBuilds {
     const isOwn = recipe.claim?.owner === owner && recipe.claim.buildId === build.buildId;
     const isBusy = !isOwn && (await this.#isBusy(recipe, need));
     // Again, since a build may have ended meanwhile.
-    if (await this.isBuilt(need.template)) return { state: 'built' };
+    if (await this.isBuilt(need.template, need.team)) return { state: 'built' };
     if (record?.status === 'error' || record?.status === 'ready') return { state: 'failed', build };
     return isBusy ? { state: 'busy' } : { state: 'free', recipe, build };
   }

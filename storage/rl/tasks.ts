@@ -5,6 +5,8 @@ import { CoppiceError, hasType } from '../../domain/errors.js';
 import { type Keys, sha256 } from '../../domain/keys.js';
 import type { RolloutPlan } from '../../domain/rl/rollout.js';
 import { type Task, type taskRequestSchema, taskSchema } from '../../domain/rl/task.js';
+import { sealRules } from '../../domain/secrets/header-rules.js';
+import { type Team, withinTeam } from '../../domain/teams/names.js';
 import type { ObjectStore } from '../stores/object-store.js';
 import { asUnreadable, Records, UnreadableRecord } from '../stores/records.js';
 import type { Bundles } from './bundles.js';
@@ -19,7 +21,7 @@ export function worksOf({ subtasks, instruction, agent, solution, verifier }: Re
   return subtasks ?? (instruction !== undefined && verifier ? [{ instruction, agent, solution, verifier }] : []);
 }
 
-function sealed(request: Request, keys: Keys): Task {
+function sealed(request: Request, keys: Keys, team: Team): Task {
   const seal = <Part extends { env?: Record<string, string> }>({ env, ...rest }: Part) => ({
     ...rest,
     env: env && keys.seal(env),
@@ -32,6 +34,8 @@ function sealed(request: Request, keys: Keys): Task {
   if (!first) throw new CoppiceError('BadRequest', 'A task needs an instruction and a verifier, or subtasks');
   return {
     ...request,
+    team,
+    headerRules: sealRules(keys, team, request.headerRules),
     instruction: first.instruction,
     agent: first.agent,
     ...sealWork(first),
@@ -42,6 +46,8 @@ function sealed(request: Request, keys: Keys): Task {
     subtasks: request.subtasks?.map((subtask) => ({ ...subtask, ...sealWork(subtask) })),
   };
 }
+
+const taskNotFound = (taskId: string): CoppiceError => new CoppiceError('NotFound', `Task ${taskId} was not found`);
 
 const hasSolution = (task: Task): boolean => (task.subtasks ?? [task]).every(({ solution }) => solution);
 
@@ -62,16 +68,16 @@ export class Tasks {
     this.builds = new TaskBuilds(store);
   }
 
-  async add(request: Request, keys: Keys): Promise<string> {
+  async add(request: Request, keys: Keys, team: Team): Promise<string> {
     const parts = worksOf(request).flatMap((work) => [work, work.solution, work.verifier, work.verifier.environment]);
     const fileIds = [request.environment, ...parts].flatMap((part) => part?.files ?? []);
     await mapLimited(fileIds, 4, async (id) => {
-      if (!(await this.bundles.has(id))) {
+      if (!(await this.bundles.has(id, team))) {
         throw new CoppiceError('BadRequest', `No files with the id ${id} were uploaded`);
       }
     });
-    const taskId = keys.digest(`task ${JSON.stringify(request)}`);
-    await this.#records.update(taskId, (current) => current ?? sealed(request, keys), { replaceDamaged: true });
+    const taskId = keys.digest(`task ${withinTeam(team, JSON.stringify(request))}`);
+    await this.#records.update(taskId, (current) => current ?? sealed(request, keys, team), { replaceDamaged: true });
     return taskId;
   }
 
@@ -83,9 +89,9 @@ export class Tasks {
   }
 
   /** One that cannot be read fails its own group, later, and not the whole rollout. */
-  async requireRunnable({ tasks, policy }: RolloutPlan): Promise<void> {
+  async requireRunnable({ tasks, policy, team }: RolloutPlan): Promise<void> {
     await mapLimited([...new Set(tasks)], 16, async (taskId) => {
-      const task = await this.get(taskId).catch(asUnreadable);
+      const task = await this.getOwn(taskId, team).catch(asUnreadable);
       if (policy.type === 'oracle' && !(task instanceof UnreadableRecord) && !hasSolution(task)) {
         throw new CoppiceError('BadRequest', `Task ${task.name} has no solution for the oracle to run`);
       }
@@ -94,8 +100,15 @@ export class Tasks {
 
   async get(taskId: string): Promise<Task> {
     const task = this.#cache.get(taskId) ?? (await this.#records.get(taskId));
-    if (!task) throw new CoppiceError('NotFound', `Task ${taskId} was not found`);
+    if (!task) throw taskNotFound(taskId);
     this.#cache.set(taskId, task);
+    return task;
+  }
+
+  /** For an id that a caller has given. */
+  async getOwn(taskId: string, team: Team): Promise<Task> {
+    const task = await this.get(taskId);
+    if (task.team !== team) throw taskNotFound(taskId);
     return task;
   }
 

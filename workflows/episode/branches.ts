@@ -6,7 +6,7 @@ import { rlLimits } from '../../domain/rl/limits.js';
 import type { EpisodeCheckpoint, EpisodeInput, EpisodeState, EpisodeUpdates } from '../../domain/rl/messages.js';
 import { childIdsOf } from '../../domain/sandbox/sandbox.js';
 import { episodeWorkflowId } from '../../domain/temporal/names.js';
-import { ignoreIfAlreadyStarted, outlivesParent } from '../shared/children.js';
+import { ignoreIfAlreadyStarted, outlivesParent, ownerMemo } from '../shared/children.js';
 import { newId } from '../shared/ids.js';
 import { requireId, wholeNumber } from '../shared/requests.js';
 import { takeCheckpoint } from './checkpoints.js';
@@ -65,6 +65,7 @@ async function startBranch(parentState: EpisodeState, from: EpisodeCheckpoint, e
     ...outlivesParent,
     workflowId: episodeWorkflowId(episodeId),
     args: [{ reset: { task: view.taskId }, state: { ...state, view, policy, ending, isHeld: false, falls: 0 } }],
+    memo: ownerMemo(view.team),
     staticSummary: `Branch of ${parent.episodeId} at step ${parent.step}`,
     workflowTaskTimeout: workflowInfo().taskTimeoutMs,
     workflowIdReusePolicy: 'REJECT_DUPLICATE',

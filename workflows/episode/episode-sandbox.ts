@@ -1,6 +1,6 @@
 import { CancellationScope, patched, sleep, startChild, workflowInfo } from '@temporalio/workflow';
 import { backoffMs } from '../../domain/async.js';
-import { CoppiceError, hasType, problemOf } from '../../domain/errors.js';
+import { CoppiceError, hasType, lacksRoom, problemOf } from '../../domain/errors.js';
 import type { SnapshotRef } from '../../domain/fleet/machine.js';
 import {
   type EpisodeCheckpoint,
@@ -89,12 +89,18 @@ export class EpisodeSandbox {
     this.hosts.listenFor(sandboxId);
   }
 
+  #withHeaderRules(egress: Egress | undefined): Egress | undefined {
+    const { headerRules } = this.owner.plan;
+    return headerRules ? { allowOut: [], denyOut: [], ...egress, headerRules } : egress;
+  }
+
   async start({ role, origin, egress }: SandboxStart): Promise<void> {
     const { sandboxId } = this;
     const { plan, metadata, lifetimeMs } = this.owner;
     const input = sandboxInputOf(origin, {
       spec: {
         sandboxId,
+        team: plan.team,
         metadata: { ...metadata, [metadataKeys.role]: role },
         onTimeout: 'kill',
         checkpointSeconds: 0,
@@ -105,7 +111,9 @@ export class EpisodeSandbox {
       pacing: plan.pacing,
       timeoutMs: lifetimeMs,
       retentionSeconds: Math.ceil(lifetimeMs / 1000),
-      egress,
+      egress: this.#withHeaderRules(egress),
+      enrolment: plan.enrolment,
+      waitsForQuota: plan.enrolment?.isCounted && metadataKeys.rollout in metadata,
     });
     await CancellationScope.nonCancellable(() =>
       startChild('sandbox', { ...startOptionsOf(input), ...outlivesParent }),
@@ -125,7 +133,7 @@ export class EpisodeSandbox {
         throwIfFallen(error);
         // The sandbox's own workflow finds out what these meant, and the next answer says.
         const isUnclear = hasType(error, 'OutcomeUnknown') || (hasType(error, 'VmLost', 'HostLost') && attempt < 10);
-        if (!isUnclear && !(waitsForRoom && hasType(error, 'NoCapacity'))) throw error;
+        if (!isUnclear && !(waitsForRoom && lacksRoom(error))) throw error;
         await sleep(backoffMs(attempt, 100, 5000));
         continue;
       }
@@ -184,7 +192,7 @@ export class EpisodeSandbox {
   }
 
   async setNetwork(egress: Egress | undefined): Promise<void> {
-    await this.#ask(() => rlControl.changeSandboxNetwork(this.sandboxId, { egress }));
+    await this.#ask(() => rlControl.changeSandboxNetwork(this.sandboxId, { egress: this.#withHeaderRules(egress) }));
   }
 
   /** With `requireIdleMs`, fails with WrongState if it has been used through its id within that time. */

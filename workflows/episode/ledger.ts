@@ -26,6 +26,7 @@ export function firstState(
 ): EpisodeState {
   const view: EpisodeView = {
     episodeId,
+    ...(plan.team !== undefined && { team: plan.team }),
     rootId: episodeId,
     task: plan.name,
     taskId: plan.taskId,

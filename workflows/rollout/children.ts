@@ -7,7 +7,7 @@ import { setUpNeedsOf, withWeights } from '../../domain/rl/policy-facts.js';
 import type { RolloutPlan } from '../../domain/rl/rollout.js';
 import type { Job, Schedule } from '../../domain/rl/schedule.js';
 import { rlControl } from '../shared/activity-options.js';
-import { outlivesParent } from '../shared/children.js';
+import { outlivesParent, ownerMemo } from '../shared/children.js';
 import { holdSignal, weightsSignal } from '../shared/signals.js';
 import type { DesiredState, Inbox } from './inbox.js';
 
@@ -55,6 +55,7 @@ export class Children {
       workflowId,
       args: [input],
       staticSummary,
+      memo: ownerMemo(this.plan.team),
       workflowTaskTimeout: workflowInfo().taskTimeoutMs,
     }).catch((error: unknown) => {
       this.inbox.addReport({ workflowId, error: problemOf(error).message, mayRetry: true });

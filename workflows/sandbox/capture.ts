@@ -1,6 +1,7 @@
 /** The one call to a host behind a pause, a checkpoint, a snapshot, a fork and a move. */
 import { CoppiceError, hasType, problemOf } from '../../domain/errors.js';
 import type { Durability, SnapshotRef } from '../../domain/fleet/machine.js';
+import type { EventNote } from '../../domain/sandbox/events.js';
 import type { CaptureCall, CaptureOutcome } from '../../domain/sandbox/host-calls.js';
 import type { PauseRequest } from '../../domain/sandbox/sandbox.js';
 import { requireId } from '../shared/requests.js';
@@ -12,6 +13,7 @@ interface CaptureRequest
     Pick<PauseRequest, 'operationId' | 'requireHealthyGuest' | 'requireIdleMs'> {
   /** For Temporal's UI. */
   readonly summary: string;
+  readonly event?: EventNote;
   /** Why the sandbox stays stopped afterwards. Without it, the sandbox runs on. */
   readonly stopsTo?: 'pause' | 'move';
 }
@@ -19,7 +21,7 @@ interface CaptureRequest
 /** Needs a turn. The snapshot becomes the sandbox's checkpoint. It is `held`: in its host's memory, not yet on a disk. */
 export async function capture(sandbox: Sandbox, request: CaptureRequest): Promise<CaptureOutcome> {
   const { ledger, hosts } = sandbox;
-  const { operationId, summary, stopsTo, childIds = [], named = false, diskOnly, ...conditions } = request;
+  const { operationId, summary, event, stopsTo, childIds = [], named = false, diskOnly, ...conditions } = request;
   sandbox.requireRunning();
   requireId('operationId', operationId);
   const sequence = ledger.nextSequence();
@@ -38,7 +40,7 @@ export async function capture(sandbox: Sandbox, request: CaptureRequest): Promis
 
   const pause = stopsTo === 'pause' ? { pause: { at: Date.now(), diskOnly: diskOnly ?? false } } : {};
   const change = { checkpoint: outcome.snapshot, ...pause };
-  if (outcome.sourceRuns) ledger.change(change);
+  if (outcome.sourceRuns) ledger.change(change, event);
   // One that should have run on, and could not be restored, is recovered from this very snapshot.
   else ledger.apply(stopsTo ?? 'lose', change);
   return outcome;

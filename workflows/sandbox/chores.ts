@@ -1,5 +1,6 @@
 import { CancellationScope, log, patched } from '@temporalio/workflow';
 import { problemOf } from '../../domain/errors.js';
+import { endReasons } from '../../domain/sandbox/events.js';
 import { expiryOf } from '../../domain/sandbox/sandbox.js';
 import type { Chores } from '../shared/entity.js';
 import { events } from '../shared/events.js';
@@ -44,7 +45,7 @@ export class SandboxChores implements Chores {
 
     // First what needs no VM, so that a sandbox whose time is up is not restored only to be stopped.
     await sandbox.entity.takeTurn(async () => {
-      if (this.#hasTimedOut() && onTimeout === 'kill') void sandbox.end('kill', 'it timed out');
+      if (this.#hasTimedOut() && onTimeout === 'kill') void sandbox.end('kill', endReasons.timedOut);
       else if (Date.now() >= this.#retentionEndsAt) void sandbox.end('kill', 'it was paused for too long');
       else await sandbox.checkSuspectedLoss();
       if (this.#hasTimedOut() && ledger.status.state === 'recovering') ledger.park();

@@ -61,14 +61,17 @@ async function forkInTurn(
   sandbox.requireRunning();
   const childIds = childIdsOf(operationId, count);
   const { placement } = sandbox.ledger;
+  const { quota } = sandbox;
 
   sandbox.unbornIds = childIds;
   let outcome: CaptureOutcome;
   try {
+    if (quota.applies) await quota.take(childIds);
     outcome = await capture(sandbox, { operationId, summary: `Fork ${count}`, childIds });
   } catch (error) {
     // Some children may have started before the source was lost.
     if (hasType(error, 'VmLost')) await sandbox.hosts.remove(placement.hostId, childIds);
+    if (quota.applies) await quota.giveBack(childIds);
     // If a kill has cut this short, it removes them.
     if (!CancellationScope.current().consideredCancelled) sandbox.unbornIds = [];
     throw error;
@@ -76,6 +79,8 @@ async function forkInTurn(
   sandbox.unbornIds = [];
 
   const children = outcome.children.map(withShortError);
+  const failedIds = children.flatMap((child) => (child.outcome === 'failed' ? child.sandboxId : []));
+  if (failedIds.length > 0 && quota.applies) await quota.giveBack(failedIds);
   const result = { snapshot: outcome.snapshot, placement, bornAt: Date.now(), children };
   const answersEarly = answersEarlyOn === placement.hostId && children.every((child) => child.outcome !== 'spilled');
   const onOrdered = (): void => {

@@ -1,6 +1,7 @@
 import { setCurrentDetails, upsertMemo, upsertSearchAttributes } from '@temporalio/workflow';
 import { CoppiceError, keyWasUsedOtherwise } from '../../domain/errors.js';
 import { limits } from '../../domain/limits.js';
+import { type EventNote, kindOfTransition, type LifecycleEvent, withEvent } from '../../domain/sandbox/events.js';
 import {
   firstStatus,
   type Idempotency,
@@ -29,7 +30,10 @@ export class SandboxLedger {
   #sequence: number;
   readonly #remembered: Remembered[];
 
-  constructor(readonly input: SandboxInput) {
+  constructor(
+    readonly input: SandboxInput,
+    private readonly onEvent: (event: LifecycleEvent) => void,
+  ) {
     this.spec = input.spec;
     this.#status = input.status ?? firstStatus(input);
     this.#epoch = input.carried?.epoch ?? this.#status.placement?.epoch ?? 0;
@@ -52,13 +56,16 @@ export class SandboxLedger {
   }
 
   /** Changes anything but the state. */
-  change(change: StatusChange): void {
-    this.#publish({ ...this.#status, ...change });
+  change(change: StatusChange, note?: EventNote): void {
+    this.#publish({ ...this.#status, ...change }, note);
   }
 
   /** Makes one of the transitions in domain/sandbox/states.ts. */
   apply(event: SandboxEvent, change: StatusChange = {}): void {
-    this.#publish({ ...this.#status, ...change, state: stateAfter(sandboxLifecycle, event, this.#status.state) });
+    const status = { ...this.#status, ...change, state: stateAfter(sandboxLifecycle, event, this.#status.state) };
+    // One that never started is nobody's concern.
+    const kind = status.placement && status.state !== this.#status.state ? kindOfTransition[event] : undefined;
+    this.#publish(status, kind && { kind });
   }
 
   /** Leaves a sandbox that has no VM paused at its checkpoint, in place of restoring it. */
@@ -66,11 +73,13 @@ export class SandboxLedger {
     this.apply('park', { pause: { at: Date.now(), diskOnly: false }, ...change });
   }
 
-  #publish(status: SandboxStatus): void {
-    this.#status = { ...status, revision: status.revision + 1 };
+  #publish(status: SandboxStatus, note?: EventNote): void {
+    const events = note && withEvent(status.events, { ...note, at: Date.now(), startedAt: status.startedAt });
+    this.#status = { ...status, revision: status.revision + 1, events: events ?? status.events };
     upsertMemo({ status: this.#status });
     upsertSearchAttributes(changingAttributes(this.record, Date.now()));
     this.#describe();
+    for (const event of events?.slice(-1) ?? []) this.onEvent(event);
   }
 
   /** One that an earlier release started lacks some of the attributes that never change. */

@@ -22,6 +22,7 @@ import { newId } from '../shared/ids.js';
 import { timeoutOfRequest } from '../shared/requests.js';
 import { sandboxResumedSignal } from '../shared/signals.js';
 import { awaitSaved, capture } from './capture.js';
+import type { RestoreOptions } from './recovery.js';
 import type { Sandbox } from './sandbox.js';
 
 export async function pause(sandbox: Sandbox, request: PauseRequest): Promise<SnapshotRef> {
@@ -40,6 +41,7 @@ export async function pauseInTurn(sandbox: Sandbox, request: Omit<PauseRequest, 
     requireHealthyGuest: request.requireHealthyGuest,
     requireIdleMs: request.requireIdleMs,
   });
+  if (sandbox.quota.applies) await sandbox.quota.giveBack([sandbox.ledger.spec.sandboxId]);
   return snapshot;
 }
 
@@ -48,8 +50,20 @@ export function connect(sandbox: Sandbox, request: ConnectRequest): Promise<{ re
   return sandbox.operate(() => connectInTurn(sandbox, { ...request, timeoutMs: timeoutOfRequest(request) }));
 }
 
+async function restoreWithinQuota({ ledger, quota, recovery }: Sandbox, options: RestoreOptions): Promise<void> {
+  const own = [ledger.spec.sandboxId];
+  await quota.take(own);
+  await recovery.restore(options).catch(async (error: unknown) => {
+    await quota.giveBack(own);
+    throw error;
+  });
+}
+
+const resume = (sandbox: Sandbox, options: RestoreOptions): Promise<void> =>
+  sandbox.quota.applies ? restoreWithinQuota(sandbox, options) : sandbox.recovery.restore(options);
+
 async function connectInTurn(sandbox: Sandbox, request: ConnectRequest): Promise<{ resumed: boolean }> {
-  const { ledger, recovery } = sandbox;
+  const { ledger } = sandbox;
   const { sandboxId, keeperId } = ledger.spec;
   const { onlyIf } = request;
   const isPaused = ledger.status.state === 'paused';
@@ -68,12 +82,12 @@ async function connectInTurn(sandbox: Sandbox, request: ConnectRequest): Promise
   const timeoutMs = isVisit ? Math.max(request.timeoutMs, ledger.input.timeoutMs) : request.timeoutMs;
   if (request.reboot && !ledger.status.pause?.diskOnly) {
     // Files may exist only in the guest's memory, so it runs once more to write them out.
-    await recovery.restore({ timeoutMs });
+    await resume(sandbox, { timeoutMs });
     await pauseInTurn(sandbox, { operationId: newId(), diskOnly: true });
   }
   // The API may have known an earlier pause, on another host.
   const hinted = request.hinted?.hostId === ledger.status.checkpoint?.hostId ? request.hinted : undefined;
-  await recovery.restore({ timeoutMs, hinted });
+  await resume(sandbox, { timeoutMs, hinted });
   if (isVisit) await getExternalWorkflowHandle(keeperId).signal(sandboxResumedSignal).catch(ignore);
   return { resumed: true };
 }

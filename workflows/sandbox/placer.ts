@@ -93,7 +93,7 @@ export class Placer {
 
   /** A host that lacks the snapshot is asked a second time, once the snapshot's own host has uploaded it. */
   async #startOn({ hostId, generation }: HostLease, { snapshot, isCheckpoint }: PlacementRequest): Promise<Placement> {
-    const { sandboxId, machine, templateId, ingress } = this.ledger.spec;
+    const { sandboxId, team, machine, templateId, mounts, ingress } = this.ledger.spec;
     const { defaults, isFromSnapshot } = this.ledger.input;
     const { egress } = this.ledger.status;
     for (let isDurable = false; ; isDurable = true) {
@@ -106,6 +106,8 @@ export class Placer {
         machine,
         templateId,
         defaults,
+        team,
+        mounts,
         ingress,
         egress,
         isFromSnapshot,

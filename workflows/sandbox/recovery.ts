@@ -19,7 +19,7 @@ export class Unrecoverable extends CoppiceError {
   }
 }
 
-interface RestoreOptions extends Pick<PlacementRequest, 'only' | 'avoid' | 'hinted'> {
+export interface RestoreOptions extends Pick<PlacementRequest, 'only' | 'avoid' | 'hinted'> {
   /** Starts its clock again. Without it, the sandbox keeps the time that it had. */
   readonly timeoutMs?: number;
 }

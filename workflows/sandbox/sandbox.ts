@@ -6,7 +6,9 @@ import { Entity } from '../shared/entity.js';
 import { Hosts } from '../shared/host-calls.js';
 import { SandboxLedger } from './ledger.js';
 import { Placer } from './placer.js';
+import { Quota } from './quota.js';
 import { Recovery, Unrecoverable } from './recovery.js';
+import { Reporter } from './reporter.js';
 
 /** One sandbox, as its operations see it. It starts it, gives each operation its turn, and ends it. */
 export class Sandbox {
@@ -15,6 +17,8 @@ export class Sandbox {
   readonly hosts: Hosts;
   readonly placer: Placer;
   readonly recovery: Recovery;
+  readonly quota: Quota;
+  readonly reporter = new Reporter();
   /** A fork's children that may have a VM and have no workflow yet. They are removed if the sandbox ends just then. */
   unbornIds: readonly string[] = [];
   /** A fork has been answered, and still has its turn. Temporal starts no child of a run that has closed. */
@@ -26,7 +30,8 @@ export class Sandbox {
   #suspicionCount = 0;
 
   constructor(input: SandboxInput) {
-    this.ledger = new SandboxLedger(input);
+    this.ledger = new SandboxLedger(input, (event) => this.reporter.report(this.ledger.record, event));
+    this.quota = new Quota(this.ledger);
     this.hosts = new Hosts(input.pacing.timeScale);
     this.placer = new Placer(this.ledger, this.hosts);
     this.recovery = new Recovery(this.ledger, this.hosts, this.placer);
@@ -121,6 +126,7 @@ export class Sandbox {
     const queueMs = input.firstQueueMs !== undefined && patched('first-queue') ? input.firstQueueMs : undefined;
     const isFork = spec.parentId !== undefined;
     const { hinted } = input;
+    if (this.quota.applies) await this.quota.takeForStart();
     const placement = await this.placer.place({ snapshot: spec.origin, isCheckpoint: isFork, queueMs, hinted });
     this.ledger.apply('start', { placement, startedAt: Date.now(), endAt: Date.now() + input.timeoutMs });
   }
@@ -133,6 +139,7 @@ export class Sandbox {
       const hostIds = new Set([status.placement?.hostId, attemptedHostId]);
       const sandboxIds = [spec.sandboxId, ...this.unbornIds];
       await Promise.all([...hostIds].map(async (hostId) => hostId && this.hosts.remove(hostId, sandboxIds)));
+      if (this.quota.applies) await this.quota.giveBack(sandboxIds);
       this.ledger.apply(event, { reason, endAt: Date.now() });
     });
   }

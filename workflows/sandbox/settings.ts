@@ -9,7 +9,8 @@ export async function setTimeout(sandbox: Sandbox, timeoutMs: number): Promise<u
     if (ledger.status.state === 'paused') {
       throw new CoppiceError('SandboxNotFound', `Sandbox ${ledger.spec.sandboxId} is paused; connect to resume it`);
     }
-    ledger.change({ endAt: Date.now() + timeoutMs });
+    const endAt = Date.now() + timeoutMs;
+    ledger.change({ endAt }, { kind: 'updated', endAt });
   });
 }
 
@@ -31,6 +32,6 @@ export async function setNetwork(sandbox: Sandbox, request: RequestOf<'setNetwor
       const call = { sandboxId: spec.sandboxId, placement, egress, sequence: ledger.nextSequence() };
       await hosts.call(placement, 'Change the network', (host) => host.setSandboxNetwork(call));
     }
-    ledger.change({ egress });
+    ledger.change({ egress }, { kind: 'updated' });
   });
 }

@@ -31,10 +31,12 @@ export async function snapshot(sandbox: Sandbox, request: SnapshotRequest): Prom
 async function snapshotInTurn(sandbox: Sandbox, request: SnapshotRequest): Promise<SnapshotResult> {
   const { operationId, target, buildId, replaces } = request;
   const { spec, input } = sandbox.ledger;
-  const { snapshot } = await capture(sandbox, { operationId, summary: 'Snapshot', named: true });
+  const event = { kind: 'checkpointed' } as const;
+  const { snapshot } = await capture(sandbox, { operationId, summary: 'Snapshot', event, named: true });
   if (replaces) await sandbox.placer.awaitDurable(snapshot);
 
-  const build = { buildId, snapshot, machine: spec.machine, defaults: input.defaults, sandboxId: spec.sandboxId };
+  const defaults = spec.mounts ? { ...input.defaults, hadMounts: true } : input.defaults;
+  const build = { buildId, snapshot, machine: spec.machine, defaults, sandboxId: spec.sandboxId };
   const addWithRetries = () => retriedFor(Math.round(catalogWaitMs * input.pacing.timeScale)).addBuild(target, build);
   try {
     if (patched('add-build-locally')) await localWrite.addBuild(target, build).catch(addWithRetries);

@@ -1,4 +1,5 @@
 import { condition, defineUpdate, setHandler } from '@temporalio/workflow';
+import { endReasons } from '../../domain/sandbox/events.js';
 import type { AnswerOf, RequestOf, ResultOf, UpdateName } from '../../domain/sandbox/messages.js';
 import { toFailure } from '../shared/failures.js';
 import { timeoutOfRequest } from '../shared/requests.js';
@@ -18,7 +19,7 @@ async function started(sandbox: Sandbox): Promise<undefined> {
 }
 
 async function kill(sandbox: Sandbox): Promise<undefined> {
-  await sandbox.end('kill', 'it was killed');
+  await sandbox.end('kill', endReasons.killed);
 }
 
 const handlers: Handlers = {

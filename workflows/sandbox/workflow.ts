@@ -18,7 +18,7 @@ import { presentationOf } from '../../domain/sandbox/visibility.js';
 import { retried } from '../shared/activity-options.js';
 import { toFailure } from '../shared/failures.js';
 import { isRunTooLong } from '../shared/runs.js';
-import { hostLostSignal, indexSignal, vmMissingSignal } from '../shared/signals.js';
+import { enrolSignal, hostLostSignal, indexSignal, vmMissingSignal } from '../shared/signals.js';
 import { SandboxChores } from './chores.js';
 import { Sandbox } from './sandbox.js';
 import { handleUpdates } from './updates.js';
@@ -39,13 +39,18 @@ export async function sandbox(input: SandboxInput): Promise<SandboxRecord> {
     // A worker of an earlier release may have had the signal, and done nothing.
     if (patched('index-on-signal')) self.ledger.index();
   });
+  setHandler(enrolSignal, (enrolment) => {
+    if (patched('enrol-on-signal')) self.ledger.change({ enrolment });
+  });
+  // A fork's child is born with its first event.
+  for (const event of input.carried ? [] : (input.status?.events ?? [])) self.reporter.report(self.ledger.record, event);
 
   // It lives until it ends. When its history has grown long, it hands all that it knows to a new run.
   try {
     while (!self.hasEnded) {
       await self.entity.doChores(chores, shouldStop);
       self.isWindingDown = true;
-      await condition(() => allHandlersFinished() && !self.isStartingChildren);
+      await condition(() => allHandlersFinished() && !self.isStartingChildren && self.reporter.isIdle);
       if (self.hasUnfinishedBusiness) continue;
       const { memo, typedSearchAttributes } = presentationOf(self.ledger.record, Date.now());
       await makeContinueAsNewFunc<typeof sandbox>({ memo, typedSearchAttributes })(self.ledger.nextRun());
@@ -58,7 +63,7 @@ export async function sandbox(input: SandboxInput): Promise<SandboxRecord> {
   // It has ended. Its record joins the fork tree's lineage, unless it never started: then the workflow fails.
   return CancellationScope.nonCancellable(async () => {
     if (!self.startFailure) await retried.recordEnd(self.ledger.record);
-    await condition(allHandlersFinished);
+    await condition(() => allHandlersFinished() && self.reporter.isIdle);
     if (self.startFailure) throw toFailure(self.startFailure);
     return self.ledger.record;
   });

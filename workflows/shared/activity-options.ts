@@ -12,10 +12,11 @@ import type { MaintenanceActivities } from '../../activities/maintenance.js';
 import type { RlControlActivities } from '../../activities/rl/control.js';
 import type { RlHostActivities } from '../../activities/rl/host.js';
 import type { TurnActivities } from '../../activities/rl/turns.js';
+import type { WebhookActivities } from '../../activities/webhooks.js';
 import { backoffMs } from '../../domain/async.js';
 import type { UsersActivity } from '../../domain/rl/policy.js';
 import { buildLimits } from '../../domain/templates/limits.js';
-import { fleetQueue, hostQueue, maintenanceQueue, policyQueue } from '../../domain/temporal/names.js';
+import { fleetQueue, hostQueue, maintenanceQueue, policyQueue, webhookQueue } from '../../domain/temporal/names.js';
 
 export type HostActivities = SandboxHostActivities & RlHostActivities & TurnActivities;
 
@@ -47,7 +48,7 @@ export const retriedFor = (ms: number): ControlActivities =>
 /** Tried for as long as the store or a sandbox's workflow gives no answer. One that refuses is soon given up on. */
 export const rlControl = proxyActivities<RlControlActivities>({
   ...patient,
-  retry: { ...againSoon, nonRetryableErrorTypes: ['NoCapacity'] },
+  retry: { ...againSoon, nonRetryableErrorTypes: ['NoCapacity', 'QuotaExceeded'] },
 });
 
 export const buildControl = proxyActivities<BuildControlActivities>(patientForBuilds);
@@ -81,6 +82,15 @@ export const maintenance = proxyActivities<MaintenanceActivities>({
   ...patient,
   taskQueue: maintenanceQueue,
   heartbeatTimeout: '30 seconds',
+});
+
+export const webhookLookUp = proxyActivities<WebhookActivities>({ ...patient, taskQueue: webhookQueue });
+
+/** For about an hour. */
+export const webhookPost = proxyActivities<WebhookActivities>({
+  taskQueue: webhookQueue,
+  startToCloseTimeout: '30 seconds',
+  retry: { initialInterval: '1 second', maximumInterval: '10 minutes', maximumAttempts: 15 },
 });
 
 // On a host's queue, which may never have a worker again. So each has a deadline for being picked up.

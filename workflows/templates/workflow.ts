@@ -97,18 +97,19 @@ class Build {
 
   /** Always from the top: the cache then finds the last step whose snapshot survived, on whichever host. */
   async #attempt(hostId: string): Promise<Stage> {
-    const { buildId, base, steps, launch } = this.input;
+    const { team, buildId, base, steps, launch } = this.input;
+    const build = { team, buildId };
     let { force } = this.input;
-    let stage = await this.#begin('base', hostId, 'FROM').buildBase({ buildId, step: 'base', force }, base);
+    let stage = await this.#begin('base', hostId, 'FROM').buildBase({ ...build, step: 'base', force }, base);
     for (const [index, next] of steps.entries()) {
       const step = String(index + 1);
       force ||= next.force;
-      stage = await this.#begin(step, hostId, `${step}. ${next.type}`).buildStep({ buildId, step, force }, stage, next);
+      stage = await this.#begin(step, hostId, `${step}. ${next.type}`).buildStep({ ...build, step, force }, stage, next);
     }
     const { docker, cpuCount, memoryMb, minFreeDiskMb } = base;
     const finish = { launch, minFreeDiskMb, docker: docker && { ...docker, cpuCount, memoryMb } };
     return this.#begin('finalize', hostId, 'Finalize').finalizeBuild(
-      { buildId, step: 'finalize', force },
+      { ...build, step: 'finalize', force },
       stage,
       finish,
     );
