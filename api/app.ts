@@ -1,11 +1,11 @@
 import { createServer, type IncomingMessage, type RequestListener, type Server, type ServerResponse } from 'node:http';
 import { fastify, type FastifyBaseLogger, type FastifyInstance, type FastifyReply } from 'fastify';
-import { required } from '../domain/process/config.js';
 import { CoppiceError, errorTable, messageOf, type Problem, problemOf } from '../domain/errors.js';
 import { responseForUpgrade, sendJson, serverOptions } from '../domain/http/http.js';
-import { sameSecret } from '../domain/keys.js';
 import { limits } from '../domain/limits.js';
 import { apiSeconds } from '../domain/process/metrics.js';
+import { requireApiKey } from './access/api-keys.js';
+import { guardRoutes } from './access/guards.js';
 import { readBodiesAsJson } from './bodies.js';
 import type { Api } from './declarations.js';
 import { documentRoutes } from './openapi.js';
@@ -16,13 +16,6 @@ import { validateRequests } from './validation.js';
 import { errorView } from './views.js';
 
 const retryAfterSeconds = 2;
-
-declare module 'fastify' {
-  interface FastifyContextConfig {
-    /** The route needs no API key. */
-    isPublic?: boolean;
-  }
-}
 
 /** One port serves both planes. Traffic for a sandbox is passed on untouched, before Fastify would parse it. */
 function serverFor({ proxy }: Services, control: RequestListener): Server {
@@ -44,17 +37,6 @@ function sendProblem(reply: FastifyReply, problem: Problem): FastifyReply {
   if (retryable) reply.header('retry-after', retryAfterSeconds);
   else if (status >= 500) reply.header('should-retry', 'false');
   return reply.code(status).send(errorView(problem));
-}
-
-function requireApiKey(app: FastifyInstance, apiKeys: readonly string[]): void {
-  app.addHook('onRequest', (request, _reply, done) => {
-    const given = request.headers['x-api-key'];
-    // Every key is compared, so that the time taken does not tell which one matched.
-    const isKnown = typeof given === 'string' && apiKeys.filter((key) => sameSecret(key, given)).length > 0;
-    if (isKnown || request.routeOptions.config.isPublic) return done();
-    const fault = given === undefined ? 'The X-API-Key header is missing' : 'Invalid API key';
-    done(new CoppiceError('Unauthorized', `${fault}; \`coppice env\` prints the key`));
-  });
 }
 
 function timeCalls(app: FastifyInstance): void {
@@ -94,7 +76,8 @@ export function createApp(services: Services, log: FastifyBaseLogger): FastifyIn
     frameworkErrors: (error, _request, reply) =>
       void sendProblem(reply, { type: 'BadRequest', message: error.message }),
   });
-  requireApiKey(app, required(services.config, 'apiKey').split(','));
+  requireApiKey(app, services);
+  guardRoutes(app, services.owners);
   readBodiesAsJson(app);
   validateRequests(app);
   answerErrors(app, log);

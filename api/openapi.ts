@@ -35,7 +35,7 @@ const describeRoute: SwaggerTransform = (given) => {
     ...converted,
     tags: [url.startsWith('/coppice/') ? 'Coppice' : 'E2B'],
     response: responsesOf(declared.response as ByStatus, converted.response as ByStatus),
-    ...(route.config?.isPublic && { security: [] }),
+    ...(route.config?.isPublic && { security: route.config.takesVolumeToken ? [{ volumeToken: [] }] : [] }),
     ...(declared.takesKey && { headers: keyHeader }),
     ...(declared.takesArchive && { consumes: ['application/x-tar'], body: {} }),
   };
@@ -60,7 +60,10 @@ export function documentRoutes(app: FastifyInstance): void {
       info: { title: 'Coppice', version: '1' },
       security: [{ apiKey: [] }],
       components: {
-        securitySchemes: { apiKey: { type: 'apiKey', in: 'header', name: 'X-API-Key' } },
+        securitySchemes: {
+          apiKey: { type: 'apiKey', in: 'header', name: 'X-API-Key' },
+          volumeToken: { type: 'http', scheme: 'bearer' },
+        },
         schemas: { Error: z.toJSONSchema(errorViewSchema) as object },
       },
     },

@@ -3,10 +3,12 @@ import { type Config, required } from '../domain/process/config.js';
 import { Keys } from '../domain/keys.js';
 import type { Catalog } from '../storage/catalog/catalog.js';
 import { TemplateBoots } from '../storage/catalog/template-boots.js';
+import { Owners } from './access/owners.js';
 import { findParent } from './births.js';
 import { CreateQueue } from './create-queue.js';
 import { HintSender } from './hints.js';
 import { HostClient } from './host-client.js';
+import { EventLists } from './lists/event-lists.js';
 import { RecentRecords } from './lists/recent-records.js';
 import { SandboxLists } from './lists/sandbox-lists.js';
 import { SandboxRoll } from './lists/sandbox-roll.js';
@@ -25,9 +27,13 @@ import { bootsOn } from './temporal/boot-workflows.js';
 import { WorkflowClient } from './temporal/workflow-client.js';
 
 /** What routes are written against. None of it holds state that another replica would need. */
-export function createServices(config: Config, temporal: Client, catalog: Catalog) {
+export function createServices(
+  config: Config,
+  temporal: Client,
+  catalog: Catalog,
+  keys = new Keys(required(config, 'secret'), config),
+) {
   const { timeScale } = config;
-  const keys = new Keys(required(config, 'secret'));
   const client = new WorkflowClient(temporal);
   const hosts = new HostClient(catalog.fleet, keys, timeScale);
   const workflows = new SandboxWorkflows(temporal, timeScale, findParent.bind(undefined, catalog.fleet, hosts));
@@ -42,7 +48,9 @@ export function createServices(config: Config, temporal: Client, catalog: Catalo
     catalog,
     keys,
     workflows,
+    owners: new Owners(workflows, episodes, rollouts, catalog),
     recent,
+    eventLists: new EventLists(client, timeScale),
     sandboxLists: new SandboxLists(client, workflows, recent, timeScale),
     boots: new TemplateBoots(catalog, bootsOn(client, keys, timeScale)),
     hosts,

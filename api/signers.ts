@@ -41,7 +41,9 @@ export class Signers {
     const given = Buffer.from(signature);
     const operation = method === 'GET' ? 'read' : 'write';
     const isSigner = (id: string): boolean =>
-      this.keys.acceptedTokens('envd', id).some((token) => timingSafeEqual(given, Buffer.from(fileSignature(query, operation, token))));
+      this.keys
+        .acceptedTokens('envd', id)
+        .some((token) => timingSafeEqual(given, Buffer.from(fileSignature(query, operation, token))));
     const tried = new Set<string>();
     this.#callers++;
     try {

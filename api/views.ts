@@ -2,8 +2,9 @@
 import { envdVersion } from '../domain/http/envd.js';
 import { errorTable, type Problem } from '../domain/errors.js';
 import { limits } from '../domain/limits.js';
-import { expiryOf, type SandboxRecord, type SandboxStatus } from '../domain/sandbox/sandbox.js';
+import { expiryOf, type Ingress, type SandboxRecord, type SandboxStatus } from '../domain/sandbox/sandbox.js';
 import { hasEnded } from '../domain/sandbox/states.js';
+import { openRules, shownRules } from '../domain/secrets/header-rules.js';
 import { sandboxWorkflowId } from '../domain/temporal/names.js';
 import { abridged } from '../domain/text.js';
 import type { NodeView } from '../domain/http/views.js';
@@ -29,12 +30,14 @@ const identity = ({ spec }: SandboxRecord) => ({
   envdVersion,
 });
 
+const hasPrivatePort = (ingress: Ingress | undefined): boolean =>
+  ingress?.allowPublicTraffic === false || ingress?.interpreterPort !== undefined;
+
 export const connectionView = ({ keys, config }: Services, record: SandboxRecord) => ({
   ...identity(record),
   domain: config.domain,
   envdAccessToken: keys.envdToken(record.spec.sandboxId),
-  trafficAccessToken:
-    record.spec.ingress?.allowPublicTraffic === false ? keys.trafficToken(record.spec.sandboxId) : undefined,
+  trafficAccessToken: hasPrivatePort(record.spec.ingress) ? keys.trafficToken(record.spec.sandboxId) : undefined,
 });
 
 export function listedView(record: SandboxRecord) {
@@ -49,7 +52,11 @@ export function listedView(record: SandboxRecord) {
     diskSizeMB: spec.machine.diskMb,
     state: e2bStateOf(record),
     metadata: spec.metadata,
-    volumeMounts: [],
+    volumeMounts: (spec.mounts ?? []).map(({ name, path, mode }) => ({
+      name,
+      path,
+      ...(mode !== 'shared' && { mode }),
+    })),
     pausedRetentionSeconds: status.retentionSeconds ?? null,
     expiresAt: expiry === undefined ? null : isoTime(expiry),
   };
@@ -60,11 +67,16 @@ function pauseModeOf({ status }: SandboxRecord): 'filesystem' | 'full' | undefin
   return status.pause?.diskOnly ? 'filesystem' : 'full';
 }
 
+function networkView({ keys }: Services, { spec: { ingress }, status: { egress } }: SandboxRecord) {
+  const rules = egress?.headerRules && shownRules(openRules(keys, egress.headerRules).rules);
+  return (ingress ?? egress) && { ...ingress, ...egress, headerRules: undefined, rules };
+}
+
 export const detailView = (services: Services, record: SandboxRecord) => ({
   ...listedView(record),
   ...connectionView(services, record),
   allowInternetAccess: record.spec.allowInternetAccess,
-  network: (record.spec.ingress ?? record.status.egress) && { ...record.spec.ingress, ...record.status.egress },
+  network: networkView(services, record),
   lifecycle: { onTimeout: record.spec.onTimeout, autoResume: record.spec.autoResume ?? false },
   pauseMode: pauseModeOf(record),
 });

@@ -140,7 +140,10 @@ export class Floor {
 
   /** Copies the template's snapshot out of the cluster. VMs share the copy of its disk, unless one is given its own. */
   static async of(cluster: LocalCluster, template: string): Promise<Floor> {
-    const { build } = await new Catalog(new FolderStore(join(cluster.dataDir, 'store'))).templates.resolve(template, undefined);
+    const { build } = await new Catalog(new FolderStore(join(cluster.dataDir, 'store'))).templates.resolve(
+      template,
+      undefined,
+    );
     const storage = await StorageClient.connect(cluster.paths.socket, 0);
     const vmId = randomId();
     const folder = mkdtempSync(join(cluster.dataDir, 'floor-'));

@@ -111,7 +111,11 @@ export class LocalCluster {
 
   async #awaitReady(): Promise<void> {
     const { config, hosts, isReady, onReady } = this.plan;
-    const client = new HostClient(new Catalog(await openStore(config)).fleet, new Keys(required(config, 'secret'), config), 1);
+    const client = new HostClient(
+      new Catalog(await openStore(config)).fleet,
+      new Keys(required(config, 'secret'), config),
+      1,
+    );
     const startedAt = Date.now();
     // So that the first notice comes after 8 s.
     let shownAt = startedAt - 7000;
@@ -193,7 +197,7 @@ export class LocalCluster {
   async #ask<Value>(host: Config, path: string, waitMs?: number): Promise<Value | undefined> {
     const client = new HostClient(
       new Catalog(await openStore(host)).fleet,
-      new Keys(required(host, 'secret')),
+      new Keys(required(host, 'secret'), host),
       host.timeScale,
     );
     return client.query<Value>(required(host, 'hostId'), path, waitMs);

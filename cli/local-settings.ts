@@ -53,6 +53,7 @@ export function sdkExports(config: Config): string {
   const variables = {
     E2B_API_URL: apiUrlOf(config),
     E2B_SANDBOX_URL: apiUrlOf(config),
+    E2B_VOLUME_API_URL: apiUrlOf(config),
     // So that nothing the SDK builds from its domain can point at E2B's cloud.
     E2B_DOMAIN: config.domain ?? `localhost:${config.port}`,
     E2B_API_KEY: config.apiKey?.split(',')[0] ?? '',

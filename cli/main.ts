@@ -11,6 +11,7 @@ import { addSandboxCommands } from './sandbox/lifecycle.js';
 import { clientConfigOf, clusterFlags, configOf, withFlags } from './settings.js';
 import { addSnapshotCommands } from './snapshot.js';
 import { addTaskCommands } from './tasks.js';
+import { addKeyCommands, addTeamCommands } from './teams.js';
 import { addTemplateCommands } from './template.js';
 import { addTreeCommand } from './tree.js';
 
@@ -85,6 +86,8 @@ addTaskCommands(program);
 addRolloutCommands(program);
 addEpisodeCommands(program);
 addFleetCommands(program);
+addTeamCommands(program);
+addKeyCommands(program);
 
 function hintFor(error: unknown): string {
   const message = messageOf(error);

@@ -111,6 +111,10 @@ export interface Addon {
   createNetwork(): Promise<number>;
   /** Returns the descriptors of a UDP and a TCP socket, bound inside that namespace. */
   bindInNetwork(network: number, address: string, port: number): Promise<Int32Array>;
+  /** Returns the descriptor of one TCP socket in that namespace, which has begun to connect. */
+  connectInNetwork(network: number, address: string, port: number): Promise<Int32Array>;
+  /** Where an accepted connection was going before NAT. */
+  originalDestination(socket: number): { address: string; port: number };
   /** In that mount namespace, puts files of this one over files that are there. No device or setuid bit works. */
   mountIn(mounts: number, files: readonly { source: string; target: string; isWritable: boolean }[]): Promise<void>;
   /** For host/spawn.ts. Returns the pid. `network` may be -1. */

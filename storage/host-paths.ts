@@ -13,6 +13,7 @@ export function hostPaths(dataDir: string, hostId: string) {
     pins: join(home, 'pins'),
     scratch: join(home, 'scratch'),
     images: join(home, 'images'),
+    volumes: join(home, 'volumes'),
     run,
     mount: join(run, 'mount'),
     socket: join(run, 'storage.sock'),

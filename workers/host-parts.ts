@@ -3,7 +3,6 @@ import { availableParallelism } from 'node:os';
 import { join } from 'node:path';
 import { SandboxWorkflows } from '../api/temporal/sandbox-workflows.js';
 import { type Config, leaseMsOf, required } from '../domain/process/config.js';
-import { Keys } from '../domain/keys.js';
 import type { Logger } from '../domain/process/log.js';
 import { ImageMap } from '../domain/templates/image-name.js';
 import { LayerCache } from '../host/images/layer-cache.js';
@@ -30,6 +29,8 @@ import { createDriver } from '../host/vmm/choose.js';
 import { Loader } from '../host/vmm/loader.js';
 import { Standbys } from '../host/vmm/standbys.js';
 import { Vms } from '../host/vmm/vms.js';
+import { BlockCache } from '../host/volumes/block-cache.js';
+import { WebProxy } from '../host/web-proxy/web-proxy.js';
 import { guestFiles } from '../infra/setup/guest-files.js';
 import { Catalog } from '../storage/catalog/catalog.js';
 import { StorageClient } from '../storage/daemon/client.js';
@@ -40,7 +41,9 @@ import { Origins } from '../storage/remote/origins.js';
 import { Publisher } from '../storage/remote/publisher.js';
 import { isBucket, openStore } from '../storage/stores/open-store.js';
 import { signalVm } from '../storage/vm-process.js';
+import { VolumeContents } from '../storage/volumes/contents.js';
 import { hostWatchOn } from './host-watch.js';
+import { openKeys } from './keys.js';
 import { createTemporalClient } from './temporal-client.js';
 
 function killVms(paths: HostPaths): void {
@@ -71,13 +74,13 @@ export async function assembleHost(config: Config, log: Logger) {
   const hostId = required(config, 'hostId');
   const port = required(config, 'hostPort');
   const paths = hostPaths(config.dataDir, hostId);
-  const keys = new Keys(required(config, 'secret'));
   const leaseMs = leaseMsOf(config);
   const guestWaitMs = 30_000 * config.timeScale;
   const saveWaitMs = 50_000 * config.timeScale;
   const crashPoint = crashPointsIn(config.crashPoints);
   const driver = createDriver(config);
   const catalog = new Catalog(await openStore(config));
+  const keys = await openKeys(config, catalog.store, log);
   const client = createTemporalClient(config);
 
   mkdirSync(paths.scratch, { recursive: true, mode: 0o700 });
@@ -99,9 +102,15 @@ export async function assembleHost(config: Config, log: Logger) {
   const pullProxy = new PullProxy({
     keys,
     imageMap,
+    teams: catalog.teams,
     registries: config.guestRegistries.split(','),
     cache: new LayerCache(paths.images, config.guestImageCacheMb * 2 ** 20),
   });
+  const webProxy = new WebProxy({ keys, site, secrets: catalog.secrets });
+  const volumes = {
+    contents: new VolumeContents(catalog.store, new BlockCache(paths.volumes, config.volumeCacheMb * 2 ** 20)),
+    bytesPerSecond: (config.vmNetworkMbPerSecond ?? 0) * 2 ** 20 || Infinity,
+  };
   const standbys = new Standbys({
     vms,
     networks,
@@ -118,7 +127,7 @@ export async function assembleHost(config: Config, log: Logger) {
     spares.clear();
     standbys.clear();
   };
-  const sandboxes = new Sandboxes({ ...shared, hostGeneration, pullProxy });
+  const sandboxes = new Sandboxes({ ...shared, hostGeneration, pullProxy, webProxy, volumes });
   sandboxes.on('pinned', uploader.pinned.bind(uploader));
   const stepUploader = new StepUploader(storage, publisher, catalog.rl, log);
   sandboxes.on('pinned', stepUploader.pinned.bind(stepUploader));

@@ -84,7 +84,7 @@ function activitiesOf(host: HostParts) {
   const crashPoint = crashPointsIn(host.config.crashPoints);
   const checkpoints = new StepCheckpoints(host);
   const runner = new TaskRunner(host.sandboxes, catalog.rl, keys, checkpoints);
-  const setUps = new SetUps(runner, catalog.rl.bundles, keys, host.site);
+  const setUps = new SetUps(runner, catalog.rl.bundles, keys);
   const gateway = new Gateway(new InsideAgents(runner, keys), {
     steps: catalog.rl.steps,
     checkpoints,

@@ -39,7 +39,10 @@ export function inspectionActivities(catalog: Catalog, query: QueryWorkflow, con
       const plan = { ...state.plan, pacing: pacingOf(config, waitsForRoom) };
       const { correctedTaskId: taskId } = input;
       if (taskId === undefined) return { ...state, plan };
-      const verifier = await planVerifier({ templates, volumes: catalog.volumes, team: plan.team }, await rl.tasks.get(taskId));
+      const verifier = await planVerifier(
+        { templates, volumes: catalog.volumes, team: plan.team },
+        await rl.tasks.get(taskId),
+      );
       return { ...state, view: { ...state.view, taskId }, plan: { ...plan, taskId, verifier } };
     },
 

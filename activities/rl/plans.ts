@@ -39,7 +39,10 @@ interface Sources {
   readonly team: Team;
 }
 
-async function planEnvironment({ templates, volumes, team }: Sources, environment: Environment): Promise<EnvironmentPlan> {
+async function planEnvironment(
+  { templates, volumes, team }: Sources,
+  environment: Environment,
+): Promise<EnvironmentPlan> {
   const { template, build } = await templates.resolve(environment.template, team);
   const { container, isStack } = build.defaults;
   const startSeconds =

@@ -6,8 +6,10 @@ import {
   createdAttribute,
   labelOfPair,
   labelOfTemplate,
+  teamCondition,
   unindexedCondition,
 } from '../../domain/sandbox/visibility.js';
+import type { Team } from '../../domain/teams/names.js';
 import type { Page, PageRequest, Place } from '../../storage/catalog/indexes.js';
 import { describedBy, type SandboxWorkflows } from '../temporal/sandbox-workflows.js';
 import type { WorkflowClient } from '../temporal/workflow-client.js';
@@ -21,6 +23,7 @@ const maxPairsInQuery = 4;
 const lastTime = 10 ** 15;
 
 export interface SandboxFilter {
+  readonly team: Team;
   readonly states?: readonly ('running' | 'paused')[];
   readonly templateIds?: readonly string[];
   readonly pairs?: readonly (readonly [string, string])[];
@@ -49,9 +52,13 @@ export const isListed = ({ status }: SandboxRecord): boolean => !hasEnded(status
 export const e2bStateOf = ({ status }: SandboxRecord): 'paused' | 'running' =>
   status.state === 'paused' ? 'paused' : 'running';
 
-function matches(record: SandboxRecord, { states, templateIds, pairs = [], startedAfter = 0 }: SandboxFilter): boolean {
+function matches(
+  record: SandboxRecord,
+  { team, states, templateIds, pairs = [], startedAfter = 0 }: SandboxFilter,
+): boolean {
   return (
     isListed(record) &&
+    record.spec.team === team &&
     (states?.includes(e2bStateOf(record)) ?? true) &&
     record.status.startedAt >= startedAfter &&
     (templateIds?.includes(record.spec.templateId) ?? true) &&
@@ -61,8 +68,8 @@ function matches(record: SandboxRecord, { states, templateIds, pairs = [], start
 
 const isOneOf = (attribute: string, words: readonly string[]): string => `${attribute} IN ('${words.join("', '")}')`;
 
-/** It holds no text of a user's, only hashes. */
-function queryOf({ states = ['running', 'paused'], templateIds, pairs = [] }: SandboxFilter): string {
+/** It holds no text of a user's, only hashes and a team's name. */
+function queryOf({ team, states = ['running', 'paused'], templateIds, pairs = [] }: SandboxFilter): string {
   const ownStates = states.flatMap((state) => (state === 'paused' ? state : ['running', 'moving', 'recovering']));
   const labels = [
     ...(templateIds ? [templateIds.map(labelOfTemplate)] : []),
@@ -70,6 +77,7 @@ function queryOf({ states = ['running', 'paused'], templateIds, pairs = [] }: Sa
   ];
   return [
     "WorkflowType = 'sandbox' AND ExecutionStatus = 'Running'",
+    teamCondition(team),
     isOneOf('CoppiceState', ownStates),
     `${createdAttribute.name} >= 0`,
     ...labels.map((alternatives) => isOneOf('CoppiceLabels', alternatives)),

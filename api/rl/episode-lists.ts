@@ -8,6 +8,7 @@ import { isRolloutOver } from '../../domain/rl/rollout-states.js';
 import type { RolloutView } from '../../domain/rl/rollout.js';
 import { episodeIdOf } from '../../domain/rl/schedule.js';
 import { type EpisodeSummary, summaryOfResult, summaryOfView } from '../../domain/rl/summaries.js';
+import type { Team } from '../../domain/teams/names.js';
 import { openEpisodesQuery } from '../../domain/temporal/names.js';
 import type { Catalog } from '../../storage/catalog/catalog.js';
 import type { WorkflowClient } from '../temporal/workflow-client.js';
@@ -40,7 +41,7 @@ export class EpisodeLists {
   });
   readonly #reading = new SharedWork<Finished>();
   /** By id and size, which a regrading changes. */
-  readonly #ended = new LRUCache<string, EpisodeSummary>({ max: rlLimits.listedEpisodes });
+  readonly #ended = new LRUCache<string, { team: Team; summary: EpisodeSummary }>({ max: rlLimits.listedEpisodes });
 
   constructor(
     private readonly client: WorkflowClient,
@@ -67,13 +68,13 @@ export class EpisodeLists {
     return finished;
   }
 
-  async #readEnded(episodeId: string, bytes?: number): Promise<EpisodeSummary | undefined> {
+  async #readEnded(episodeId: string, bytes?: number) {
     const key = `${episodeId} ${bytes ?? ''}`;
     if (this.#ended.has(key)) return this.#ended.get(key);
     const record = await this.catalog.rl.episodes.getIfReadable(episodeId);
-    const summary = record && summaryOfView(record.view);
-    this.#ended.set(key, summary);
-    return summary;
+    const ended = record && { team: record.view.team, summary: summaryOfView(record.view) };
+    this.#ended.set(key, ended);
+    return ended;
   }
 
   async #membersOf(rolloutId: string, { group, taskId, attempts, ended, waiting }: GroupUnderWay) {
@@ -82,7 +83,7 @@ export class EpisodeLists {
     return mapLimited(begun, 8, async ([member, attempt]): Promise<EpisodeSummary> => {
       const episodeId = episodeIdOf(rolloutId, group, member, attempt);
       const hasEnded = ended.includes(member);
-      const known = hasEnded ? await this.#readEnded(episodeId) : undefined;
+      const known = hasEnded ? (await this.#readEnded(episodeId))?.summary : undefined;
       const unknown = { parent: null, outcome: null, reward: null, steps: null, error: null, warning: null };
       return {
         episodeId,
@@ -122,16 +123,19 @@ export class EpisodeLists {
   }
 
   /** With the attempts that a rollout has replaced. An open one may be a moment behind. */
-  async all(): Promise<EpisodeSummary[]> {
+  async all(team: Team): Promise<EpisodeSummary[]> {
     const open = await this.client.list(openEpisodesQuery, waitMs * this.timeScale, ({ memo }) => {
       const view = memo?.view as EpisodeView | undefined;
-      return view && summaryOfView(view);
+      return view && view.team === team ? summaryOfView(view) : undefined;
     });
     const stored = await this.catalog.rl.episodes.sizes();
     if (stored.size > rlLimits.listedEpisodes) {
       throw new CoppiceError('BadRequest', `There are over ${rlLimits.listedEpisodes} episodes, so name a rollout`);
     }
     const ended = await mapLimited([...stored], 16, ([episodeId, bytes]) => this.#readEnded(episodeId, bytes));
-    return [...open.filter(({ episodeId }) => !stored.has(episodeId)), ...ended.flatMap((each) => each ?? [])];
+    return [
+      ...open.filter(({ episodeId }) => !stored.has(episodeId)),
+      ...ended.flatMap((each) => (each && each.team === team ? each.summary : [])),
+    ];
   }
 }

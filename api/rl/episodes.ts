@@ -12,9 +12,12 @@ import { finalAgentError, withFinalGrade } from '../../domain/rl/outcomes.js';
 import { sealedPolicy } from '../../domain/rl/policy.js';
 import { subtaskIndexOf } from '../../domain/rl/subtasks.js';
 import type { Idempotency } from '../../domain/sandbox/sandbox.js';
+import { requireContacts } from '../../domain/teams/contacts.js';
+import type { Team } from '../../domain/teams/names.js';
 import type { Catalog } from '../../storage/catalog/catalog.js';
 import { pathOf } from '../../storage/rl/rl-catalog.js';
 import { needsOf } from '../../storage/rl/task-builds.js';
+import type { Owned } from '../access/owners.js';
 import { type RlDescription, RlWorkflows } from '../temporal/rl-workflows.js';
 import { type WorkflowClient, writeWaitMs } from '../temporal/workflow-client.js';
 import { notFound } from './ids.js';
@@ -30,6 +33,8 @@ type StepRequest = z.output<typeof stepRequestSchema>;
 type CurrentRecord = EpisodeRecord & { isStepping?: boolean };
 
 interface Memo {
+  /** Set at its start, unless it is the default team's. */
+  readonly team: string;
   readonly view: EpisodeView;
   readonly lasting: Omit<EpisodeRecord, 'view'>;
   /** Only an earlier release sets it. */
@@ -58,6 +63,12 @@ export class Episodes {
     const record = await this.#find(episodeId);
     const view = withFinalGrade(record.view);
     return { ...record, view: view.keptUntil === undefined || isKept(view) ? view : { ...view, checkpoints: [] } };
+  }
+
+  async ownerOf(episodeId: string): Promise<Owned | undefined> {
+    const { team, view } = (await this.#workflows.describe(episodeId))?.memo ?? {};
+    if (team !== undefined) return { team };
+    return view ?? (await this.catalog.rl.episodes.getIfReadable(episodeId))?.view;
   }
 
   async #find(episodeId: string): Promise<CurrentRecord> {
@@ -100,21 +111,34 @@ export class Episodes {
   }
 
   /** Gives the task's id. Its workflow checks the templates too, but a refusal here leaves no workflow behind. */
-  async #requireTask({ task }: Reset, keys: Keys): Promise<string | undefined> {
-    const { rl, templates } = this.catalog;
-    const needs = typeof task === 'string' ? needsOf(await rl.tasks.get(task)) : [];
-    for (const { template } of needs) await templates.resolve(template);
-    return (await taskIdsOf([task], this.catalog, keys))[0];
+  async #requireTask({ task, policy }: Reset, keys: Keys, team: Team): Promise<string | undefined> {
+    const { rl, templates, teams } = this.catalog;
+    requireContacts(await teams.get(team), { policy });
+    const needs = typeof task === 'string' ? needsOf(await rl.tasks.getOwn(task, team)) : [];
+    for (const { template } of needs) await templates.resolve(template, team);
+    return (await taskIdsOf([task], this.catalog, keys, team))[0];
   }
 
   /** A call that is refused does not use its key up. */
-  async open(episodeId: string, reset: Reset, keys: Keys, idempotency: Idempotency | undefined): Promise<void> {
+  async open(
+    episodeId: string,
+    reset: Reset,
+    keys: Keys,
+    team: Team,
+    idempotency: Idempotency | undefined,
+  ): Promise<void> {
     const earlier = idempotency && (await this.#workflows.describe(episodeId));
     const replacesFailed = earlier !== undefined && neverStarted(earlier);
     // A repeat starts nothing, and only has its key checked.
-    const task = !earlier || replacesFailed ? await this.#requireTask(reset, keys) : earlier.memo.view?.taskId;
+    const task = !earlier || replacesFailed ? await this.#requireTask(reset, keys, team) : earlier.memo.view?.taskId;
     const input = { ...reset, task, policy: reset.policy && sealedPolicy(reset.policy, keys) };
-    await this.#workflows.start(episodeId, { input, summary: 'Episode', idempotency, replacesFailed });
+    await this.#workflows.start(episodeId, {
+      input,
+      summary: 'Episode',
+      memo: team === undefined ? undefined : { team },
+      idempotency,
+      replacesFailed,
+    });
   }
 
   async started(episodeId: string): Promise<EpisodeUpdates['started']['result']> {

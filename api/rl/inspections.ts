@@ -1,3 +1,4 @@
+import { mapLimited } from '../../domain/async.js';
 import { CoppiceError } from '../../domain/errors.js';
 import type { Keys } from '../../domain/keys.js';
 import type { EpisodeView, Grade } from '../../domain/rl/episode.js';
@@ -5,6 +6,7 @@ import type { Correction } from '../../domain/rl/inspection.js';
 import { isKept, notKept } from '../../domain/rl/keeping.js';
 import type { EpisodeUpdates } from '../../domain/rl/messages.js';
 import { finalAgentError } from '../../domain/rl/outcomes.js';
+import type { Team } from '../../domain/teams/names.js';
 import type { Catalog } from '../../storage/catalog/catalog.js';
 import { correctTask, taskIdsByName } from '../../storage/rl/corrected-tasks.js';
 import type { InspectionWorkflows } from '../temporal/inspection-workflows.js';
@@ -51,15 +53,16 @@ export class Inspections {
     );
   }
 
-  async correctedTasks({ tasks = [] }: Correction): Promise<Map<string, string>> {
-    return taskIdsByName(this.catalog.rl, await taskIdsOf(tasks, this.catalog, this.keys));
+  async correctedTasks({ tasks = [] }: Correction, team: Team): Promise<Map<string, string>> {
+    await mapLimited(tasks, 16, async (task) => typeof task === 'string' && this.catalog.rl.tasks.getOwn(task, team));
+    return taskIdsByName(this.catalog.rl, await taskIdsOf(tasks, this.catalog, this.keys, team));
   }
 
   /** Gives the id of the corrected task to grade by, if any. With no `tests`, it is that of the latest regrading. */
   async correct(view: EpisodeView, tests?: Correction): Promise<string | undefined> {
     const correctedTaskId = view.grade?.correctedTaskId;
     if (!tests) return correctedTaskId;
-    const taskId = (await this.correctedTasks(tests)).get(view.task);
+    const taskId = (await this.correctedTasks(tests, view.team)).get(view.task);
     if (tests.tasks && taskId === undefined) {
       throw new CoppiceError('BadRequest', `None of the corrected tasks is named ${view.task}, as the episode's is`);
     }

@@ -8,8 +8,10 @@ import type { GroupUnderWay, RolloutUpdateName } from '../../domain/rl/rollout-m
 import { firstRolloutView, withEveryCounter } from '../../domain/rl/rollout-view.js';
 import type { ResultsPage, RolloutPlan, RolloutView } from '../../domain/rl/rollout.js';
 import type { Idempotency } from '../../domain/sandbox/sandbox.js';
+import { requireContacts } from '../../domain/teams/contacts.js';
 import { rolloutWorkflowId } from '../../domain/temporal/names.js';
 import type { Catalog } from '../../storage/catalog/catalog.js';
+import type { Owned } from '../access/owners.js';
 import { RlWorkflows } from '../temporal/rl-workflows.js';
 import type { WorkflowClient } from '../temporal/workflow-client.js';
 import { notFound } from './ids.js';
@@ -52,6 +54,10 @@ export class Rollouts {
     };
   }
 
+  async ownerOf(rolloutId: string): Promise<Owned | undefined> {
+    return (await this.#workflows.describe(rolloutId))?.memo.view ?? this.catalog.rl.rollouts.getIfReadable(rolloutId);
+  }
+
   /** Nothing while no control worker answers, or only one of an earlier release. */
   async underWay(rolloutId: string): Promise<GroupUnderWay[]> {
     const own = await this.#workflows.query<GroupUnderWay[]>(rolloutId, 'underWay').catch(ignore);
@@ -63,6 +69,7 @@ export class Rollouts {
   }
 
   async start(plan: RolloutPlan, idempotency: Idempotency | undefined): Promise<RolloutView> {
+    requireContacts(await this.catalog.teams.get(plan.team), plan);
     const rolloutId = idempotency?.key ?? randomId();
     const view = firstRolloutView(rolloutId, plan);
     const summary = `${plan.tasks.length} task(s) × ${plan.groupSize}`;

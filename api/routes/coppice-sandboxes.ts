@@ -103,8 +103,8 @@ export function coppiceSandboxRoutes(app: Api, services: Services): void {
       body: z.object({ snapshotID: z.string().min(1).max(400) }),
       response: { 200: sandboxViewSchema },
     },
-    async handler({ params: { id: sandboxId }, body: { snapshotID } }) {
-      const { build } = await catalog.templates.resolve(snapshotID);
+    async handler({ params: { id: sandboxId }, body: { snapshotID }, team }) {
+      const { build } = await catalog.templates.resolve(snapshotID, team);
       if (build.sandboxId !== sandboxId) {
         throw new CoppiceError('BadRequest', `${snapshotID} is not a snapshot of sandbox ${sandboxId}`);
       }

@@ -1,12 +1,16 @@
 import type { FastifyRequest } from 'fastify';
 import { z } from 'zod';
 import { checked } from '../../domain/checked.js';
-import { keyWasUsedOtherwise, CoppiceError, hasType, unsupported } from '../../domain/errors.js';
+import { CoppiceError, hasType, keyWasUsedOtherwise, messageOf, unsupported } from '../../domain/errors.js';
 import { jsonBytes } from '../../domain/json.js';
 import { randomId } from '../../domain/keys.js';
 import { limits } from '../../domain/limits.js';
+import { interpreterPortOf } from '../../domain/sandbox/interpreter.js';
 import type { SandboxInput } from '../../domain/sandbox/sandbox.js';
 import { originOfBuild, sandboxInputOf } from '../../domain/sandbox/start.js';
+import type { Team } from '../../domain/teams/names.js';
+import { enrolmentOf } from '../../domain/teams/team.js';
+import { mountsSchema } from '../../domain/volumes/volume.js';
 import { type Api, asInE2b } from '../declarations.js';
 import { idempotencyOf } from '../idempotency.js';
 import { requireOwnSize, retentionSchema, timeoutSchema } from '../sandbox-requests.js';
@@ -42,14 +46,13 @@ const createSchema = z.object({
   memoryMB: z.int().optional(),
   pausedRetentionSeconds: retentionSchema.optional(),
   network: z.record(z.string(), z.unknown()).optional(),
-  volumeMounts: z.array(z.unknown()).optional(),
+  volumeMounts: mountsSchema.optional(),
   mcp: z.unknown().optional(),
   iam: z.unknown().optional(),
 });
 type CreateBody = z.infer<typeof createSchema>;
 
 function requireSupported(body: CreateBody): void {
-  if (body.volumeMounts?.length) throw unsupported('volumes');
   if (body.mcp) throw unsupported('the MCP gateway');
   if (body.iam) throw unsupported('workload identity (iam)');
   if (!body.autoPauseMemory && (!body.autoPause || body.autoResume?.enabled)) {
@@ -67,12 +70,16 @@ function checkpointSecondsOf(metadata: Readonly<Record<string, string>>, fallbac
   throw new CoppiceError('BadRequest', `metadata.${checkpointKey} must be a whole number of seconds; 0 means never`);
 }
 
-async function resolveTemplate({ boots }: Services, reference: string) {
+async function resolveTemplate({ boots }: Services, reference: string, team: Team) {
   try {
-    return await boots.resolve(reference);
+    return await boots.resolve(reference, team);
   } catch (error) {
     const isInterpreter = hasType(error, 'TemplateNotFound') && reference.startsWith('code-interpreter');
-    throw isInterpreter ? unsupported('the code interpreter') : error;
+    if (!isInterpreter) throw error;
+    throw new CoppiceError(
+      'TemplateNotFound',
+      `${messageOf(error)}; \`coppice template add code-interpreter\` builds it`,
+    );
   }
 }
 
@@ -81,26 +88,37 @@ async function inputOf(
   request: FastifyRequest<{ Body: CreateBody }>,
   defaultTimeout: number,
 ): Promise<SandboxInput> {
-  const { config, keys } = services;
-  const { body } = request;
+  const { config, keys, catalog } = services;
+  const { body, team } = request;
   requireSupported(body);
-  const { ingress, egress } = readNetwork(checked(networkSchema, body.network), body.allow_internet_access);
+  const { ingress, egress } = readNetwork(keys, team, checked(networkSchema, body.network), body.allow_internet_access);
   const timeoutMs = 1000 * (body.timeout ?? defaultTimeout);
   const idempotency = idempotencyOf(keys, request, body);
   const checkpointSeconds = checkpointSecondsOf(body.metadata, config.checkpointSeconds);
-  const { template, build } = await resolveTemplate(services, body.templateID);
+  const [{ template, build }, teamRecord] = await Promise.all([
+    resolveTemplate(services, body.templateID, team),
+    catalog.teams.get(team),
+  ]);
   requireOwnSize(build.machine, body);
-  const environment = { ...keys.unseal(build.defaults.environment), ...body.envVars };
+  const ofTemplate = keys.unseal(build.defaults.environment);
+  const interpreterPort = interpreterPortOf(ofTemplate);
+  const environment = { ...ofTemplate, ...body.envVars };
   checked(environmentSchema, { envVars: environment });
+  const imposed = {
+    ...(interpreterPort !== undefined && { interpreterPort }),
+    ...(teamRecord.privatePorts && { allowPublicTraffic: false }),
+  };
+  const mounts = await catalog.volumes.mountsFor(team, body.volumeMounts, build);
 
-  return sandboxInputOf(originOfBuild(template, build), {
+  return sandboxInputOf(originOfBuild(template, build, mounts), {
     spec: {
       sandboxId: idempotency?.key ?? randomId(),
+      team,
       metadata: body.metadata,
       onTimeout: body.autoPause ? 'pause' : 'kill',
       pausesDiskOnly: !body.autoPauseMemory,
       autoResume: body.autoResume?.enabled,
-      ingress,
+      ingress: Object.keys(imposed).length > 0 ? { ...ingress, ...imposed } : ingress,
       timeoutMs,
       allowInternetAccess: body.allow_internet_access,
       checkpointSeconds,
@@ -111,6 +129,7 @@ async function inputOf(
     timeoutMs,
     retentionSeconds: body.pausedRetentionSeconds,
     egress,
+    enrolment: enrolmentOf(teamRecord),
   });
 }
 

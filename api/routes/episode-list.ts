@@ -9,6 +9,7 @@ import {
   hasEnded,
   selectorOf,
 } from '../../domain/rl/summaries.js';
+import type { Team } from '../../domain/teams/names.js';
 import type { Api } from '../declarations.js';
 import { commaList, type Position, pagingSchema, sortedPageOf } from '../paging.js';
 import type { Services } from '../services.js';
@@ -64,13 +65,14 @@ function positionOf(episode: EpisodeSummary, { sort, rollout }: Query, order: 'a
   return [Number((value === null) === (order === 'asc')), value ?? 0, ...start];
 }
 
-export function episodeListRoutes(app: Api, { episodeLists }: Services): void {
-  async function candidatesOf({ rollout, group, noSpread, root }: Query) {
+export function episodeListRoutes(app: Api, { episodeLists, owners }: Services): void {
+  async function candidatesOf({ rollout, group, noSpread, root }: Query, team: Team) {
     if (rollout === undefined) {
       if ((group ?? noSpread) !== undefined) throw new CoppiceError('BadRequest', 'group and noSpread need a rollout');
-      return { episodes: await episodeLists.all(), finished: [], errors: [] };
+      return { episodes: await episodeLists.all(team), finished: [], errors: [] };
     }
     if (root !== undefined) throw new CoppiceError('BadRequest', 'Give a root or a rollout, and not both');
+    await owners.requireRollout(rollout, team);
     const { finished, underWay, errors } = await episodeLists.ofRollout(rollout);
     return { episodes: [...finished, ...underWay], finished, errors };
   }
@@ -81,8 +83,8 @@ export function episodeListRoutes(app: Api, { episodeLists }: Services): void {
       querystring: querySchema,
       response: { 200: z.array(episodeSummarySchema) },
     },
-    async handler({ query }, reply) {
-      const { episodes, finished, errors } = await candidatesOf(query);
+    async handler({ query, team }, reply) {
+      const { episodes, finished, errors } = await candidatesOf(query, team);
       const matching = episodes.filter(
         filterOf(query, groupsWithNoSpread(query.noSpread === undefined ? [] : finished)),
       );

@@ -49,7 +49,7 @@ export function episodeRoutes(app: Api, { episodes, inspections, keys, catalog: 
         if (hasCallerLeft || reply.statusCode >= 500) episodes.close(episodeId).catch(ignore);
       };
       try {
-        await episodes.open(episodeId, request.body, keys, idempotency);
+        await episodes.open(episodeId, request.body, keys, request.team, idempotency);
       } finally {
         // With no key, a caller who has left or was refused can never learn the episode's id.
         if (!idempotency) whenCallEnds(reply, closeUnlessAnswered);

@@ -7,6 +7,7 @@ import { createRoutes } from './create.js';
 import { episodeInspectionRoutes } from './episode-inspection.js';
 import { episodeListRoutes } from './episode-list.js';
 import { episodeRoutes } from './episodes.js';
+import { eventRoutes } from './events.js';
 import { fleetRoutes } from './fleet.js';
 import { forkRoutes } from './fork.js';
 import { lifecycleRoutes } from './lifecycle.js';
@@ -15,15 +16,19 @@ import { networkRoutes } from './network.js';
 import { observationRoutes } from './observation.js';
 import { rolloutInspectionRoutes } from './rollout-inspection.js';
 import { rolloutRoutes } from './rollouts.js';
+import { secretRoutes } from './secrets.js';
 import { sequenceRoutes } from './sequences.js';
 import { snapshotRoutes } from './snapshots.js';
 import { taskRoutes } from './tasks.js';
+import { teamRoutes } from './teams.js';
 import { templateBuildRoutes } from './template-builds.js';
 import { templateTagRoutes } from './template-tags.js';
 import { templateUploadRoutes } from './template-uploads.js';
 import { templateRoutes } from './templates.js';
 import { treeRoutes } from './trees.js';
-import { unsupportedRoutes } from './unsupported.js';
+import { volumeContentRoutes } from './volume-content.js';
+import { volumeRoutes } from './volumes.js';
+import { webhookRoutes } from './webhooks.js';
 
 /** Each gets a scope of its own, so a hook or an error handler that it sets is for its routes alone. */
 export const routeGroups: readonly ((app: Api, services: Services) => void)[] = [
@@ -42,6 +47,12 @@ export const routeGroups: readonly ((app: Api, services: Services) => void)[] = 
   treeRoutes,
   coppiceSandboxRoutes,
   fleetRoutes,
+  teamRoutes,
+  secretRoutes,
+  volumeRoutes,
+  volumeContentRoutes,
+  eventRoutes,
+  webhookRoutes,
   taskRoutes,
   episodeRoutes,
   episodeListRoutes,
@@ -50,5 +61,4 @@ export const routeGroups: readonly ((app: Api, services: Services) => void)[] = 
   rolloutInspectionRoutes,
   sequenceRoutes,
   consoleRoutes,
-  unsupportedRoutes,
 ];

@@ -1,5 +1,6 @@
 import { z } from 'zod';
 import { CoppiceError } from '../../domain/errors.js';
+import { defaultTeamName, type Team, teamOfName } from '../../domain/teams/names.js';
 import { splitReference, templateIdOfName } from '../../storage/catalog/templates.js';
 import { type Api, asInE2b } from '../declarations.js';
 import type { SandboxFilter, SandboxPageRequest } from '../lists/sandbox-lists.js';
@@ -24,11 +25,13 @@ function pairsOf(filter: string): [string, string][] {
   }
 }
 
-function filterOf({ metadata, state, template, startedAfter }: z.infer<typeof listSchema>): SandboxFilter {
-  const name = template === undefined ? undefined : splitReference(template.toLowerCase()).name;
+function filterOf({ metadata, state, template, startedAfter }: z.infer<typeof listSchema>, team: Team): SandboxFilter {
+  const { name, owner = defaultTeamName } = splitReference(template?.toLowerCase() ?? '');
+  const owners = [...new Set([team, undefined, teamOfName(owner)])];
   return {
+    team,
     states: state,
-    templateIds: name === undefined ? undefined : [name, templateIdOfName(name)],
+    templateIds: template === undefined ? undefined : [name, ...owners.map((each) => templateIdOfName(name, each))],
     pairs: pairsOf(metadata),
     startedAfter: startedAfter?.getTime(),
   };
@@ -47,13 +50,13 @@ export function listRoutes(app: Api, { sandboxLists }: Services): void {
       querystring: listSchema,
       response: { 200: asInE2b },
     },
-    handler: ({ query }, reply) =>
-      sendAllPages(reply, (request) => readPage(filterOf({ ...query, state: ['running'] }), request)),
+    handler: ({ query, team }, reply) =>
+      sendAllPages(reply, (request) => readPage(filterOf({ ...query, state: ['running'] }, team), request)),
   });
 
   app.get('/v2/sandboxes', {
     schema: { summary: 'The sandboxes, in pages', querystring: listSchema, response: { 200: asInE2b } },
-    handler: ({ query }, reply) =>
-      sendPage(reply, query, (request) => readPage(filterOf(query), { ...request, order: query.order })),
+    handler: ({ query, team }, reply) =>
+      sendPage(reply, query, (request) => readPage(filterOf(query, team), { ...request, order: query.order })),
   });
 }

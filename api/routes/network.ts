@@ -1,8 +1,11 @@
 import { z } from 'zod';
 import { checked } from '../../domain/checked.js';
 import { CoppiceError, unsupported } from '../../domain/errors.js';
+import type { Keys } from '../../domain/keys.js';
 import { type Egress, egressSchema, everywhere } from '../../domain/sandbox/network.js';
 import type { Ingress } from '../../domain/sandbox/sandbox.js';
+import { headerRulesSchema, sealRules } from '../../domain/secrets/header-rules.js';
+import type { Team } from '../../domain/teams/names.js';
 import { type Api, noContent } from '../declarations.js';
 import { liveRecord, sandboxParams } from '../sandbox-requests.js';
 import type { Services } from '../services.js';
@@ -19,15 +22,16 @@ export const networkSchema = z.object({
   denyOut: z.array(z.unknown()).default([]),
   allowOut: z.array(z.unknown()).default([]),
   dnsServers: z.array(z.unknown()).optional(),
-  rules: z.record(z.string(), z.unknown()).optional(),
+  rules: headerRulesSchema.optional(),
   egressProxy: z.unknown().optional(),
 });
 
 export function readNetwork(
+  keys: Keys,
+  team: Team,
   network: z.output<typeof networkSchema>,
   hasInternet = true,
 ): { ingress?: Ingress; egress?: Egress } {
-  if (Object.keys(network.rules ?? {}).length > 0) throw unsupported('header injection (network.rules)');
   if (network.egressProxy) throw unsupported('egressProxy');
   if (!network.exposeLocalhostPorts) {
     throw unsupported("exposeLocalhostPorts: false; ports are reached on the guest's loopback");
@@ -36,9 +40,11 @@ export function readNetwork(
   const isCutOff = !hasInternet || network.allow_internet_access === false;
   const denyOut = [...new Set([...network.denyOut, ...(isCutOff ? [everywhere] : [])])];
   const hasIngress = (allowPublicTraffic ?? maskRequestHost ?? httpsPorts) !== undefined;
+  const headerRules = sealRules(keys, team, network.rules);
+  const hasEgress = allowOut.length + denyOut.length > 0 || headerRules !== undefined;
   return {
     ingress: hasIngress ? { allowPublicTraffic, maskRequestHost, httpsPorts } : undefined,
-    egress: allowOut.length + denyOut.length > 0 ? checked(egressSchema, { allowOut, denyOut, dnsServers }) : undefined,
+    egress: hasEgress ? { ...checked(egressSchema, { allowOut, denyOut, dnsServers }), headerRules } : undefined,
   };
 }
 
@@ -50,8 +56,8 @@ export function networkRoutes(app: Api, services: Services): void {
       body: networkSchema,
       response: { 204: noContent },
     },
-    async handler({ params: { id: sandboxId }, body }, reply) {
-      const { ingress, egress } = readNetwork(body);
+    async handler({ params: { id: sandboxId }, body, team }, reply) {
+      const { ingress, egress } = readNetwork(services.keys, team, body);
       if (ingress) throw unsupported('changing how ports are reached once a sandbox exists');
       const { status } = await liveRecord(services, sandboxId);
       if (status.state === 'paused') throw new CoppiceError('WrongState', `Sandbox ${sandboxId} is paused`);

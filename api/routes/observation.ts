@@ -70,10 +70,11 @@ export function observationRoutes(app: Api, services: Services): void {
       querystring: latestMetricsSchema,
       response: { 200: asInE2b },
     },
-    async handler({ query }) {
+    async handler({ query, team }) {
       const latest = await mapLimited(query.sandbox_ids, 8, async (id) => {
         const record = await liveRecord(services, id).catch(ignore);
-        const metric = record && (await ask<Metric>(record, 'metrics').catch(ignore))?.at(-1);
+        if (!record || record.spec.team !== team) return [];
+        const metric = (await ask<Metric>(record, 'metrics').catch(ignore))?.at(-1);
         return metric ? [[id, metricView(metric)] as const] : [];
       });
       return { sandboxes: Object.fromEntries(latest.flat()) };

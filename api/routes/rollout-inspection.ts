@@ -109,7 +109,7 @@ export function rolloutInspectionRoutes(app: Api, services: Services): void {
         finished.map(({ task }) => task),
         rolloutId,
       );
-      const corrected = await inspections.correctedTasks(tests);
+      const corrected = await inspections.correctedTasks(tests, view.team);
       const tasks = tests.tasks
         ? (given.tasks ?? [...corrected.keys()]).filter((name) => corrected.has(name))
         : given.tasks;

@@ -12,6 +12,7 @@ import {
   rolloutViewSchema,
 } from '../../domain/rl/rollout.js';
 import { requireSoundTree } from '../../domain/rl/tree.js';
+import { type Team, withinTeam } from '../../domain/teams/names.js';
 import { regradeWorkflowId, rolloutWorkflowId } from '../../domain/temporal/names.js';
 import { asUnreadable } from '../../storage/stores/records.js';
 import type { Api } from '../declarations.js';
@@ -22,9 +23,9 @@ import { rolloutParams } from '../rl/ids.js';
 import { taskIdsOf } from '../rl/inline-tasks.js';
 import type { Services } from '../services.js';
 
-const removalId = (rolloutId: string): string => `removal-${rolloutId}`;
+const removalId = (rolloutId: string, team: Team): string => `removal-${withinTeam(team, rolloutId)}`;
 
-export function rolloutRoutes(app: Api, { rollouts, keys, catalog, jobs, workflows }: Services): void {
+export function rolloutRoutes(app: Api, { rollouts, keys, catalog, jobs, workflows, owners }: Services): void {
   const { rl } = catalog;
 
   app.post('/coppice/v1/rollouts', {
@@ -36,11 +37,12 @@ export function rolloutRoutes(app: Api, { rollouts, keys, catalog, jobs, workflo
     },
     bodyLimit: rlLimits.rolloutBodyBytes,
     async handler(request, reply) {
-      const { body } = request;
+      const { body, team } = request;
       requireSoundTree(body);
       const plan = {
         ...body,
-        tasks: await taskIdsOf(body.tasks, catalog, keys),
+        team,
+        tasks: await taskIdsOf(body.tasks, catalog, keys, team),
         policy: sealedPolicy(body.policy, keys),
       };
       // Reading any more would outlast the call. The rollout then fails, with the same words.
@@ -56,8 +58,10 @@ export function rolloutRoutes(app: Api, { rollouts, keys, catalog, jobs, workflo
       querystring: pagingSchema,
       response: { 200: z.array(rolloutViewSchema) },
     },
-    async handler({ query }, reply) {
-      const page = await sendPage(reply, query, (request) => catalog.indexes.page(rl.rollouts, 'rollouts', request));
+    async handler({ query, team }, reply) {
+      const page = await sendPage(reply, query, (request) =>
+        catalog.indexes.page(rl.rollouts, 'rollouts', request, team),
+      );
       return mapLimited(page, 8, async ([, view]) =>
         isRolloutOver(view.state) ? view : rollouts.read(view.rolloutId),
       );
@@ -85,9 +89,10 @@ export function rolloutRoutes(app: Api, { rollouts, keys, catalog, jobs, workflo
       params: rolloutParams,
       response: { 202: jobViewSchema },
     },
-    async handler({ params: { id: rolloutId } }, reply) {
+    async handler({ params: { id: rolloutId }, team }, reply) {
       // A repeat joins the removal under way. One that is damaged can be removed too.
-      const isUnderWay = await workflows.isOpen(removalId(rolloutId));
+      const isUnderWay = await workflows.isOpen(removalId(rolloutId, team));
+      if (!isUnderWay) await owners.requireRollout(rolloutId, team);
       const view = isUnderWay ? undefined : await rollouts.read(rolloutId).catch(asUnreadable);
       if (view && 'state' in view && !isRolloutOver(view.state)) {
         throw new CoppiceError('WrongState', `Rollout ${rolloutId} is ${view.state}; wait for its end, or cancel it`);
@@ -100,13 +105,13 @@ export function rolloutRoutes(app: Api, { rollouts, keys, catalog, jobs, workflo
       if (await workflows.isOpen(regradeWorkflowId(rolloutId))) {
         throw new CoppiceError('WrongState', `Rollout ${rolloutId} is being regraded; wait for that, or stop it`);
       }
-      return reply.code(202).send(await jobs.startOrJoin('removeRollout', removalId(rolloutId), rolloutId));
+      return reply.code(202).send(await jobs.startOrJoin('removeRollout', removalId(rolloutId, team), rolloutId));
     },
   });
 
   app.get('/coppice/v1/rollouts/:id/removal', {
     schema: { summary: 'How its removal stands', params: rolloutParams, response: { 200: jobViewSchema } },
-    handler: ({ params }) => jobs.view(removalId(params.id)),
+    handler: ({ params, team }) => jobs.view(removalId(params.id, team)),
   });
 
   app.post('/coppice/v1/rollouts/:id/resume', {

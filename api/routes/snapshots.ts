@@ -59,9 +59,9 @@ export function snapshotRoutes(app: Api, services: Services): void {
     attachValidation: true,
     async handler(request, reply) {
       requireValid(request, 'body');
-      const { params, body } = request;
-      const target = body.name ? targetOfName(body.name) : { templateId: randomId(), tags: [defaultTag] };
-      const existing = body.name ? await catalog.templates.find(target.templateId) : undefined;
+      const { params, body, team } = request;
+      const target = body.name ? targetOfName(body.name, team) : { templateId: randomId(), team, tags: [defaultTag] };
+      const existing = body.name ? await catalog.templates.find(target.templateId, team) : undefined;
       // Now, and not only once the snapshot has been taken.
       requireRoomForTags(existing, target.tags);
       const sandboxId = checkedSandboxId(params.id);
@@ -80,7 +80,7 @@ export function snapshotRoutes(app: Api, services: Services): void {
 
   app.get('/snapshots', {
     schema: { summary: 'The snapshots, in pages', querystring: listSchema, response: { 200: asInE2b } },
-    async handler({ query }, reply) {
+    async handler({ query, team }, reply) {
       const { name, sandboxID } = query;
       if (name === undefined) {
         return sendPage(reply, query, async (request) => {
@@ -89,6 +89,7 @@ export function snapshotRoutes(app: Api, services: Services): void {
             catalog.templates.records,
             snapshotsList(sandboxID),
             request,
+            team,
           );
           const views = items.flatMap(
             ([[, id], template]) => snapshotsIn(template).find(({ tag }) => tag === tagInPlace(id))?.view ?? [],
@@ -97,8 +98,8 @@ export function snapshotRoutes(app: Api, services: Services): void {
         });
       }
       const wanted = splitReference(name.toLowerCase());
-      const template = await catalog.templates.find(wanted.name);
-      const snapshots = (template ? snapshotsIn(template) : [])
+      const template = await catalog.templates.find(name, team);
+      const snapshots = (template && template.team === team ? snapshotsIn(template) : [])
         .filter(({ tag }) => wanted.tag === undefined || tag === wanted.tag)
         .filter(({ view }) => sandboxID === undefined || view.sandboxID === sandboxID);
       return pageOf(reply, snapshots, ({ takenAt, view }) => [takenAt, view.snapshotID], query).map(({ view }) => view);

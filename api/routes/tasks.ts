@@ -14,7 +14,8 @@ import { uploadIdleMs, UploadQueue } from '../upload-queue.js';
 const uploadsAtOnce = 4;
 const uploadsWaiting = 256;
 
-export function taskRoutes(app: Api, { catalog: { rl, templates }, keys, config }: Services): void {
+export function taskRoutes(app: Api, { catalog, keys, config }: Services): void {
+  const { rl, templates } = catalog;
   const uploads = new UploadQueue(uploadsAtOnce, uploadsWaiting);
   const taskSets = new TaskSets(config.port);
 
@@ -25,11 +26,11 @@ export function taskRoutes(app: Api, { catalog: { rl, templates }, keys, config 
         takesArchive: true,
         response: { 201: z.object({ id: z.string() }) },
       },
-      async handler({ raw }, reply) {
+      async handler({ raw, team }, reply) {
         const id = await uploads.run(async () => {
           if (raw.destroyed) throw new CoppiceError('BadRequest', 'The upload was cut short');
           raw.setTimeout(uploadIdleMs, () => raw.destroy(new Error('it stalled')));
-          return rl.bundles.put(await readArchive(raw));
+          return rl.bundles.put(await readArchive(raw), team);
         });
         return reply.code(201).send({ id });
       },
@@ -51,13 +52,14 @@ export function taskRoutes(app: Api, { catalog: { rl, templates }, keys, config 
 
   app.post('/coppice/v1/tasks', {
     schema: { summary: 'Add a task', body: taskRequestSchema, response: { 201: z.object({ taskId: taskIdSchema }) } },
-    async handler({ body: task }, reply) {
+    async handler({ body: task, team }, reply) {
       for (const environment of [task.environment, ...worksOf(task).map(({ verifier }) => verifier.environment)]) {
-        if (environment && !(await rl.tasks.builds.recipeOf(environment.template))) {
-          await templates.resolve(environment.template);
+        if (environment && !(await rl.tasks.builds.recipeOf(environment.template, team))) {
+          await templates.resolve(environment.template, team);
         }
+        await catalog.volumes.requireNamed(team, environment?.volumes);
       }
-      return reply.code(201).send({ taskId: await rl.tasks.add(task, keys) });
+      return reply.code(201).send({ taskId: await rl.tasks.add(task, keys, team) });
     },
   });
 }

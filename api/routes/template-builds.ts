@@ -5,13 +5,14 @@ import { checked } from '../../domain/checked.js';
 import { CoppiceError, messageOf } from '../../domain/errors.js';
 import { sizeSchema } from '../../domain/fleet/machine.js';
 import { limits } from '../../domain/limits.js';
+import type { Team } from '../../domain/teams/names.js';
 import { buildLimits, type BuildRecord } from '../../domain/templates/build.js';
 import { ImageMap } from '../../domain/templates/image-name.js';
 import { checkedTag, requireRoomForTags, splitReference, targetOfName } from '../../storage/catalog/templates.js';
 import { type Api, asInE2b, idParams, noContent } from '../declarations.js';
 import type { Services } from '../services.js';
 import { inputOf, uploadsNamedIn } from '../templates/build-input.js';
-import { requireTemplate } from '../templates/look-up.js';
+import { requireOwnTemplate } from '../templates/look-up.js';
 import { type Recipe, recipeSchema } from '../templates/recipe.js';
 import { logEntryView } from '../templates/views.js';
 import { requireValid } from '../validation.js';
@@ -57,15 +58,15 @@ export function templateBuildRoutes(app: Api, services: Services): void {
   const imageMap = new ImageMap(config.imageMap);
 
   /** A build that is ready may have outlived its record. */
-  async function findBuild({ id, buildId }: BuildParams) {
-    const template = await requireTemplate(catalog, id);
+  async function findBuild({ id, buildId }: BuildParams, team: Team) {
+    const template = await requireOwnTemplate(catalog, id, team);
     const isWellFormed = z.uuid().safeParse(buildId).success;
     const record = isWellFormed ? await catalog.builds.get({ templateId: template.templateId, buildId }) : undefined;
     return { template, record };
   }
 
-  async function requireRecord(params: BuildParams): Promise<BuildRecord> {
-    const { record } = await findBuild(params);
+  async function requireRecord(params: BuildParams, team: Team): Promise<BuildRecord> {
+    const { record } = await findBuild(params, team);
     if (!record) throw buildNotFound(params);
     return record;
   }
@@ -95,7 +96,7 @@ export function templateBuildRoutes(app: Api, services: Services): void {
 
   app.post('/v3/templates', {
     schema: { summary: 'Ask for a build', body: requestSchema, response: { 202: asInE2b } },
-    async handler({ body }, reply) {
+    async handler({ body, team }, reply) {
       const { cpuCount, memoryMB: memoryMb, minFreeDiskMb } = body;
       if ((body.maxCpuCount ?? cpuCount) !== cpuCount || (body.maxMemoryMB ?? memoryMb) !== memoryMb) {
         throw new CoppiceError(
@@ -104,15 +105,15 @@ export function templateBuildRoutes(app: Api, services: Services): void {
         );
       }
       const reference = body.name ?? body.alias ?? '';
-      const target = targetOfName(reference);
+      const target = targetOfName(reference, team);
       const { templateId, name = '' } = target;
       const isTagImplied = splitReference(reference).tag === undefined && body.tags.length > 0;
       const tags = [...new Set([...(isTagImplied ? [] : target.tags), ...body.tags.map(checkedTag)])];
       // Now, and not only once the build has run.
-      requireRoomForTags(await catalog.templates.find(templateId), tags);
+      requireRoomForTags(await catalog.templates.find(templateId, team), tags);
       const buildId = randomUUID();
       const now = Date.now();
-      const asked = { templateId, name, tags, buildId, cpuCount, memoryMb, minFreeDiskMb };
+      const asked = { templateId, team, name, tags, buildId, cpuCount, memoryMb, minFreeDiskMb };
       await catalog.builds.add({ ...asked, status: 'waiting', createdAt: now, updatedAt: now });
       // The name last, since nothing shows a build that has no template.
       const { isPublic = false } = await catalog.templates.reserve(target, buildId);
@@ -131,7 +132,7 @@ export function templateBuildRoutes(app: Api, services: Services): void {
     },
     attachValidation: true,
     async handler(request, reply) {
-      const record = await requireRecord(request.params);
+      const record = await requireRecord(request.params, request.team);
       const recipeDigest = keys.digest(`recipe ${JSON.stringify(request.bodyAsSent ?? {})}`);
       if (record.status === 'waiting') {
         requireValid(request, 'body');
@@ -152,10 +153,10 @@ export function templateBuildRoutes(app: Api, services: Services): void {
       querystring: statusSchema,
       response: { 200: asInE2b },
     },
-    async handler({ params, query }) {
+    async handler({ params, query, team }) {
       const { buildId } = params;
       // The record before the log, so that no line comes after an answer that says the build has ended.
-      const { template, record } = await findBuild(params);
+      const { template, record } = await findBuild(params, team);
       if (!record && !template.builds.some((build) => build.buildId === buildId)) throw buildNotFound(params);
       const entries = (await catalog.buildLogs.read(buildId, query.logsOffset)).slice(0, query.limit);
       if (record?.status === 'building' && entries.length === 0) await noticeTermination(record);
@@ -172,8 +173,8 @@ export function templateBuildRoutes(app: Api, services: Services): void {
 
   app.post('/coppice/v1/templates/:id/builds/:buildId/cancel', {
     schema: { summary: 'Stop a build that has not ended', params: buildParams, response: { 204: noContent } },
-    async handler({ params }, reply) {
-      const record = await requireRecord(params);
+    async handler({ params, team }, reply) {
+      const record = await requireRecord(params, team);
       if (record.status === 'building') await buildWorkflows.cancel(record.buildId);
       await catalog.builds.advance(record, { status: 'error', reason: { message: 'The build was cancelled' } });
       return reply.code(204).send();

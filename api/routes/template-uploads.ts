@@ -3,13 +3,12 @@ import type { FastifyRequest } from 'fastify';
 import { z } from 'zod';
 import { CoppiceError } from '../../domain/errors.js';
 import { headerOf } from '../../domain/http/http.js';
-import { sameSecret } from '../../domain/keys.js';
 import { buildLimits } from '../../domain/templates/build.js';
 import { uploadTooLarge } from '../../storage/catalog/uploads.js';
 import { withUnreadBodies } from '../bodies.js';
 import { type Api, asInE2b, idParams } from '../declarations.js';
 import type { Services } from '../services.js';
-import { requireTemplate } from '../templates/look-up.js';
+import { requireOwnTemplate } from '../templates/look-up.js';
 import { hashSchema } from '../templates/recipe.js';
 import { uploadIdleMs, UploadQueue } from '../upload-queue.js';
 
@@ -22,7 +21,6 @@ function originOf({ raw, protocol, host }: FastifyRequest): string {
 }
 
 export function templateUploadRoutes(app: Api, { catalog, keys }: Services): void {
-  const signatureOf = (...parts: string[]): string => keys.digest(`upload ${JSON.stringify(parts)}`);
   const uploads = new UploadQueue(buildLimits.uploadsAtOnce, buildLimits.uploadsWaiting);
 
   app.get(path, {
@@ -33,9 +31,9 @@ export function templateUploadRoutes(app: Api, { catalog, keys }: Services): voi
     },
     async handler(request, reply) {
       const { id, hash } = request.params;
-      const { templateId } = await requireTemplate(catalog, id);
+      const { templateId } = await requireOwnTemplate(catalog, id, request.team);
       const expires = String(Date.now() + buildLimits.uploadUrlMs);
-      const query = new URLSearchParams({ expires, signature: signatureOf(templateId, hash, expires) });
+      const query = new URLSearchParams({ expires, signature: keys.sign('upload', [templateId, hash, expires]) });
       const url = `${originOf(request)}/templates/${templateId}/files/${hash}?${query.toString()}`;
       return reply.code(201).send({ present: (await catalog.uploads.find(templateId, hash)) !== undefined, url });
     },
@@ -55,7 +53,7 @@ export function templateUploadRoutes(app: Api, { catalog, keys }: Services): voi
       async handler({ params, query, headers, raw }, reply) {
         const { id: templateId, hash } = params;
         const { expires, signature } = query;
-        if (!sameSecret(signature, signatureOf(templateId, hash, expires)) || Number(expires) < Date.now()) {
+        if (!keys.hasSigned('upload', [templateId, hash, expires], signature) || Number(expires) < Date.now()) {
           throw new CoppiceError('Forbidden', 'The upload URL is not valid, or has expired');
         }
         if (Number(headers['content-length']) > buildLimits.uploadBytes) throw uploadTooLarge(buildLimits.uploadBytes);

@@ -1,13 +1,14 @@
 /** Looking templates up, publishing them and deleting them. */
 import { z } from 'zod';
 import { mapLimited } from '../../domain/async.js';
+import type { Team } from '../../domain/teams/names.js';
 import { buildStatuses } from '../../domain/templates/build.js';
-import type { PageRequest } from '../../storage/catalog/indexes.js';
+import { mergedPage, type PageRequest } from '../../storage/catalog/indexes.js';
 import { splitReference } from '../../storage/catalog/templates.js';
 import { type Api, asInE2b, idParams, noContent } from '../declarations.js';
 import { commaList, pageOf, pagingSchema, sendAllPages, sendPage } from '../paging.js';
 import type { Services } from '../services.js';
-import { requireTemplate, templateNotFound } from '../templates/look-up.js';
+import { requireOwnTemplate, requireTemplate, templateNotFound } from '../templates/look-up.js';
 import { buildView, namesOf, summariesOf, templateView } from '../templates/views.js';
 
 const buildListSchema = pagingSchema.extend({
@@ -16,36 +17,41 @@ const buildListSchema = pagingSchema.extend({
 });
 
 export function templateRoutes(app: Api, { catalog, buildWorkflows }: Services): void {
-  async function readPage(request: PageRequest) {
-    const { items, next } = await catalog.indexes.page(catalog.templates.records, 'templates', request);
+  async function readPage(team: Team, request: PageRequest) {
+    const { indexes, templates, builds } = catalog;
+    const pages = await Promise.all([
+      indexes.page(templates.records, 'templates', request, team),
+      indexes.page(templates.records, 'published', request, undefined),
+    ]);
+    const { items, next } = mergedPage(pages, request.limit);
     const view = async ([, template]: (typeof items)[number]) =>
-      templateView(template, await catalog.builds.listOpen(template));
+      templateView(template, template.team === team ? await builds.listOpen(template) : [], team);
     return { items: await mapLimited(items, 16, view), next };
   }
 
   app.get('/templates', {
     schema: { summary: 'The templates', response: { 200: asInE2b } },
-    handler: (_request, reply) => sendAllPages(reply, readPage),
+    handler: ({ team }, reply) => sendAllPages(reply, (request) => readPage(team, request)),
   });
 
   app.get('/v2/templates', {
     schema: { summary: 'The templates, in pages', querystring: pagingSchema, response: { 200: asInE2b } },
-    handler: ({ query }, reply) => sendPage(reply, query, readPage),
+    handler: ({ query, team }, reply) => sendPage(reply, query, (request) => readPage(team, request)),
   });
 
   app.get('/v2/templates/:id', {
     schema: { summary: 'A template', params: idParams, response: { 200: asInE2b } },
-    async handler({ params }) {
-      const template = await requireTemplate(catalog, params.id);
-      return templateView(template, await catalog.builds.list(template.templateId));
+    async handler({ params, team }) {
+      const template = await requireTemplate(catalog, params.id, team);
+      return templateView(template, template.team === team ? await catalog.builds.list(template.templateId) : [], team);
     },
   });
 
   app.get('/templates/aliases/:id', {
     schema: { summary: 'Look a template up by name', params: idParams, response: { 200: asInE2b } },
-    async handler({ params: { id: reference } }) {
-      const template = await requireTemplate(catalog, reference);
-      if (splitReference(reference).tag !== undefined) await catalog.templates.resolve(reference);
+    async handler({ params: { id: reference }, team }) {
+      const template = await requireTemplate(catalog, reference, team);
+      if (splitReference(reference).tag !== undefined) await catalog.templates.resolve(reference, team);
       return { templateID: template.templateId, public: template.isPublic ?? false };
     },
   });
@@ -57,9 +63,9 @@ export function templateRoutes(app: Api, { catalog, buildWorkflows }: Services):
       querystring: buildListSchema,
       response: { 200: asInE2b },
     },
-    async handler({ params, query }, reply) {
+    async handler({ params, query, team }, reply) {
       const { statuses, tags } = query;
-      const template = await requireTemplate(catalog, params.id);
+      const template = await requireOwnTemplate(catalog, params.id, team);
       const builds = summariesOf(template, await catalog.builds.list(template.templateId))
         .filter((build) => !statuses || statuses.includes(build.status))
         .filter((build) => !tags || tags.some((tag) => build.tags.includes(tag)));
@@ -70,13 +76,13 @@ export function templateRoutes(app: Api, { catalog, buildWorkflows }: Services):
   for (const path of ['/templates/:id', '/v2/templates/:id']) {
     app.patch(path, {
       schema: {
-        summary: 'Mark a template as public',
+        summary: 'Publish a template to all teams, or withdraw it',
         params: idParams,
         body: z.object({ public: z.boolean().optional() }),
         response: { 200: asInE2b },
       },
-      async handler({ params, body }) {
-        const template = await requireTemplate(catalog, params.id);
+      async handler({ params, body, team }) {
+        const template = await requireOwnTemplate(catalog, params.id, team);
         if (body.public !== undefined) await catalog.templates.setPublic(template, body.public);
         return { names: namesOf(template) };
       },
@@ -86,9 +92,9 @@ export function templateRoutes(app: Api, { catalog, buildWorkflows }: Services):
   // Sandboxes that run from it are unharmed: their hosts keep what they use.
   app.delete('/templates/:id', {
     schema: { summary: 'Delete a template, a snapshot or one tag', params: idParams, response: { 204: noContent } },
-    async handler({ params: { id: reference } }, reply) {
+    async handler({ params: { id: reference }, team }, reply) {
       const { tag } = splitReference(reference.toLowerCase());
-      const template = await requireTemplate(catalog, reference);
+      const template = await requireOwnTemplate(catalog, reference, team);
       if (tag !== undefined && !template.tags.some((entry) => entry.tag === tag)) throw templateNotFound(reference);
       const records = await catalog.builds.list(template.templateId);
       const isUnderWay = records.some(({ status }) => status === 'waiting' || status === 'building');

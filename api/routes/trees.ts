@@ -7,6 +7,7 @@ import { metadataKeys } from '../../domain/rl/messages.js';
 import type { SandboxRecord } from '../../domain/sandbox/sandbox.js';
 import { hasEnded } from '../../domain/sandbox/states.js';
 import { type Level, nodeViewSchema, type TreeNode, treeViewSchema } from '../../domain/http/views.js';
+import { withinTeam } from '../../domain/teams/names.js';
 import { type Api, idParams } from '../declarations.js';
 import { pagingSchema, sendPage } from '../paging.js';
 import { anyRecord, checkedSandboxId } from '../sandbox-requests.js';
@@ -46,14 +47,16 @@ export function treeRoutes(app: Api, services: Services): void {
   const { workflows, catalog, recent, sandboxLists, hosts, episodes } = services;
   const rewards = new LRUCache<string, { reward: number | null }>({ max: 50_000, ttl: openRewardMs });
 
-  async function rewardOf({ spec: { metadata } }: SandboxRecord): Promise<number | null> {
+  async function rewardOf({ spec: { metadata, team } }: SandboxRecord): Promise<number | null> {
     const episodeId = idSchema.safeParse(metadata[metadataKeys.episode]).data;
     if (episodeId === undefined || metadata[metadataKeys.role] !== 'agent') return null;
-    const known = rewards.get(episodeId);
+    const key = withinTeam(team, episodeId);
+    const known = rewards.get(key);
     if (known) return known.reward;
     const view = (await episodes.read(episodeId).catch(ignore))?.view;
-    const reward = view?.grade?.reward ?? null;
-    rewards.set(episodeId, { reward }, { ttl: view?.endedAt && !isKept(view) ? 0 : openRewardMs });
+    // Anyone can put an episode's id in a sandbox's metadata.
+    const reward = view?.team === team ? (view?.grade?.reward ?? null) : null;
+    rewards.set(key, { reward }, { ttl: view?.endedAt && !isKept(view) ? 0 : openRewardMs });
     return reward;
   }
 
@@ -78,10 +81,10 @@ export function treeRoutes(app: Api, services: Services): void {
       querystring: pagingSchema,
       response: { 200: z.array(nodeViewSchema) },
     },
-    async handler({ query }, reply) {
-      return (await sendPage(reply, query, (request) => sandboxLists.page({}, { ...request, by: 'creation' }))).map(
-        nodeView,
-      );
+    async handler({ query, team }, reply) {
+      return (
+        await sendPage(reply, query, (request) => sandboxLists.page({ team }, { ...request, by: 'creation' }))
+      ).map(nodeView);
     },
   });
 

@@ -2,6 +2,7 @@
 import { mapLimited } from '../../domain/async.js';
 import { CoppiceError } from '../../domain/errors.js';
 import { jsonBytes } from '../../domain/json.js';
+import { requireRegistry } from '../../domain/teams/contacts.js';
 import {
   type BaseRecipe,
   type BuildInput,
@@ -38,9 +39,10 @@ async function requireUpload({ catalog }: Services, templateId: string, hash: st
 async function sourceOf(
   services: Services,
   imageMap: ImageMap,
-  templateId: string,
+  record: BuildRecord,
   source: Source,
 ): Promise<ImageSource | TemplateSource> {
+  const { templateId, team } = record;
   const { fromImage, fromTemplate, fromImageUpload, fromImageRegistry } = source;
   if ([fromImage, fromTemplate, fromImageUpload].filter(Boolean).length > 1) {
     throw new CoppiceError('BadRequest', 'Give only one of fromImage, fromTemplate and fromImageUpload');
@@ -51,8 +53,11 @@ async function sourceOf(
   }
   const name = fromImage || defaultImage;
   const location = fromTemplate ? { kind: 'template' as const, name: fromTemplate } : imageMap.locate(name);
-  if (location.kind !== 'template') return { kind: 'image', name, credentials };
-  const { build } = await services.catalog.templates.resolve(location.name);
+  if (location.kind !== 'template') {
+    requireRegistry(await services.catalog.teams.get(team), name);
+    return { kind: 'image', name, credentials };
+  }
+  const { build } = await services.catalog.templates.resolve(location.name, team);
   const { snapshot, machine, defaults, launch, sandboxId } = build;
   return { ...location, stage: { snapshot, machine, defaults, launch }, isSandbox: sandboxId !== undefined };
 }
@@ -60,17 +65,17 @@ async function sourceOf(
 async function materialsOf(
   services: Services,
   imageMap: ImageMap,
-  templateId: string,
+  record: BuildRecord,
   { context, images }: Pick<NonNullable<Recipe['buildKit']>, 'context' | 'images'>,
 ): Promise<Pick<DockerfileSource, 'context' | 'images'>> {
   return {
     context: await mapLimited(context, 8, async (contentHash) => ({
       contentHash,
-      upload: await requireUpload(services, templateId, contentHash, 'The build context'),
+      upload: await requireUpload(services, record.templateId, contentHash, 'The build context'),
     })),
     images: await mapLimited(images, 8, async ({ name, ...source }) => ({
       name,
-      source: await sourceOf(services, imageMap, templateId, source),
+      source: await sourceOf(services, imageMap, record, source),
     })),
   };
 }
@@ -79,7 +84,7 @@ async function materialsOf(
 async function specialSourceOf(
   services: Services,
   imageMap: ImageMap,
-  templateId: string,
+  record: BuildRecord,
   recipe: Recipe,
 ): Promise<BaseRecipe['source'] | undefined> {
   const { stack, fromBuiltIn, fromImage, fromTemplate, fromImageUpload, docker, steps, startCmd, readyCmd } = recipe;
@@ -95,7 +100,7 @@ async function specialSourceOf(
     throw new CoppiceError('BadRequest', 'stack takes no steps, no startCmd and no readyCmd');
   }
   const project = services.keys.seal({ json: JSON.stringify(stack.project) });
-  return { kind: 'stack', project, ...(await materialsOf(services, imageMap, templateId, stack)) };
+  return { kind: 'stack', project, ...(await materialsOf(services, imageMap, record, stack)) };
 }
 
 function meaningOf(
@@ -116,7 +121,7 @@ export async function inputOf(
   recipe: Recipe,
 ): Promise<BuildInput> {
   const { keys, config } = services;
-  const { templateId, buildId, cpuCount, memoryMb, minFreeDiskMb } = record;
+  const { templateId, team, buildId, cpuCount, memoryMb, minFreeDiskMb } = record;
   if (jsonBytes(recipe) > buildLimits.recipeBytes) {
     throw new CoppiceError('BadRequest', `A build's steps may have at most ${buildLimits.recipeBytes} bytes in all`);
   }
@@ -133,19 +138,19 @@ export async function inputOf(
     kind: 'dockerfile',
     dockerfile: keys.seal({ text: recipe.buildKit.text }),
     buildArguments: keys.seal(recipe.buildKit.buildArguments),
-    ...(await materialsOf(services, imageMap, templateId, recipe.buildKit)),
+    ...(await materialsOf(services, imageMap, record, recipe.buildKit)),
   };
   const namesSource = Boolean(recipe.fromImage ?? recipe.fromTemplate ?? recipe.fromImageUpload);
   const source =
-    (await specialSourceOf(services, imageMap, templateId, recipe)) ??
-    (dockerfile && !namesSource ? dockerfile : await sourceOf(services, imageMap, templateId, recipe));
+    (await specialSourceOf(services, imageMap, record, recipe)) ??
+    (dockerfile && !namesSource ? dockerfile : await sourceOf(services, imageMap, record, recipe));
   const viaBuildKit = source === dockerfile ? undefined : dockerfile;
   const docker = recipe.docker && meaningOf(services, recipe.docker);
   const fallback = recipe.dockerDefaults ? { user: 'root', workdir: '/' } : { user: 'user', workdir: '' };
   const { startCmd: start = '', readyCmd: ready = '', force } = recipe;
   const launch = start || ready ? keys.seal({ start, ready }) : undefined;
   const base = { source, docker, fallback, cpuCount, memoryMb, minFreeDiskMb };
-  const input = { templateId, buildId, base, steps, viaBuildKit, launch, force, timeScale: config.timeScale };
+  const input = { templateId, team, buildId, base, steps, viaBuildKit, launch, force, timeScale: config.timeScale };
   if (jsonBytes(input) <= maxInputBytes) return input;
   const what = "A build's steps, once sealed, and the settings of the templates that it starts from";
   throw new CoppiceError('BadRequest', `${what} may have at most ${maxInputBytes} bytes in all`);

@@ -1,14 +1,24 @@
 import { CoppiceError } from '../../domain/errors.js';
+import { type Team, teamName } from '../../domain/teams/names.js';
 import type { Template } from '../../domain/templates/template.js';
 import type { Catalog } from '../../storage/catalog/catalog.js';
-import { splitReference } from '../../storage/catalog/templates.js';
 
 export const templateNotFound = (reference: string): CoppiceError =>
   new CoppiceError('TemplateNotFound', `Template '${reference}' not found`);
 
-/** Whatever tag the reference has is ignored. */
-export async function requireTemplate({ templates }: Catalog, reference: string): Promise<Template> {
-  const template = await templates.find(splitReference(reference).name);
+/** One of the team's own, or a published one. Whatever tag the reference has is ignored. */
+export async function requireTemplate({ templates }: Catalog, reference: string, team: Team): Promise<Template> {
+  const template = await templates.find(reference, team);
   if (!template) throw templateNotFound(reference);
   return template;
+}
+
+/** For a change, and for its builds, whose logs and uploads are not published with it. */
+export async function requireOwnTemplate(catalog: Catalog, reference: string, team: Team): Promise<Template> {
+  const template = await requireTemplate(catalog, reference, team);
+  if (template.team === team) return template;
+  throw new CoppiceError(
+    'Forbidden',
+    `Template '${reference}' is team ${teamName(template.team)}'s; others may only use it`,
+  );
 }

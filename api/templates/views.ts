@@ -1,4 +1,5 @@
 /** Templates and builds in the shapes that E2B's clients read. */
+import type { Team } from '../../domain/teams/names.js';
 import type { BuildRecord, LogEntry } from '../../domain/templates/build.js';
 import { envdVersion } from '../../domain/http/envd.js';
 import { defaultTag, type Template } from '../../domain/templates/template.js';
@@ -40,14 +41,15 @@ export const buildView = (build: Summary) => ({
   tags: build.tags,
 });
 
-export function templateView(template: Template, records: readonly BuildRecord[]) {
+export function templateView(template: Template, records: readonly BuildRecord[], viewer: Team) {
+  const owner = template.team === viewer || template.team === undefined ? '' : `${template.team}/`;
   const summaries = summariesOf(template, records);
   const byDefault = buildOfTag(template, defaultTag);
   const main = byDefault ?? template.builds.at(-1);
   const shown = summaries.find(({ buildId }) => buildId === main?.buildId) ?? summaries.at(-1);
   return {
     templateID: template.templateId,
-    names: namesOf(template),
+    names: namesOf(template).map((name) => owner + name),
     aliases: namesOf(template),
     tags: template.tags.map(({ tag }) => tag),
     public: template.isPublic ?? false,

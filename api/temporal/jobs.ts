@@ -14,7 +14,14 @@ export class Jobs {
   ) {}
 
   async startOrJoin(
-    type: 'removeHost' | 'drainHost' | 'removeRollout' | 'collectGarbage' | 'countGarbage',
+    type:
+      | 'removeHost'
+      | 'drainHost'
+      | 'removeRollout'
+      | 'collectGarbage'
+      | 'countGarbage'
+      | 'resealStore'
+      | 'enrolSandboxes',
     workflowId: string,
     ...args: (string | number)[]
   ): Promise<JobView> {

@@ -19,6 +19,7 @@ export const proxiedRequests = counter('proxied_requests_total', 'Requests passe
 export const snapshotLookups = counter('snapshot_lookups_total', 'Whether a start found its snapshot here', 'result');
 export const standbyLookups = counter('standby_lookups_total', 'Whether a start found a standby VMM', 'result');
 export const storeBytes = counter('store_bytes_total', "Snapshots' data moved to and from the store", 'direction');
+export const volumeFetchedBytes = counter('volume_fetched_bytes_total', "Volumes' data that a host has fetched");
 export const storeRequests = counter('store_requests_total', 'Requests to the object store', 'operation', 'area');
 export const retries = counter('retries_total', 'Failures of work that will be tried again', 'work', 'cause');
 export const unreadableRecords = counter('unreadable_records_total', 'Reads of a damaged or newer record', 'kind');

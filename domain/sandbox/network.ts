@@ -1,5 +1,6 @@
 /** A sandbox's outbound rules, with E2B's meaning: whatever is allowed beats whatever is denied. */
 import { z } from 'zod';
+import type { Sealed } from '../templates/template.js';
 
 export interface Egress {
   /** Addresses, ranges, domains and wildcards. */
@@ -8,6 +9,8 @@ export interface Egress {
   readonly denyOut: readonly string[];
   /** Allowed too, while `allowOut` has a domain. */
   readonly dnsServers?: readonly string[];
+  /** See domain/secrets/header-rules.ts. */
+  readonly headerRules?: Sealed;
 }
 
 export const everywhere = '0.0.0.0/0';

@@ -35,7 +35,10 @@ export function originOfBuild({ templateId, name }: Template, build: Build, moun
 }
 
 /** What whoever starts a sandbox chooses. The rest follows from its origin. */
-interface Choices extends Pick<SandboxInput, 'pacing' | 'timeoutMs' | 'retentionSeconds' | 'egress' | 'enrolment' | 'waitsForQuota'> {
+interface Choices extends Pick<
+  SandboxInput,
+  'pacing' | 'timeoutMs' | 'retentionSeconds' | 'egress' | 'enrolment' | 'waitsForQuota'
+> {
   readonly spec: Omit<SandboxSpec, keyof Image | 'rootId' | 'parentId' | 'origin' | 'createdAt'>;
   /** In place of the image's. */
   readonly environment?: CommandDefaults['environment'];

@@ -11,7 +11,10 @@ export const webhookRequestSchema = z.object({
     .max(2000)
     .regex(/^\w+:\/\/[^/@]+(\/|$)/, 'may hold no password'),
   enabled: z.boolean(),
-  events: z.array(z.enum(eventKinds.map(eventTypeOf))).min(1).max(eventKinds.length),
+  events: z
+    .array(z.enum(eventKinds.map(eventTypeOf)))
+    .min(1)
+    .max(eventKinds.length),
   signatureSecret: z.string().min(1).max(1024),
 });
 

@@ -12,10 +12,13 @@ import { z } from 'zod';
 import { ignore } from '../../domain/async.js';
 import { CoppiceError, hasType, messageOf } from '../../domain/errors.js';
 import type { Keys } from '../../domain/keys.js';
+import { requireRegistry } from '../../domain/teams/contacts.js';
+import type { Team } from '../../domain/teams/names.js';
 import { type ImageMap, parseImageName } from '../../domain/templates/image-name.js';
+import type { Teams } from '../../storage/teams/teams.js';
 import { pullProxyPort } from '../network/addresses.js';
+import type { Authority } from '../network/authority.js';
 import type { Slot } from '../network/slot.js';
-import type { Authority } from './authority.js';
 import { inUseMs, type LayerCache } from './layer-cache.js';
 
 const maxConnections = 32;
@@ -30,6 +33,7 @@ const manifestSchema = z.object({
 export interface PullProxyParts {
   readonly keys: Keys;
   readonly cache: LayerCache;
+  readonly teams: Teams;
   readonly imageMap: ImageMap;
   /** Those that a guest may name although the image map does not. */
   readonly registries: readonly string[];
@@ -42,7 +46,7 @@ function refuse(response: ServerResponse, error: unknown): void {
     response.destroy();
     return;
   }
-  const [status, code] = hasType(error, 'Unauthorized') ? [403, 'DENIED'] : [404, 'MANIFEST_UNKNOWN'];
+  const [status, code] = hasType(error, 'Unauthorized', 'Forbidden') ? [403, 'DENIED'] : [404, 'MANIFEST_UNKNOWN'];
   const message = error instanceof CoppiceError ? messageOf(error) : 'The host does not have that';
   response.writeHead(status, { 'content-type': 'application/json' });
   response.end(JSON.stringify({ errors: [{ code, message }] }));
@@ -57,13 +61,15 @@ export class PullProxy {
 
   /** Its library is loaded on first need. */
   get authority(): Promise<Authority> {
-    this.#authority ??= import('./authority.js').then(({ openAuthority }) => openAuthority(this.parts.keys));
+    this.#authority ??= import('../network/authority.js').then(({ openAuthority }) =>
+      openAuthority(this.parts.keys.pullAuthorityKey(), 'Coppice image pulls'),
+    );
     return this.#authority;
   }
 
   /** Until the slot is closed. */
-  serve(slot: Slot): Promise<void> {
-    const guest = { slot, pulls: 0 };
+  serve(slot: Slot, team: Team): Promise<void> {
+    const guest = { slot, team, pulls: 0 };
     const server = createServer((request, response) => {
       // Docker sends no request before it has the last one's answer. Each that waited would hold a file open.
       if (response.socket) this.#answer(guest, request, response).catch((error: unknown) => refuse(response, error));
@@ -83,7 +89,7 @@ export class PullProxy {
     return slot.serve(server, pullProxyPort);
   }
 
-  async #answer(guest: { slot: Slot; pulls: number }, request: IncomingMessage, response: ServerResponse) {
+  async #answer(guest: { slot: Slot; team: Team; pulls: number }, request: IncomingMessage, response: ServerResponse) {
     const { host, pathname } = new URL(request.url ?? '', `https://${request.headers.host ?? ''}`);
     const [isKnown, path, kind, reference = ''] = route.exec(pathname) ?? [];
     if (!isKnown || !['GET', 'HEAD'].includes(request.method ?? '')) {
@@ -99,6 +105,7 @@ export class PullProxy {
     if (!guest.slot.allows(registry.replace(/:\d+$/, ''))) {
       throw denied(`The sandbox's network rules do not allow ${registry}`);
     }
+    requireRegistry(await this.parts.teams.get(guest.team), repository);
     if (kind === 'blobs') return this.#sendBlob(reference, request, response);
     if (guest.pulls === maxPulls) throw denied(`A sandbox may pull at most ${maxPulls} images at once`);
     guest.pulls++;

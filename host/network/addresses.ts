@@ -1,4 +1,5 @@
 import { randomInt } from 'node:crypto';
+import { BlockList } from 'node:net';
 
 /** The same in every clone, each of which has a network of its own. native/agent/network.c has them too. */
 export const guestAddress = '10.192.0.2';
@@ -7,6 +8,10 @@ export const gatewayAddress = '10.192.0.1';
 export const gatewayMac = '06:00:0a:c0:00:01';
 /** At the gateway, for the guests of templates that have Docker. */
 export const pullProxyPort = 5000;
+/** native/volume/link.c has it too. */
+export const volumesPort = 5001;
+/** Guests never name it: the rules lead there. */
+export const webProxyPort = 5002;
 
 /** A slot's address is seen only between it and the machine, so it comes from a range that no network uses. */
 export const slotRange = '248.64.0.0/12';
@@ -28,3 +33,10 @@ export const forbiddenRanges = [
   // Azure serves its machines' secrets at this public address.
   '168.63.129.16',
 ];
+
+/** All are IPv4. */
+export function isInRanges(address: string, ranges: readonly string[]): boolean {
+  const list = new BlockList();
+  for (const [start = '', bits = '32'] of ranges.map((range) => range.split('/'))) list.addSubnet(start, Number(bits));
+  return list.check(address);
+}

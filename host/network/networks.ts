@@ -14,8 +14,13 @@ import { type Endpoint, slotRules } from './rules.js';
 import { type Learned, Slot, type SlotPolicy } from './slot.js';
 
 const addressAttempts = 4;
+/** Twice the largest packet that the kernel hands on unsplit. */
+const minBurstBytes = 128 << 10;
 
-type Settings = Pick<Config, 'networkAllow' | 'networkDns' | 'networkSlots' | 'networkOutbound'>;
+type Settings = Pick<
+  Config,
+  'networkAllow' | 'networkDns' | 'networkSlots' | 'networkOutbound' | 'vmNetworkMbPerSecond'
+>;
 
 /** Hands out one host's slots. Each is made ahead and used once, so nothing of one guest's can reach the next. */
 export class Networks {
@@ -81,10 +86,11 @@ export class Networks {
         const network = await addon().createNetwork();
         const slot = new Slot(network, this.#policy, egress);
         try {
-          const [outside, inside] = this.#links(slot);
+          const [outside, inside, link] = this.#links(slot);
           await runProgram(['nft', '-f', '-'], slotRules(this.#policy, egress, []), network);
           if (outside) await runProgram(['ip', '-batch', '-'], outside);
           await runProgram(['ip', '-batch', '-'], inside, network);
+          if (link) await this.#limitRate(link, network);
           await slot.startDns();
           return slot;
         } catch (error) {
@@ -95,8 +101,18 @@ export class Networks {
     });
   }
 
-  /** Commands for `ip`, on the machine and in the slot. An address that is taken fails at its route. */
-  #links(slot: Slot): [string, string] {
+  /** Each end of the slot's link shapes what it sends. */
+  async #limitRate(link: string, network: number): Promise<void> {
+    const bytes = Math.round((this.settings.vmNetworkMbPerSecond ?? 0) * 2 ** 20);
+    if (bytes === 0) return;
+    const burst = Math.max(minBurstBytes, Math.round(bytes / 50));
+    const shaping = `root tbf rate ${bytes}bps burst ${burst} latency 50ms`;
+    await runProgram(['tc', '-batch', '-'], `qdisc add dev ${link} ${shaping}\n`);
+    await runProgram(['tc', '-batch', '-'], `qdisc add dev uplink ${shaping}\n`, network);
+  }
+
+  /** Commands for `ip`, on the machine and in the slot, and the link's name. An address that is taken fails at its route. */
+  #links(slot: Slot): [string, string, string?] {
     const loopback = `link set lo up\naddress add ${gatewayAddress}/32 dev lo\n`;
     if (!this.settings.networkOutbound) return ['', loopback];
     const { address, suffix } = drawSlotAddress();
@@ -115,6 +131,6 @@ export class Networks {
       `neighbour add ${machineAddress} lladdr ${machineMac} dev uplink nud permanent`,
       `route add default via ${machineAddress} dev uplink onlink`,
     ];
-    return [`${outside.join('\n')}\n`, `${loopback}${inside.join('\n')}\n`];
+    return [`${outside.join('\n')}\n`, `${loopback}${inside.join('\n')}\n`, name];
   }
 }

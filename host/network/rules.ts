@@ -1,7 +1,15 @@
 /** The two nftables rule sets. Every value in them has passed a schema for addresses or ports. */
 import { CoppiceError } from '../../domain/errors.js';
 import { type Allowance, type Egress, egressSchema, isDomain } from '../../domain/sandbox/network.js';
-import { forbiddenRanges, gatewayAddress, guestAddress, pullProxyPort, slotRange } from './addresses.js';
+import {
+  forbiddenRanges,
+  gatewayAddress,
+  guestAddress,
+  pullProxyPort,
+  slotRange,
+  volumesPort,
+  webProxyPort,
+} from './addresses.js';
 
 export const maxLearnedAddresses = 4096;
 const maxConnections = 16_384;
@@ -11,6 +19,22 @@ const newConnectionsPerSecond = 500;
 export type Endpoint = Allowance;
 
 const isIpv4 = (entry: string): boolean => !entry.includes(':') && !isDomain(entry);
+
+/** The addresses that the rules open whatever name a guest asks for there. */
+export const rangesAllowedBy = ({ allowOut, dnsServers = [] }: Egress): string[] => [
+  ...allowOut.filter(isIpv4),
+  ...(allowOut.some(isDomain) ? dnsServers : []),
+];
+
+/** The traffic that the web proxy must see, to judge its name or to set its headers. */
+function proxiedBy(egress: Egress | undefined): string[] {
+  return [
+    ...(egress?.headerRules ? [`ip daddr != ${gatewayAddress} th dport 443`] : []),
+    ...(egress?.allowOut.some(isDomain) ? ['ip daddr @learned ip daddr != @allowed th dport { 80, 443 }'] : []),
+  ];
+}
+
+export const needsWebProxy = (egress: Egress | undefined): boolean => proxiedBy(egress).length > 0;
 
 /** A refusal and not silence, so that a program fails at once. */
 const refuse = `chain refuse {
@@ -44,11 +68,12 @@ export function slotRules({ allowances }: OperatorPolicy, egress: Egress | undef
   // Checked again here, since any Temporal client can send a workflow rules.
   const { data, error } = egressSchema.safeParse(egress ?? {});
   if (error) throw new CoppiceError('BadRequest', `Bad network rules: ${error.issues[0]?.message ?? ''}`);
-  const { allowOut, denyOut, dnsServers = [] } = data;
+  const proxied = proxiedBy({ ...data, headerRules: egress?.headerRules });
+  const fromGuest = `iifname "tap*" ip saddr ${guestAddress}`;
   return replacing(
     'coppice',
-    `${setOf('allowed', [...allowOut.filter(isIpv4), ...(allowOut.some(isDomain) ? dnsServers : [])])}
-  ${setOf('denied', denyOut.filter(isIpv4))}
+    `${setOf('allowed', rangesAllowedBy(data))}
+  ${setOf('denied', data.denyOut.filter(isIpv4))}
   ${setOf('forbidden', forbiddenRanges)}
   set learned { type ipv4_addr; size ${maxLearnedAddresses}; ${learned.length > 0 ? `elements = { ${learned.join(', ')} };` : ''} }
   ${refuse}
@@ -72,20 +97,36 @@ export function slotRules({ allowances }: OperatorPolicy, egress: Egress | undef
   }
   chain forward {
     type filter hook forward priority filter; policy drop;
-    iifname "tap*" oifname "uplink" ip saddr ${guestAddress} goto outbound
+    ${proxied.map((match) => `${fromGuest} meta l4proto { tcp, udp } ${match} goto refuse`).join('\n')}
+    ${fromGuest} oifname "uplink" goto outbound
     iifname "uplink" ct state { established, related } jump user
     iifname "uplink" ct state { established, related } accept
   }
+  chain to_proxy {
+    jump user
+    ct state new limit rate over ${newConnectionsPerSecond}/second burst ${4 * newConnectionsPerSecond} packets drop
+    accept
+  }
   chain input {
     type filter hook input priority filter; policy drop;
-    iifname "tap*" ip saddr ${guestAddress} ip daddr ${gatewayAddress} meta l4proto { tcp, udp } th dport 53 accept
-    iifname "tap*" ip saddr ${guestAddress} ip daddr ${gatewayAddress} tcp dport ${pullProxyPort} accept
+    ${fromGuest} ct status dnat goto to_proxy
+    ${fromGuest} ip daddr ${gatewayAddress} meta l4proto { tcp, udp } th dport 53 accept
+    ${fromGuest} ip daddr ${gatewayAddress} tcp dport { ${pullProxyPort}, ${volumesPort} } accept
     iifname "tap*" goto refuse
+    iifname "uplink" ct state { established, related } jump user
+    iifname { "uplink", "lo" } ct state { established, related } accept
   }
   chain output {
     type filter hook output priority filter; policy drop;
     oifname "tap*" icmp type destination-unreachable icmp code port-unreachable drop comment "DNS waits for a restart"
+    oifname "tap*" ct status dnat tcp flags rst tcp sequence 0 drop comment "so does the web proxy"
     oifname "tap*" accept
+    oifname "lo" ct state { established, related } accept comment "a refusal of the web proxy's own connection"
+    oifname "uplink" goto outbound
+  }
+  chain detour {
+    type nat hook prerouting priority dstnat;
+    ${proxied.map((match) => `${fromGuest} meta l4proto tcp ${match} dnat ip to ${gatewayAddress}:${webProxyPort}`).join('\n')}
   }
   chain nat {
     type nat hook postrouting priority srcnat;

@@ -47,20 +47,31 @@ function readAuthorities(path: string): string[] {
   }
 }
 
+/** One of Coppice's. Each host signs a certificate of its own with the same key, so `name` stands for them all. */
+interface OwnAuthority {
+  readonly name: string;
+  readonly certificate: string;
+}
+
 export class Site {
   /** Beneath those of the image, the template and the task. */
   readonly variables: Record<string, string> = {};
   /** Changes when the settings do. */
   readonly digest: string;
   readonly #files = new Map<string, string>();
-  readonly #authorities: string[];
+  /** In PEM form, and beyond the public ones. */
+  readonly authorities: readonly string[];
 
-  constructor(config: Partial<Config>) {
+  constructor(
+    private readonly config: Partial<Config>,
+    own?: OwnAuthority,
+  ) {
     const { guestCaFile, guestProxy, guestNoProxy, guestAptProxy } = config;
     const aptSettings: string[] = [];
-    this.#authorities = guestCaFile === undefined ? [] : readAuthorities(guestCaFile);
-    if (guestCaFile !== undefined) {
-      this.#files.set(bundlePath, [...rootCertificates, ...this.#authorities].join('\n'));
+    const ofNetwork = guestCaFile === undefined ? [] : readAuthorities(guestCaFile);
+    this.authorities = own ? [...ofNetwork, `${own.certificate}\n`] : ofNetwork;
+    if (guestCaFile !== undefined || own) {
+      this.#files.set(bundlePath, [...rootCertificates, ...this.authorities].join('\n'));
       this.#set(bundleVariables, bundlePath);
       this.#addFile('SYSTEM_WGETRC', 'wgetrc', `ca_certificate = ${bundlePath}\n`);
       aptSettings.push(`Acquire::https::CAInfo "${bundlePath}";`);
@@ -79,7 +90,12 @@ export class Site {
     this.#set(['GOPROXY'], config.guestGoProxy);
     // pip takes no index without TLS unless it is told to.
     if (config.guestPipIndex?.startsWith('http:')) this.#set(['PIP_TRUSTED_HOST'], new URL(config.guestPipIndex).host);
-    this.digest = sha256(JSON.stringify([this.variables, [...this.#files]])).slice(0, 16);
+    const inputs = own ? [new Site(config).digest, own.name] : [this.variables, [...this.#files]];
+    this.digest = sha256(JSON.stringify(inputs)).slice(0, 16);
+  }
+
+  withAuthority(own: OwnAuthority): Site {
+    return new Site(this.config, own);
   }
 
   #set(names: readonly string[], value: string | undefined): void {
@@ -110,7 +126,7 @@ export class Site {
   async equipSandbox(files: GuestFiles): Promise<void> {
     const equipping = this.#once(files, `${hiddenFolder}/trusts-site`, async () => {
       await this.equipBuild(files);
-      if (this.#authorities.length > 0) await Promise.all(systemStores.map((store) => this.#trust(files, store)));
+      if (this.authorities.length > 0) await Promise.all(systemStores.map((store) => this.#trust(files, store)));
     });
     // A guest that has filled or broken its own disk must still start.
     if (this.#files.size > 0) await within(equipMs, 'Equipping the guest', equipping).catch(ignore);
@@ -118,11 +134,11 @@ export class Site {
 
   async #trust(files: GuestFiles, { bundle, folder, marker }: (typeof systemStores)[number]): Promise<void> {
     if (!(await files.stat(marker).catch(ignore))) return;
-    for (const certificate of this.#authorities) {
+    for (const certificate of this.authorities) {
       await files.write(`${folder}/site-${sha256(certificate).slice(0, 8)}.crt`, root, [Buffer.from(certificate)]);
     }
     const present = (await files.readSmall(bundle, maxBundleBytes).catch(ignore))?.toString();
-    const missing = this.#authorities.filter((certificate) => present?.includes(certificate) === false);
+    const missing = this.authorities.filter((certificate) => present?.includes(certificate) === false);
     if (missing.length > 0) await files.write(bundle, root, [Buffer.from([present, ...missing].join('\n'))]);
   }
 }

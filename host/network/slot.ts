@@ -1,5 +1,5 @@
 import { closeSync } from 'node:fs';
-import type { Server, Socket } from 'node:net';
+import { type Server, Socket } from 'node:net';
 import { Mutex } from 'async-mutex';
 import { ignore } from '../../domain/async.js';
 import { allowsName, deniesAll, type Egress } from '../../domain/sandbox/network.js';
@@ -34,7 +34,7 @@ export class Slot {
   constructor(
     private readonly fd: number,
     private readonly policy: SlotPolicy,
-    private egress: Egress | undefined,
+    public egress: Egress | undefined,
   ) {}
 
   get #network(): number {
@@ -74,6 +74,14 @@ export class Slot {
         server.close();
         for (const socket of connections) socket.destroy();
       });
+    });
+  }
+
+  /** From inside the namespace, so the guest's rules and limits hold for it. A failure may show only on the socket. */
+  connect(address: string, port: number): Promise<Socket> {
+    return this.#changes.runExclusive(async () => {
+      const [fd] = await addon().connectInNetwork(this.#network, address, port);
+      return new Socket({ fd, allowHalfOpen: true }).on('error', ignore).setNoDelay();
     });
   }
 

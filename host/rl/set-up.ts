@@ -9,7 +9,6 @@ import { defaultBuildSeconds, type Environment, type Task } from '../../domain/r
 import type { Bundles } from '../../storage/rl/bundles.js';
 import { root } from '../guest/conventions.js';
 import { systemdIsUp } from '../guest/init.js';
-import type { Site } from '../network/site.js';
 import { ensureBash, unsealRunSettings } from '../templates/container.js';
 import { startEntrypoint } from './entrypoint.js';
 import { awaitHealth, imageHealthcheckOf, patientCheckOf } from './healthchecks.js';
@@ -73,7 +72,6 @@ export class SetUps {
     private readonly runner: TaskRunner,
     private readonly bundles: Bundles,
     private readonly keys: Keys,
-    private readonly site: Site,
   ) {}
 
   async #putInWorkdir(shell: Shell, files: string | undefined): Promise<void> {
@@ -88,7 +86,7 @@ export class SetUps {
     const init = await blamingTask(async () => {
       if (sandbox.defaults.isStack) {
         await startStack(sandbox.guest, 1000 * (environment.buildTimeoutSeconds ?? defaultBuildSeconds));
-        await this.site.equipSandbox(files);
+        await sandbox.equip();
         await ensureBash(files, (path, content) => shell.keeper.putExecutable(path, content));
       }
       const { user } = call.phase === 'agent' ? task.agent : task.verifier;

@@ -1,12 +1,14 @@
-import { ignore } from '../../domain/async.js';
+import { messageOf } from '../../domain/errors.js';
 import type { LogEntry } from '../../domain/http/envd.js';
 import type { Keys } from '../../domain/keys.js';
 import type { Machine } from '../../domain/fleet/machine.js';
+import type { Egress } from '../../domain/sandbox/network.js';
 import type { Ingress, Placement } from '../../domain/sandbox/sandbox.js';
 import type { CommandDefaults } from '../../domain/templates/template.js';
 import { defaultPath, hostName } from '../guest/conventions.js';
 import { Guest } from '../guest/guest.js';
-import type { PullProxy } from '../images/pull-proxy.js';
+import { mountVolumes } from '../volumes/mounting.js';
+import { type GatewayParts, GatewayServices } from './gateway-services.js';
 import { HealthCheck } from './health.js';
 import { Metrics } from './metrics.js';
 import type { Slot } from '../network/slot.js';
@@ -21,44 +23,72 @@ interface Cuttable {
   once(event: 'close', listener: () => void): unknown;
 }
 
-export interface LiveSandboxParts {
+export interface LiveSandboxParts extends GatewayParts {
   readonly keys: Keys;
   readonly site: Site;
-  readonly pullProxy: PullProxy;
 }
 
 /** A sandbox that runs on this host. Its VMM may change at a capture; its guest, network and clients' streams do not. */
 export class LiveSandbox {
   readonly guest: Guest;
-  readonly environment: Readonly<Record<string, string>>;
   readonly metrics: Metrics;
   readonly health: HealthCheck;
   /** The latest events, oldest first. */
   readonly log: LogEntry[] = [];
   /** Set when it is frozen for a capture. */
   onRunning: () => void = () => undefined;
+  /** Set, by the time that the guest is ready, if its volumes could not be mounted. */
+  mountFault: Error | undefined;
+  readonly #gateway: GatewayServices;
+  readonly #ownVariables: Readonly<Record<string, string>>;
+  #site: Site;
   readonly #streams = new Set<Cuttable>();
   readonly #closing = new AbortController();
 
   constructor(
     public vm: VmRecord,
     readonly slot: Slot,
-    { keys, site, pullProxy }: LiveSandboxParts,
+    private readonly parts: LiveSandboxParts,
   ) {
-    const { sandboxId, templateId, defaults } = vm.tenant;
-    const serving = defaults.pullsThroughHost ? pullProxy.serve(slot) : undefined;
-    serving?.catch(ignore);
-    this.guest = new Guest(sandboxId, async (files) => {
+    const { sandboxId, mounts, defaults } = vm.tenant;
+    this.#site = parts.site;
+    this.#ownVariables = parts.keys.unseal(defaults.environment);
+    this.#gateway = new GatewayServices(slot, vm.tenant, parts, (message) => this.note(message));
+    this.guest = new Guest(sandboxId, async () => {
       if (vm.wasBooted && defaults.container && !defaults.isStack) await this.guest.agent('becomeContainer');
-      await serving;
-      await site.equipSandbox(files);
+      await this.#gateway.listening;
+      await this.equip();
+      if (!mounts && !defaults.hadMounts) return;
+      // A guest that has broken its own mounts must still resume.
+      await mountVolumes(this.guest, mounts ?? []).catch((error: unknown) => {
+        this.mountFault = error as Error;
+        this.note(messageOf(error));
+      });
     });
     this.health = new HealthCheck(this.guest);
     this.metrics = new Metrics(this.guest, vm.tenant.machine.cpuCount, this.#closing.signal);
-    const given = { PATH: defaultPath, ...site.variables, ...keys.unseal(defaults.environment) };
-    this.environment = defaults.container
+  }
+
+  get environment(): Readonly<Record<string, string>> {
+    const { sandboxId, templateId, defaults } = this.vm.tenant;
+    const given = { PATH: defaultPath, ...this.#site.variables, ...this.#ownVariables };
+    return defaults.container
       ? { HOSTNAME: hostName, ...given }
       : { ...given, E2B_SANDBOX: 'true', E2B_SANDBOX_ID: sandboxId, E2B_TEMPLATE_ID: templateId };
+  }
+
+  /** Gives the guest the site's settings, and the web proxy's authority if it has header rules. May be repeated. */
+  async equip(): Promise<void> {
+    if (this.slot.egress?.headerRules) this.#site = await this.parts.webProxy.trustingSite;
+    await this.#site.equipSandbox(this.guest.files);
+  }
+
+  async setRules(egress: Egress | undefined): Promise<void> {
+    // Fails here, while the old rules still hold, if the seal does not open.
+    if (egress?.headerRules) this.parts.keys.unseal(egress.headerRules);
+    await this.slot.setRules(egress);
+    await this.#gateway.followRules();
+    if (egress?.headerRules) await this.equip();
   }
 
   get sandboxId(): string {

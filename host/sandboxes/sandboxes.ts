@@ -4,23 +4,20 @@ import { KeyedMutex } from '../../domain/async.js';
 import type { Health } from '../../domain/http/envd.js';
 import { CoppiceError } from '../../domain/errors.js';
 import type { Inspection, NetworkCall, Placed } from '../../domain/sandbox/host-calls.js';
-import type { Keys } from '../../domain/keys.js';
 import type { Logger } from '../../domain/process/log.js';
 import type { StorageClient } from '../../storage/daemon/client.js';
 import { sandboxPin } from '../../storage/daemon/protocol.js';
 import type { Admission } from './admission.js';
 import type { Fences } from './fences.js';
-import type { LiveSandbox } from './live-sandbox.js';
+import type { LiveSandbox, LiveSandboxParts } from './live-sandbox.js';
 import type { Networks } from '../network/networks.js';
 import type { Slot } from '../network/slot.js';
-import type { PullProxy } from '../images/pull-proxy.js';
-import type { Site } from '../network/site.js';
 import { VisitedSandbox } from './visited-sandbox.js';
 import type { VmRecord, Vms } from '../vmm/vms.js';
 
 const maxReasonLength = 300;
 
-export interface SandboxesParts {
+export interface SandboxesParts extends LiveSandboxParts {
   readonly hostId: string;
   readonly hostGeneration: () => number;
   readonly vms: Vms;
@@ -28,9 +25,6 @@ export interface SandboxesParts {
   readonly storage: StorageClient;
   readonly admission: Admission;
   readonly fences: Fences;
-  readonly keys: Keys;
-  readonly site: Site;
-  readonly pullProxy: PullProxy;
   readonly log: Logger;
   readonly guestWaitMs: number;
 }
@@ -158,7 +152,7 @@ export class Sandboxes extends EventEmitter<{ lost: [sandboxId: string]; pinned:
         throw new CoppiceError('VmLost', `The VM of sandbox ${sandboxId} is gone`);
       }
       if (sequence < (sandbox.vm.tenant.egressSequence ?? 0)) return;
-      await sandbox.slot.setRules(egress);
+      await sandbox.setRules(egress);
       sandbox.vm = { ...sandbox.vm, tenant: { ...sandbox.vm.tenant, egress, egressSequence: sequence } };
       this.parts.vms.writeRecord(sandbox.vm);
     });

@@ -23,6 +23,8 @@ interface Start {
   /** What its parent's DNS has opened. */
   readonly learned?: Learned;
   readonly isTemplate?: boolean;
+  /** It is the sandbox's first, which fails if its volumes cannot be mounted. */
+  readonly isFirst?: boolean;
 }
 
 type StoppedVm = { readonly spare: Spare } | { readonly loaded: LoadedVm; readonly wasHinted?: true };
@@ -62,7 +64,10 @@ export class Starter {
       await fetcher
         .withSnapshot(snapshot.snapshotId, async () => {
           fences.raise(sandboxId, placement.epoch - 1);
-          await this.run(hosted, snapshot.snapshotId, { isTemplate: !isCheckpoint && !isFromSnapshot });
+          await this.run(hosted, snapshot.snapshotId, {
+            isTemplate: !isCheckpoint && !isFromSnapshot,
+            isFirst: !isCheckpoint,
+          });
           // Only now: a start that fails must leave the sandbox's last checkpoint as it was.
           const owner = { epoch: placement.epoch, generation: placement.generation };
           const { snapshotId, takenAt } = snapshot;
@@ -103,6 +108,10 @@ export class Starter {
           );
         },
       );
+      if (start?.isFirst && hosted.mounts) {
+        await within(guestWaitMs, 'Mounting the volumes', guest.ready);
+        if (sandbox.mountFault) throw sandbox.mountFault;
+      }
     } catch (error) {
       await this.sandboxes.discardAnyVm(sandboxId);
       admission.release(sandboxId);

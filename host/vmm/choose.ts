@@ -6,7 +6,7 @@ import type { Config } from '../../domain/process/config.js';
 import { CoppiceError, errnoOf } from '../../domain/errors.js';
 import type { DriverName, Platform } from '../../domain/fleet/machine.js';
 import { findOnPath } from '../find-on-path.js';
-import type { VmmDriver } from './driver.js';
+import type { DiskRate, VmmDriver } from './driver.js';
 import { FirecrackerDriver, pinnedFirecracker } from './firecracker.js';
 import { QemuDriver, qemuProgram } from './qemu.js';
 
@@ -65,7 +65,12 @@ interface Vmm {
   readonly canEmulate: boolean;
   /** The path of its program, if that is installed. */
   find(config: Config): string | undefined;
-  create(program: string | undefined, platform: Omit<Platform, 'vmmVersion'>, waitMs: number): VmmDriver;
+  create(
+    program: string | undefined,
+    platform: Omit<Platform, 'vmmVersion'>,
+    waitMs: number,
+    diskRate?: DiskRate,
+  ): VmmDriver;
 }
 
 const vmms: Readonly<Record<DriverName, Vmm>> = {
@@ -73,23 +78,23 @@ const vmms: Readonly<Record<DriverName, Vmm>> = {
     title: 'Firecracker',
     canEmulate: false,
     find: findFirecracker,
-    create(program, platform, waitMs) {
+    create(program, platform, waitMs, diskRate) {
       if (program === undefined) {
         throw new CoppiceError('BadRequest', 'Firecracker is not on PATH; set COPPICE_FIRECRACKER');
       }
       const vmmVersion = versionOf(program, /v(\d+\.\d+\.\d+)/);
-      return new FirecrackerDriver({ ...platform, vmmVersion }, program, jailerOf(program), waitMs);
+      return new FirecrackerDriver({ ...platform, vmmVersion }, program, jailerOf(program), waitMs, diskRate);
     },
   },
   qemu: {
     title: 'QEMU',
     canEmulate: true,
     find: () => findOnPath(qemuProgram),
-    create(found, platform, waitMs) {
+    create(found, platform, waitMs, diskRate) {
       const program = found ?? qemuProgram;
       // Device state is stable within a series, so a security update strands no snapshot.
       const vmmVersion = versionOf(program, /version (\d+\.\d+)/);
-      return new QemuDriver({ ...platform, vmmVersion }, program, waitMs);
+      return new QemuDriver({ ...platform, vmmVersion }, program, waitMs, diskRate);
     },
   },
 };
@@ -115,10 +120,16 @@ export function chooseDriver(setting: Config['vmm']): Choice {
 /** The program of the VMM that this machine would use, if that is installed. */
 export const findVmm = (config: Config): string | undefined => vmms[chooseDriver(config.vmm).driver].find(config);
 
+function diskRateOf({ vmDiskMbPerSecond: mb, vmDiskOpsPerSecond: operations }: Config): DiskRate | undefined {
+  return (mb ?? operations) === undefined
+    ? undefined
+    : { bytes: Math.round((mb ?? 0) * 2 ** 20), operations: operations ?? 0 };
+}
+
 export function createDriver(config: Config): VmmDriver {
   const { driver, usesKvm } = chooseDriver(config.vmm);
   const hardware = usesKvm ? hardwareOf(readFileSync('/proc/cpuinfo', 'utf8'), release()) : { cpu: 'emulated' };
   const waitMs = Math.round(vmmWaitMs * config.timeScale);
   const vmm = vmms[driver];
-  return vmm.create(vmm.find(config), { driver, ...hardware }, waitMs);
+  return vmm.create(vmm.find(config), { driver, ...hardware }, waitMs, diskRateOf(config));
 }

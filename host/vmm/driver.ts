@@ -44,6 +44,12 @@ export interface Confinement {
   readonly network: string;
 }
 
+/** Reads and writes together, in a second. 0 means no limit. */
+export interface DiskRate {
+  readonly bytes: number;
+  readonly operations: number;
+}
+
 export type Frozen = Required<Pick<CaptureRequest, 'deviceState' | 'memory'>>;
 
 /** After a failure of `boot`, `prepare` or `restore` the caller must kill the process. */

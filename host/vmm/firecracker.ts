@@ -12,7 +12,7 @@ import type { Platform } from '../../domain/fleet/machine.js';
 import type { Attachment } from '../../storage/daemon/protocol.js';
 import { pagesPerMb } from '../../storage/page-map.js';
 import { guestMac } from '../network/addresses.js';
-import type { BootFiles, Confinement, Frozen, VmHandle, VmmDriver } from './driver.js';
+import type { BootFiles, Confinement, DiskRate, Frozen, VmHandle, VmmDriver } from './driver.js';
 import {
   bootSteps,
   connectInJail,
@@ -52,6 +52,7 @@ export class FirecrackerDriver implements VmmDriver {
     private readonly program: string,
     private readonly jailer: string,
     private readonly waitMs: number,
+    private readonly diskRate?: DiskRate,
   ) {
     this.#stateOnly = platform.vmmVersion === pinnedFirecracker ? 'unproved' : 'unusable';
     this.#libraries = readFileSync(program).subarray(0, 4096).includes('/ld-') ? systemFiles() : [];
@@ -104,6 +105,15 @@ export class FirecrackerDriver implements VmmDriver {
       '/actions': { action_type: 'InstanceStart' },
     };
     for (const [path, body] of Object.entries(settings)) await this.#call(vm, 'PUT', path, body);
+    await this.#limitDisk(vm);
+  }
+
+  /** A snapshot keeps its limit, so a host that has none leaves the last one in force. */
+  async #limitDisk(vm: VmHandle): Promise<void> {
+    if (!this.diskRate) return;
+    const bucket = (size: number) => ({ size, refill_time: 1000 });
+    const rate_limiter = { bandwidth: bucket(this.diskRate.bytes), ops: bucket(this.diskRate.operations) };
+    await this.#call(vm, 'PATCH', '/drives/disk', { drive_id: 'disk', rate_limiter });
   }
 
   prepare(vm: VmHandle, confinement: Confinement): Promise<void> {
@@ -120,6 +130,7 @@ export class FirecrackerDriver implements VmmDriver {
       mem_backend: { backend_type: 'File', backend_path: 'memory' },
       network_overrides: [{ iface_id: 'net', host_dev_name: tapOf(vm.folder) }],
     });
+    await this.#limitDisk(vm);
     recordLayout(vm.folder, regionsOf(vm.size.memoryMb * pagesPerMb));
   }
 

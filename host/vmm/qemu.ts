@@ -10,7 +10,7 @@ import type { Attachment } from '../../storage/daemon/protocol.js';
 import { pagesPerMb } from '../../storage/page-map.js';
 import { guestMac } from '../network/addresses.js';
 import { codeCacheMb } from './code-cache.js';
-import type { BootFiles, Confinement, Frozen, VmHandle, VmmDriver } from './driver.js';
+import type { BootFiles, Confinement, DiskRate, Frozen, VmHandle, VmmDriver } from './driver.js';
 import {
   bootSteps,
   connectInJail,
@@ -58,6 +58,7 @@ export class QemuDriver implements VmmDriver {
     readonly platform: Platform,
     private readonly program: string,
     private readonly waitMs: number,
+    private readonly diskRate?: DiskRate,
   ) {}
 
   get #isEmulated(): boolean {
@@ -80,6 +81,9 @@ export class QemuDriver implements VmmDriver {
   /** Files have fixed names in the jail, so no path needs QEMU's quoting. */
   #options({ size }: VmHandle, isBoot: boolean): string[] {
     const disk = isBoot ? 'format=raw,file=disk,file.locking=off' : `driver=null-co,size=${standInDiskBytes}`;
+    const { bytes = 0, operations = 0 } = this.diskRate ?? {};
+    const throttling =
+      bytes + operations > 0 ? `,throttling.bps-total=${bytes},throttling.iops-total=${operations}` : '';
     const options: [string, string][] = [
       ['-M', 'microvm,memory-backend=ram,rtc=on'],
       // Upstream's default is SeaBIOS, whose ACPI tables an initramfs of the wrong size overwrites.
@@ -94,7 +98,7 @@ export class QemuDriver implements VmmDriver {
       ['-global', 'migration.send-configuration=off'],
       ['-global', 'virtio-mmio.force-legacy=off'],
       ['-qmp', 'unix:control,server=on,wait=off'],
-      ['-drive', `id=disk,if=none,${disk},werror=report,rerror=report`],
+      ['-drive', `id=disk,if=none,${disk},werror=report,rerror=report${throttling}`],
       ['-device', 'virtio-blk-device,id=block,drive=disk'],
       ['-chardev', 'socket,id=link,path=link,server=on,wait=off'],
       ['-device', 'virtio-serial-device,max_ports=2'],

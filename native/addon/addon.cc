@@ -258,6 +258,20 @@ Napi::Value bindSockets(Info info) {
   });
 }
 
+Napi::Value connectSocket(Info info) {
+  return offThread(info.Env(), Priority::Normal, [network = descriptor(info[0]), address = text(info[1]), port = number(info[2])] {
+    return connectInNetwork(network, address, static_cast<uint16_t>(port));
+  });
+}
+
+Napi::Value findDestination(Info info) {
+  const auto [address, port] = originalDestination(descriptor(info[0]));
+  auto result = Napi::Object::New(info.Env());
+  result.Set("address", address);
+  result.Set("port", port);
+  return result;
+}
+
 Napi::Value mountFiles(Info info) {
   auto given = info[1].As<Napi::Array>();
   std::vector<FileMount> files;
@@ -361,6 +375,7 @@ Napi::Object initialise(Napi::Env env, Napi::Object exports) {
       {"confirmMark", confirmMark}, {"copyPages", copyPages}, {"writeChanges", writeChanges}, {"reserveLayer", reserveLayer},
       {"expectFreeze", expectFreeze}, {"flushDisk", flushDisk},
       {"fillChunks", fillChunks}, {"firstReads", firstReads}, {"expectReads", expectReads}, {"isAwaited", isAwaited},
+      {"connectInNetwork", connectSocket}, {"originalDestination", findDestination},
       {"observe", observe}, {"stopThreads", stopEveryThread},
   };
   for (auto [name, function] : functions) {

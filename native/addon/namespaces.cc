@@ -15,6 +15,8 @@ namespace {
 
 // From <linux/mount.h>, which clashes with the <sys/mount.h> of some C libraries.
 constexpr unsigned kOpenTreeClone = 1, kMoveFromDescriptor = 4;
+// SO_ORIGINAL_DST, from <linux/netfilter_ipv4.h>, which clashes likewise.
+constexpr int kOriginalDestination = 80;
 
 void turnOn(const std::string& setting) {
   Descriptor file(open(setting.c_str(), O_WRONLY | O_CLOEXEC), "open " + setting);
@@ -32,6 +34,14 @@ Descriptor bound(int type, const sockaddr_in& address) {
   return result;
 }
 
+sockaddr_in addressOf(const std::string& address, uint16_t port) {
+  sockaddr_in where{};
+  where.sin_family = AF_INET;
+  where.sin_port = htons(port);
+  if (inet_pton(AF_INET, address.c_str(), &where.sin_addr) != 1) throw std::invalid_argument("not an address: " + address);
+  return where;
+}
+
 }  // namespace
 
 int createNetwork() {
@@ -42,13 +52,28 @@ int createNetwork() {
 }
 
 std::vector<int32_t> bindInNetwork(int network, const std::string& address, uint16_t port) {
-  sockaddr_in where{};
-  where.sin_family = AF_INET;
-  where.sin_port = htons(port);
-  if (inet_pton(AF_INET, address.c_str(), &where.sin_addr) != 1) throw std::invalid_argument("not an address: " + address);
+  const sockaddr_in where = addressOf(address, port);
   if (setns(network, CLONE_NEWNET) < 0) throwErrno("join a network namespace");
   Descriptor udp = bound(SOCK_DGRAM, where), tcp = bound(SOCK_STREAM, where);
   return {udp.release(), tcp.release()};
+}
+
+std::vector<int32_t> connectInNetwork(int network, const std::string& address, uint16_t port) {
+  const sockaddr_in where = addressOf(address, port);
+  if (setns(network, CLONE_NEWNET) < 0) throwErrno("join a network namespace");
+  Descriptor result(socket(AF_INET, SOCK_STREAM | SOCK_CLOEXEC | SOCK_NONBLOCK, 0), "open a socket");
+  if (connect(result.get(), reinterpret_cast<const sockaddr*>(&where), sizeof where) < 0 && errno != EINPROGRESS) {
+    throwErrno("connect to " + address);
+  }
+  return {result.release()};
+}
+
+std::pair<std::string, uint16_t> originalDestination(int socket) {
+  sockaddr_in where{};
+  socklen_t size = sizeof where;
+  if (getsockopt(socket, SOL_IP, kOriginalDestination, &where, &size) < 0) throwErrno("find a connection's destination");
+  char address[INET_ADDRSTRLEN];
+  return {inet_ntop(AF_INET, &where.sin_addr, address, sizeof address), ntohs(where.sin_port)};
 }
 
 void mountIn(int mounts, const std::vector<FileMount>& files) {

@@ -14,6 +14,12 @@ int createNetwork();
 // Returns a UDP and a TCP socket in that namespace, both bound to the port.
 std::vector<int32_t> bindInNetwork(int network, const std::string& address, uint16_t port);
 
+// Returns one TCP socket in that namespace, which has begun to connect.
+std::vector<int32_t> connectInNetwork(int network, const std::string& address, uint16_t port);
+
+// Where an accepted connection was going before NAT. This one needs no thread of its own.
+std::pair<std::string, uint16_t> originalDestination(int socket);
+
 struct FileMount {
   std::string source, target;
   bool isWritable;

@@ -3,6 +3,7 @@
  * Each entry is "<mode in octal> <uid> <gid> <bytes> <stamp> <path>\0". The stamp differs after any write or replacement,
  * even one that sets the time of modification back.
  */
+#include <dirent.h>
 #include <errno.h>
 #include <ftw.h>
 #include <limits.h>
@@ -12,11 +13,13 @@
 #include <string.h>
 #include <unistd.h>
 
+#include "../volume/name.h"
+
 enum { OPEN_FOLDERS = 64 };
 
 /* These differ between any two forks. */
 static int is_left_out(const char *path) {
-  static const char *const folders[] = {"/proc", "/sys", "/dev", "/run/coppice"};
+  static const char *const folders[] = {"/proc", "/sys", "/dev", "/run/coppice", "/.coppice/volumes"};
   for (size_t at = 0; at < sizeof folders / sizeof *folders; at++) {
     if (strcmp(path, folders[at]) == 0) return 1;
   }
@@ -33,10 +36,27 @@ static int print_entry(const char *path, const struct stat *status, int kind, st
   return FTW_CONTINUE;
 }
 
+/* Or the first look at a volume would wait for ever. */
+static void wake_volume_servers(void) {
+  DIR *processes = opendir("/proc");
+  if (!processes) return;
+  for (const struct dirent *entry; (entry = readdir(processes));) {
+    const pid_t pid = atoi(entry->d_name);
+    char text[32];
+    snprintf(text, sizeof text, "/proc/%d/comm", pid);
+    FILE *name = fopen(text, "re");
+    if (!name) continue;
+    if (fgets(text, sizeof text, name) && strcmp(text, VOLUME_SERVER_NAME "\n") == 0) kill(pid, SIGCONT);
+    fclose(name);
+  }
+  closedir(processes);
+}
+
 int main(int count, char **arguments) {
   /* The guest's agent is process 1, or outside the namespace, and Linux spares it either way. */
   if (count != 2 || getppid() > 1) return 2;
   kill(-1, SIGSTOP);
+  wake_volume_servers();
   char folder[PATH_MAX];
   const int is_found = realpath(arguments[1], folder) != NULL;
   if (!is_found && (errno == ENOENT || errno == ENOTDIR)) return 0;

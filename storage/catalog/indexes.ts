@@ -65,7 +65,12 @@ export class Indexes {
   }
 
   /** Leaves out the records that cannot be read. Until the indexes are filled, it reads all the rest. */
-  async page<Value>(records: Records<Value>, list: string, request: PageRequest, team: Team): Promise<Page<[Place, Value]>> {
+  async page<Value>(
+    records: Records<Value>,
+    list: string,
+    request: PageRequest,
+    team: Team,
+  ): Promise<Page<[Place, Value]>> {
     if (!(await this.areFilled())) return scan(records, list, request, team);
     const items: [Place, Value][] = [];
     let after = request.after && indexKey(list, request.after, team);
@@ -101,7 +106,10 @@ async function scan<Value>(records: Records<Value>, list: string, { after, limit
 /** One page of two lists, from the same page of each. What is in both comes once. */
 export function mergedPage<Value>(pages: readonly Page<[Place, Value]>[], limit: number): Page<[Place, Value]> {
   const byKey = new Map(pages.flatMap(({ items }) => items).map((item) => [indexKey('', item[0]), item]));
-  const items = [...byKey].sort(([a], [b]) => (a < b ? -1 : 1)).slice(0, limit).map(([, item]) => item);
+  const items = [...byKey]
+    .sort(([a], [b]) => (a < b ? -1 : 1))
+    .slice(0, limit)
+    .map(([, item]) => item);
   const hasMore = byKey.size > limit || pages.some(({ next }) => next);
   return { items, next: hasMore ? items.at(-1)?.[0] : undefined };
 }

@@ -5,14 +5,25 @@ import { CoppiceError, hasType } from '../../domain/errors.js';
 import { sha256 } from '../../domain/keys.js';
 import { limits } from '../../domain/limits.js';
 import { describePlatform, idSchema } from '../../domain/fleet/machine.js';
-import { type Boot, type Build, defaultTag, isPublished, isSnapshot, isTaskTemplate, type Template, templateSchema, type TemplateTarget } from '../../domain/templates/template.js';
+import {
+  type Boot,
+  type Build,
+  defaultTag,
+  isPublished,
+  isSnapshot,
+  isTaskTemplate,
+  type Template,
+  templateSchema,
+  type TemplateTarget,
+} from '../../domain/templates/template.js';
 import type { ObjectStore } from '../stores/object-store.js';
 import { Records } from '../stores/records.js';
 import { Teams } from '../teams/teams.js';
 import { indexKey } from './indexes.js';
 
 /** A name is its template's id in disguise, so a template is one record and changes atomically. */
-export const templateIdOfName = (name: string, team?: Team): string => `t${sha256(withinTeam(team, name)).slice(0, 19)}`;
+export const templateIdOfName = (name: string, team?: Team): string =>
+  `t${sha256(withinTeam(team, name)).slice(0, 19)}`;
 
 /** Splits `owner/name:tag`. */
 export function splitReference(reference: string): { owner?: string; name: string; tag?: string } {
@@ -186,7 +197,15 @@ export class Templates {
   async addBuild({ templateId, name, team, tags }: TemplateTarget, build: Build): Promise<void> {
     await this.records.update(templateId, (current) => {
       if (current?.builds.some(({ buildId }) => buildId === build.buildId)) return current;
-      const fresh = { templateId, name, team, createdAt: build.snapshot.takenAt, tags: [], builds: [], openBuildIds: [] };
+      const fresh = {
+        templateId,
+        name,
+        team,
+        createdAt: build.snapshot.takenAt,
+        tags: [],
+        builds: [],
+        openBuildIds: [],
+      };
       const template = withOpenBuilds(current ?? fresh, [], build.buildId);
       return withTags({ ...template, builds: [...template.builds, build] }, tags, build.buildId);
     });

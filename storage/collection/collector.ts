@@ -22,6 +22,7 @@ import {
 import { Notes } from './notes.js';
 import { type Expire, retentionKinds } from './retention.js';
 import { leftoverKinds, type ReadRoots, rootKinds } from './roots.js';
+import { sweepVolumes } from './volumes.js';
 
 const maxUnsavedBytes = 64 << 20;
 
@@ -93,6 +94,7 @@ const stages = new Map<string, Stage>([
   ['forget hosts', (context) => forgetOldHosts(context).then(() => ({}))],
   ...named('expire', retentionKinds, expiring),
   ...named('expire', leftoverKinds, leftovers),
+  ['sweep volumes', (context, { after }) => sweepVolumes(context, after)],
   ...named('list', sweptFolders, (_ageMs, folder) => listing(folder)),
   ...named('mark', rootKinds, marking(true)),
   ['condemn', condemn],

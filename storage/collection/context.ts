@@ -4,6 +4,7 @@ import type { Catalog } from '../catalog/catalog.js';
 export interface CollectorOptions {
   readonly isSandboxOpen: (sandboxId: string, parentId: string | undefined) => Promise<boolean>;
   readonly isWorkflowOpen: (workflowId: string) => Promise<boolean>;
+  readonly isMounted: (volumeVersion: string) => Promise<boolean>;
   readonly retention?: Retention;
   /** Records in one page, and objects in one batch. They bound the memory that a collection takes. */
   readonly sizes?: { readonly page: number; readonly batch: number };

@@ -35,8 +35,8 @@ async function keepTemplatesOf({ catalog: { rl } }: Context, rolloutId: string):
   await mapLimited([...new Set((await rl.plans.get(rolloutId))?.tasks)], 16, async (taskId) => {
     const task = await rl.tasks.getIfReadable(taskId);
     for (const { template, team } of task ? needsOf(task) : []) {
-await rl.tasks.builds.noteUse(template, team).catch(asUnreadable);
-}
+      await rl.tasks.builds.noteUse(template, team).catch(asUnreadable);
+    }
   });
 }
 

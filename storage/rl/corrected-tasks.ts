@@ -14,7 +14,12 @@ export interface TaskCorrection extends Omit<Correction, 'tasks'> {
 
 const isScript = (path: string, text: string): boolean => path.endsWith('.sh') || text.startsWith('#!');
 
-async function withFiles(bundles: Bundles, team: Team, earlierId: string | undefined, files: Readonly<Record<string, string>>) {
+async function withFiles(
+  bundles: Bundles,
+  team: Team,
+  earlierId: string | undefined,
+  files: Readonly<Record<string, string>>,
+) {
   const entries = earlierId === undefined ? [] : await bundles.read(earlierId);
   const bundle = new Bundle('The tests');
   for (const entry of entries) if (!Object.hasOwn(files, entry.path)) bundle.add(entry);

@@ -20,7 +20,7 @@ const memoryMb = 4096;
 const modules = [
   ...['virtio_pci', 'virtio_blk', 'virtio_net', 'virtio_console', 'virtiofs', 'kvm_amd', 'tun', 'veth'],
   ...['nf_tables', 'nft_chain_nat', 'nft_masq', 'nft_nat', 'nft_redir', 'nft_ct', 'nft_reject_inet', 'nft_fib_inet'],
-  ...['nft_limit', 'nft_connlimit', 'loop'],
+  ...['nft_limit', 'nft_connlimit', 'sch_tbf', 'loop'],
 ];
 /** Where the emulated host finds this machine's loopback. */
 export const outsideAddress = '10.0.2.2';

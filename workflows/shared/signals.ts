@@ -15,6 +15,7 @@ const define = <Name extends keyof Signals>(name: Name) => defineSignal<Argument
 export const vmMissingSignal = define('vmMissing');
 export const hostLostSignal = define('hostLost');
 export const indexSignal = define('index');
+export const enrolSignal = define('enrol');
 export const holdSignal = define('hold');
 export const weightsSignal = define('weights');
 export const sandboxResumedSignal = define('sandboxResumed');

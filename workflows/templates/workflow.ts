@@ -104,7 +104,11 @@ class Build {
     for (const [index, next] of steps.entries()) {
       const step = String(index + 1);
       force ||= next.force;
-      stage = await this.#begin(step, hostId, `${step}. ${next.type}`).buildStep({ ...build, step, force }, stage, next);
+      stage = await this.#begin(step, hostId, `${step}. ${next.type}`).buildStep(
+        { ...build, step, force },
+        stage,
+        next,
+      );
     }
     const { docker, cpuCount, memoryMb, minFreeDiskMb } = base;
     const finish = { launch, minFreeDiskMb, docker: docker && { ...docker, cpuCount, memoryMb } };

@@ -1,0 +1,4 @@
+#pragma once
+
+/* As /proc shows it. */
+#define VOLUME_SERVER_NAME "coppice-volume"
