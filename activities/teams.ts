@@ -13,7 +13,7 @@ const auditEveryMs = 10_000;
 /** Longer than a fork's child can be counted before it has a workflow. */
 const settledAfterMs = 120_000;
 
-interface QuotaCall {
+export interface QuotaCall {
   readonly team: Team;
   readonly sandboxIds: readonly string[];
 }

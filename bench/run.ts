@@ -21,6 +21,7 @@ import { benchHot, benchLatency, benchWide } from './latency.js';
 import { benchLayers, installLayersTools } from './layers.js';
 import { benchLists } from './lists.js';
 import { benchMemory } from './memory.js';
+import { benchNeighbours } from './neighbours.js';
 import { benchOutage } from './outage.js';
 import { benchOverload } from './overload.js';
 import { plotForks } from './plot.js';
@@ -46,6 +47,7 @@ const benchmarks = new Map(
     memory: benchMemory,
     density: benchDensity,
     overload: benchOverload,
+    neighbours: benchNeighbours,
     storage: benchStorage,
     cold: benchCold,
     faults: benchFaults,

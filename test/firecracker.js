@@ -17,6 +17,8 @@ const suites = [
   'test/system/scenarios.test.js',
   'test/long/stack-forks.test.js',
   'test/long/layers.test.js',
+  'test/long/volumes.test.js',
+  'test/long/header-rules.test.js',
 ];
 
 const obstacle = kvmObstacle();

@@ -86,7 +86,10 @@ test('all that it stored is listed at once, and then from indexes that are fille
     until('the sandboxes are', async () => (await temporal.workflow.count(query)).count === 0),
   );
   const lists = new Set((await catalog.store.list('indexes/')).map(({ key }) => key.split('/')[2]));
-  assert.deepEqual([...lists], ['branches', 'filled', 'rollouts', 'snapshots-of', 'snapshots', 'templates']);
+  assert.deepEqual(
+    [...lists],
+    ['branches', 'filled', 'published', 'rollouts', 'snapshots-of', 'snapshots', 'templates'],
+  );
   assert.deepEqual(
     (await catalog.store.list('indexes/default/branches/')).map(({ key }) => key.split('/').at(-1)),
     [old.branch.episodeId, old.openBranch.episodeId].sort(),

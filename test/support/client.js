@@ -1,10 +1,11 @@
 import assert from 'node:assert/strict';
-import { Sandbox } from 'e2b';
+import { Sandbox, Volume } from 'e2b';
 import { timeScale, until } from './wait.js';
 
 // Should a call ever miss its options, it must still not reach E2B's cloud.
 process.env.E2B_DOMAIN = 'sandbox.invalid';
-for (const name of ['E2B_API_URL', 'E2B_SANDBOX_URL', 'E2B_API_KEY', 'E2B_DEBUG']) delete process.env[name];
+for (const name of ['E2B_API_URL', 'E2B_SANDBOX_URL', 'E2B_VOLUME_API_URL', 'E2B_API_KEY', 'E2B_DEBUG'])
+  delete process.env[name];
 
 export const hourMs = 3600_000;
 
@@ -19,7 +20,7 @@ export class Client {
       domain: 'sandbox.invalid',
       requestTimeoutMs: 60_000 * timeScale,
     };
-    this.variables = { E2B_API_URL: url, E2B_SANDBOX_URL: url, E2B_API_KEY: apiKey };
+    this.variables = { E2B_API_URL: url, E2B_SANDBOX_URL: url, E2B_VOLUME_API_URL: url, E2B_API_KEY: apiKey };
   }
 
   create(options = {}, template = 'base') {
@@ -28,6 +29,19 @@ export class Client {
 
   connect(sandboxId) {
     return Sandbox.connect(sandboxId, { timeoutMs: hourMs, ...this.options });
+  }
+
+  /** The SDK takes the address of a volume's content only from a variable, or with each call. */
+  createVolume(name) {
+    process.env.E2B_VOLUME_API_URL = this.url;
+    return Volume.create(name, this.options);
+  }
+
+  /** Gives a client that has a key of the new team's. */
+  async addTeam(name, limits = {}) {
+    await this.call('POST', '/coppice/v1/teams', { name, ...limits });
+    const { key, keyId } = await this.call('POST', '/coppice/v1/keys', { team: name });
+    return Object.assign(new Client(this.url, key), { port: this.port, keyId });
   }
 
   async fork(sandbox, count = 1) {

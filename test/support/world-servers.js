@@ -1,21 +1,15 @@
 /** Runs in the namespace that stands for the rest of the world: echo servers on every address, and DNS. */
 import { createSocket } from 'node:dgram';
 import { createServer } from 'node:net';
+import { dnsAnswer } from './dns-answer.js';
 
 const [dnsAddress, zone, ...addresses] = process.argv.slice(2);
 const names = JSON.parse(zone);
 
 function answer(query) {
-  const labels = [];
-  let at = 12;
-  for (; query[at]; at += 1 + query[at]) labels.push(query.toString('latin1', at + 1, at + 1 + query[at]));
-  const address = names[labels.join('.')];
-  console.log(`asked ${labels.join('.')}`);
-  const head = Buffer.from(query.subarray(0, at + 5));
-  head.writeUInt16BE(address ? 0x8180 : 0x8183, 2);
-  head.writeUInt16BE(address ? 1 : 0, 6);
-  const record = [0xc0, 12, 0, 1, 0, 1, 0, 0, 14, 16, 0, 4, ...(address?.split('.').map(Number) ?? [])];
-  return Buffer.concat([head, Buffer.from(address ? record : [])]);
+  const { name, message } = dnsAnswer(query, names);
+  console.log(`asked ${name}`);
+  return message;
 }
 
 function serveUdp(port, address, reply) {

@@ -186,8 +186,7 @@ for (const route of routes.filter(({ isDocumented }) => isDocumented)) {
   test(`${route.isEnvd ? 'envd ' : ''}${route.name}`, () => check([route]));
 }
 
-test('HEAD, the console, and the features that Coppice lacks', () =>
-  check(routes.filter(({ isDocumented }) => !isDocumented)));
+test('HEAD and the console', () => check(routes.filter(({ isDocumented }) => !isDocumented)));
 
 test('every route was tried, and a fair share of the requests was accepted', (t) => {
   assert.equal([...tallies].filter(([{ isEnvd }, { sent }]) => !isEnvd && sent > 0).length, registered.length);

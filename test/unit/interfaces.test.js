@@ -23,7 +23,7 @@ test('the OpenAPI document is valid, and has exactly the routes that are served'
     Object.keys(methods).map((method) => `${method.toUpperCase()} ${path.replace(/\{\w+\}/g, ':')}`),
   );
   const served = (await registeredRoutes())
-    .filter(([method, path]) => method !== 'HEAD' && !/^\/($|console|volume|secrets)|\*/.test(path))
+    .filter(([method, path]) => method !== 'HEAD' && !/^\/($|console)/.test(path))
     .map(([method, path]) => `${method} ${path.replace(/:\w+/g, ':')}`);
   assert.deepEqual(documented.sort(), served.sort());
 });

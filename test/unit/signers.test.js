@@ -23,9 +23,9 @@ function signersOf(known, live = known) {
     },
   };
   const counting = {
-    envdToken: (id) => {
+    acceptedTokens: (kind, id) => {
       cost.tries++;
-      return keys.envdToken(id);
+      return keys.acceptedTokens(kind, id);
     },
   };
   return { cost, signers: new Signers(roll, counting) };

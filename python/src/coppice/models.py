@@ -99,6 +99,7 @@ class Parent(Model):
 
 class EpisodeView(Model):
     episode_id: str
+    team: str | None = None
     state: str
     task: str
     task_id: str
@@ -136,6 +137,7 @@ class Progress(Model):
 
 class RolloutView(Model):
     rollout_id: str
+    team: str | None = None
     name: str | None
     state: str
     policy: str

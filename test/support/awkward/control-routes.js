@@ -5,7 +5,7 @@ import { requirePlain } from '../../../dist/domain/json.js';
 import { file, tarOf } from '../images.js';
 import { sleep, until } from '../wait.js';
 import { objectOf } from './places.js';
-import { archive, lightTask } from './things.js';
+import { archive, idleWebhook, lightTask, newName } from './things.js';
 import { effort, toJson } from './values.js';
 
 const text = { type: 'string' };
@@ -14,7 +14,31 @@ const jsonSchemaOf = (schema) => z.toJSONSchema(schema, { io: 'input', unreprese
 
 /** The first whose pattern matches gives a route its usual values. */
 const needs = [
-  [/^POST \/(v2\/)?sandboxes$/, () => ({ 'body.timeout': 3600 })],
+  [/^POST \/(volumes|secrets|coppice\/v1\/teams)$/, () => ({ 'body.name': newName() })],
+  [/volumes\/\{id/, async (things) => ({ id: (await things.volume()).volumeID })],
+  [
+    /volumecontent/,
+    async (things, _place, _surroundings, name) => {
+      const { volumeID, token } = await things.volume();
+      const path = { 'POST dir': `/${newName()}`, 'PUT file': `/${newName()}`, 'GET dir': '/' }[
+        name.replace(/\/.*\//, '')
+      ];
+      return { id: volumeID, 'query.path': path ?? '/file', 'headers.authorization': `Bearer ${token}` };
+    },
+  ],
+  [/secrets\/\{id/, async (things) => ({ id: (await things.secret()).secretID })],
+  [/webhooks$/, () => ({ url: idleWebhook.url, 'body.enabled': false })],
+  [/webhooks\/\{id/, async (things) => ({ id: (await things.webhook()).id })],
+  [/teams\/\{id/, async (things) => ({ id: (await things.team()).name })],
+  [/keys\/\{id/, async (things) => ({ id: (await things.local.call('POST', '/coppice/v1/keys')).keyId })],
+  [
+    /^POST \/(v2\/)?sandboxes$/,
+    async (things) => ({
+      'body.timeout': 3600,
+      'volumeMounts.0.name': (await things.volume()).name,
+      'volumeMounts.0.path': '/data',
+    }),
+  ],
   [/^GET \/sandboxes\/metrics/, async (things) => ({ sandbox_ids: (await things.sandbox()).sandboxID })],
   [
     /sandboxes\/.*resume$/,
@@ -126,6 +150,7 @@ async function letJobRun(call, path) {
 
 /** What was accepted is then used, since a value may do its harm only later, and is cleared away. */
 const sequels = [
+  [/^POST .*webhooks$/, (call, { id }) => call('DELETE', `/events/webhooks/${id}`)],
   [/episodes.*fork$/, (call, { sandboxId }) => call('DELETE', `/sandboxes/${sandboxId}`)],
   [/^POST .*blame$/, (call, _answer, { id }) => letJobRun(call, `/coppice/v1/episodes/${id}/blame`)],
   [
@@ -202,6 +227,7 @@ function routeOf(method, path, { querystring: query, body, takesArchive, takesKe
     ...(query?.shape.wait ? ['coppice-wait'] : []),
   ];
   if (path.includes('{hash')) headers.push('x-forwarded-host');
+  if (path.startsWith('/volumecontent')) headers.push('authorization');
   const parts = {
     path: objectOf(textsNamed(inPath), inPath),
     query: querySchema,
@@ -219,7 +245,7 @@ function routeOf(method, path, { querystring: query, body, takesArchive, takesKe
       'body.timeout': 3600,
       'dnsServers.0': '127.0.0.1',
       ...(takesArchive && { body: archive }),
-      ...(await firstFor(needs, asGet)?.(...given)),
+      ...(await firstFor(needs, asGet)?.(...given, asGet)),
     }),
     sequel: firstFor(sequels, name),
     /** Whether its checks let a body through. */

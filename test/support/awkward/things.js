@@ -4,6 +4,15 @@ import { until } from '../wait.js';
 
 export const archive = tarOf([file('a.txt', 'a')]);
 export const lightTask = { id: 't', instruction: 'x', verify: 'true' };
+export const idleWebhook = {
+  url: 'http://127.0.0.1:9/',
+  enabled: false,
+  events: ['sandbox.lifecycle.created'],
+  signatureSecret: 'x',
+};
+
+let names = 0;
+export const newName = () => `name-${++names}`;
 
 /** What requests refer to. Each is made when it is first needed, and again once a request has used it up. */
 export class Things {
@@ -89,6 +98,32 @@ export class Things {
       },
       async ({ path }) => (await this.#read(`${path}/status`))?.status === 'waiting',
     );
+  }
+
+  /** One that is at `<path>/<id>`, where its id is the field `idField`. */
+  #made(path, body, idField) {
+    const make = () => this.local.call('POST', path, { name: newName(), ...body });
+    return this.#keep(path, make, (kept) => this.#read(`${path}/${kept[idField]}`));
+  }
+
+  secret() {
+    return this.#made('/secrets', { value: 'x' }, 'secretID');
+  }
+
+  webhook() {
+    return this.#made('/events/webhooks', idleWebhook, 'id');
+  }
+
+  team() {
+    return this.#made('/coppice/v1/teams', {}, 'name');
+  }
+
+  /** It has the file /file. */
+  async volume() {
+    const volume = await this.#made('/volumes', {}, 'volumeID');
+    const headers = { authorization: `Bearer ${volume.token}` };
+    await this.local.call('PUT', `/volumecontent/${volume.volumeID}/file?path=/file&force=true`, 'x', headers);
+    return volume;
   }
 
   async taskFiles() {
