@@ -5,7 +5,7 @@ import io
 from e2b import Sandbox, Secret, Volume
 
 volume = Volume.create("from-python")
-volume.make_dir("/a/b", force=True, mode=0o700)
+volume.make_dir("/a/b", force=True, mode=0o755)
 volume.write_file("/a/note", io.BytesIO(b"hello"), uid=1000, gid=1000)
 assert [entry.path for entry in volume.list("/", depth=2)] == ["/a", "/a/b", "/a/note"]
 assert volume.update_metadata("/a/note", mode=0o600).mode == 0o600

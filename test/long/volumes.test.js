@@ -99,15 +99,11 @@ describe('volumes', { skip: !findSeaweed() && withoutSeaweed }, () => {
     const fetches = [];
     cluster.s3.onRequest = ({ method, url }) =>
       void (method === 'GET' && url.includes('volumes/objects/') && fetches.push(url));
-    const bytesBefore = cluster.s3.bytes.downloaded;
     const startedAt = Date.now();
     const sums = await Promise.all(
       children.map((child) => sh(child, 'md5sum < /data/data', { timeoutMs: 1800_000 * timeScale })),
     );
-    const share = (cluster.s3.bytes.downloaded - bytesBefore) / (megabytes << 20);
-    t.diagnostic(
-      `${fetches.length} requests, ${share.toFixed(3)} times its size, ${(Date.now() - startedAt) / 1000} s`,
-    );
+    t.diagnostic(`${fetches.length} objects fetched, ${(Date.now() - startedAt) / 1000} s`);
     assert.deepEqual(sums, Array(forks).fill(`${hash.digest('hex')}  -`));
     assert.ok(fetches.length >= megabytes / 2);
     assert.equal(new Set(fetches).size, fetches.length);

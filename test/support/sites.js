@@ -39,6 +39,8 @@ export async function startSites(folder, certified, uncertified = []) {
       .write('HTTP/1.1 101 Switching Protocols\r\nconnection: upgrade\r\nupgrade: echo\r\n\r\n');
     socket.pipe(socket);
   });
+  // A guest that has gone closes nothing.
+  for (const server of [plain, secure]) server.on('connection', (socket) => socket.unref());
   const names = Object.fromEntries([...certified, ...uncertified].map((name) => [name, sitesAddress]));
   const dns = createSocket('udp4', (query, from) => dns.send(dnsAnswer(query, names).message, from.port, from.address));
   await Promise.all([plain, secure, dns.bind(53, sitesAddress)].map((server) => once(server.unref(), 'listening')));

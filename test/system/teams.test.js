@@ -39,6 +39,8 @@ after(() => local?.destroy());
 const idsIn = (text) =>
   [...text.matchAll(/"(?:id|\w+I[dD])":"([\w-]{16,})"/g)].map(([, id]) => id).filter((id) => !sharedIds.includes(id));
 
+const jsonOf = ({ status, text }) => (status < 300 && /^[[{]/.test(text) ? JSON.parse(text) : undefined);
+
 /** The ids that a client has been told, from now on. */
 function learnIds(client) {
   const ids = new Set();
@@ -60,7 +62,11 @@ async function tryEveryRoute(owner, others, andAsOwner) {
   const faults = [];
   for (const { route, security } of operations) {
     if (security?.length === 0 || forAdmins.test(route.path)) continue;
-    const usual = await route.usual(things, '', {});
+    const usual = {
+      ...(await route.usual(things, '', {})),
+      'body.instruction': 'x',
+      'body.verifier': { command: 'true' },
+    };
     const request = usualValue(route.schema, [], usual);
     const sent = JSON.stringify(request);
     const namesOwners =
@@ -78,14 +84,10 @@ async function tryEveryRoute(owner, others, andAsOwner) {
     }
     // Which shows that the 404 was for the key, and that a team other than the default can use the route.
     if (!andAsOwner) continue;
-    const { status, text } = await send(owner, route, request);
-    if (status >= 300) faults.push(`${route.name}, as its owner: ${status} ${text}`);
-    else
-      await route.sequel?.(
-        async (...call) => (await owner.request(...call)).body,
-        /^[[{]/.test(text) ? JSON.parse(text) : undefined,
-        usual,
-      );
+    const answer = await send(owner, route, request);
+    const call = async (method, path, body, headers) => jsonOf(await send(owner, { method, path }, { body, headers }));
+    if (answer.status >= 300) faults.push(`${route.name}, as its owner: ${answer.status} ${answer.text}`);
+    else await route.sequel?.(call, jsonOf(answer), usual);
   }
   assert.deepEqual(faults, []);
   assert.ok(ownIds.size > 8);
