@@ -1,7 +1,7 @@
 import { createServer, type IncomingMessage, type RequestListener, type Server, type ServerResponse } from 'node:http';
 import { fastify, type FastifyBaseLogger, type FastifyInstance, type FastifyReply } from 'fastify';
 import { CoppiceError, errorTable, messageOf, type Problem, problemOf } from '../domain/errors.js';
-import { responseForUpgrade, sendJson, serverOptions } from '../domain/http/http.js';
+import { sendJson, serverOptions, upgradesFor } from '../domain/http/http.js';
 import { limits } from '../domain/limits.js';
 import { apiSeconds } from '../domain/process/metrics.js';
 import { requireApiKey } from './access/api-keys.js';
@@ -27,9 +27,7 @@ function serverFor({ proxy }: Services, control: RequestListener): Server {
       sendJson(response, view.code, view);
     });
   };
-  return createServer(serverOptions, serve).on('upgrade', (request: IncomingMessage, _socket, head: Buffer) => {
-    serve(request, responseForUpgrade(request, head), true);
-  });
+  return createServer(serverOptions, serve).on('upgrade', upgradesFor(serve));
 }
 
 function sendProblem(reply: FastifyReply, problem: Problem): FastifyReply {

@@ -12,6 +12,10 @@ export function checked<Schema extends z.ZodType>(schema: Schema, given: unknown
     isRecord ? Object.fromEntries(Object.entries(given).filter(([, value]) => value !== null)) : (given ?? {}),
   );
   if (parsed.success) return parsed.data;
-  const faults = parsed.error.issues.slice(0, 5).map(({ path, message }) => `${path.join('.') || 'body'}: ${message}`);
+  const faults = parsed.error.issues.slice(0, 5).map((issue) => {
+    // For a key, zod's own message says only that it is invalid.
+    const { message } = (issue.code === 'invalid_key' && issue.issues[0]) || issue;
+    return `${issue.path.join('.') || 'body'}: ${message}`;
+  });
   throw new CoppiceError('BadRequest', faults.join('; '));
 }

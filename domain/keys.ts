@@ -54,6 +54,8 @@ export class Keys {
   readonly #accepted: readonly string[];
   /** Oldest first. They only open what is sealed, since histories cannot be rewritten. */
   #earlier: readonly string[];
+  /** Why the store has yet to say whether there are earlier secrets. What may need them throws it meanwhile. */
+  obstacle: Error | undefined;
 
   constructor(secret: string, { oldSecret, nextSecret }: Rotation = {}) {
     this.#secret = secret;
@@ -63,6 +65,7 @@ export class Keys {
 
   /** For what a rotation must not change, such as ids, and what templates hold. */
   get #first(): string {
+    if (this.obstacle) throw this.obstacle;
     return this.#earlier[0] ?? this.#secret;
   }
 
@@ -134,6 +137,7 @@ export class Keys {
       const opened = open(secret, body);
       if (opened) return opened;
     }
+    if (this.obstacle) throw this.obstacle;
     throw new CoppiceError('Corrupt', 'A sealed value does not open: is COPPICE_SECRET the one it was sealed with?');
   }
 

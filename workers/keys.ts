@@ -1,6 +1,6 @@
 import { setTimeout as sleep } from 'node:timers/promises';
 import { backoffMs, ignore, within } from '../domain/async.js';
-import { hasType, messageOf } from '../domain/errors.js';
+import { CoppiceError, hasType, messageOf } from '../domain/errors.js';
 import { Keys } from '../domain/keys.js';
 import { type Config, required } from '../domain/process/config.js';
 import type { Logger } from '../domain/process/log.js';
@@ -18,10 +18,13 @@ export async function openKeys(config: Config, store: ObjectStore, log: Logger):
         return await learnEarlierSecrets(store, keys);
       } catch (error) {
         if (hasType(error, 'Corrupt')) return log.error({ cause: messageOf(error) }, 'cannot open the earlier secrets');
+        keys.obstacle = error as Error;
         await sleep(backoffMs(attempt, 100, 2000), undefined, { ref: false });
       }
     }
   };
-  await within(startWaitMs * config.timeScale, 'Reading the earlier secrets', learn()).catch(ignore);
+  keys.obstacle = new CoppiceError('Unavailable', 'The store has not answered since this process started');
+  const learning = learn().then(() => (keys.obstacle = undefined));
+  await within(startWaitMs * config.timeScale, 'Reading the earlier secrets', learning).catch(ignore);
   return keys;
 }

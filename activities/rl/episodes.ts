@@ -21,7 +21,7 @@ import { requestOfLightTask, taskRequestSchema } from '../../domain/rl/task.js';
 import type { Catalog } from '../../storage/catalog/catalog.js';
 import { manifestKey } from '../../storage/remote/manifest.js';
 import { systemPromptOf } from './chat.js';
-import { pacingOf, planTask, type Resolver } from './plans.js';
+import { pacingOf, planTask, type Resolver, termsOf } from './plans.js';
 
 export interface Opened {
   readonly options: EpisodeOptions;
@@ -73,7 +73,9 @@ export function episodeActivities(
       const prepared = rollout && (await rl.holds.getIfReadable(rollout.preparedId))?.prepared;
       const policy = rollout?.policy ?? ownPolicy;
       const promptId = policy?.type === 'chat' ? await rl.addPrompt(systemPromptOf(policy)) : undefined;
-      const plan = prepared?.plan ?? withNeeds(await planOf(taskId, rollout !== undefined), setUpNeedsOf(policy));
+      const plan = prepared
+        ? { ...prepared.plan, ...(await termsOf(catalog, prepared.plan.team)) }
+        : withNeeds(await planOf(taskId, rollout !== undefined), setUpNeedsOf(policy));
       const from = rollout?.leaf?.from;
       return { options, plan, prepared, promptId, policy: ownPolicy, parent: from && (await parentAt(from)) };
     },

@@ -6,7 +6,7 @@ import type { EpisodeState } from '../../domain/rl/messages.js';
 import { episodeWorkflowId } from '../../domain/temporal/names.js';
 import type { Catalog } from '../../storage/catalog/catalog.js';
 import { snapshotIdsOf } from '../../storage/rl/kept-episodes.js';
-import { pacingOf, planVerifier, type Resolver } from './plans.js';
+import { pacingOf, planVerifier, type Resolver, termsOf } from './plans.js';
 
 export type QueryWorkflow = (workflowId: string, name: string) => Promise<unknown>;
 
@@ -36,7 +36,11 @@ export function inspectionActivities(catalog: Catalog, query: QueryWorkflow, con
     async borrowCheckpoints(input: InspectionInput, workflowId: string, waitsForRoom: boolean): Promise<EpisodeState> {
       const state = await stateOf(input.episodeId);
       await rl.holds.put(workflowId, { workflowId, snapshotIds: snapshotIdsOf(state) });
-      const plan = { ...state.plan, pacing: pacingOf(config, waitsForRoom) };
+      const plan = {
+        ...state.plan,
+        ...(await termsOf(catalog, state.plan.team)),
+        pacing: pacingOf(config, waitsForRoom),
+      };
       const { correctedTaskId: taskId } = input;
       if (taskId === undefined) return { ...state, plan };
       const verifier = await planVerifier(

@@ -30,6 +30,15 @@ function setupMsOf({
 }
 
 /** What says which snapshot a template's sandboxes start from. */
+/** The part of a plan that an administrator can change, so it is read anew when an old plan is taken up. */
+export async function termsOf(
+  { teams }: Catalog,
+  team: Team,
+): Promise<Pick<TaskPlan, 'enrolment' | 'hasPrivatePorts'>> {
+  const record = await teams.get(team);
+  return { enrolment: enrolmentOf(record), hasPrivatePorts: record.privatePorts || undefined };
+}
+
 export type Resolver = Pick<Catalog['templates'], 'resolve'>;
 
 /** Where one team's templates and volumes are found. */
@@ -93,7 +102,7 @@ export async function planTask(
   return {
     taskId,
     team,
-    enrolment: enrolmentOf(await catalog.teams.get(team)),
+    ...(await termsOf(catalog, team)),
     headerRules,
     name,
     environment: await planEnvironment(sources, environment),

@@ -68,10 +68,22 @@ export function relayUpgrade(answer: IncomingMessage, far: Duplex, farHead: Buff
 }
 
 /** Lets one handler serve plain requests and upgrades: it answers either through a response. */
-export function responseForUpgrade(request: IncomingMessage, head: Buffer): ServerResponse {
-  request.socket.on('error', ignore).unshift(head);
-  const response = new ServerResponse(request);
-  response.shouldKeepAlive = false;
-  response.assignSocket(request.socket);
-  return response.once('finish', () => request.socket.end());
-}
+export const upgradesFor =
+  (serve: (request: IncomingMessage, response: ServerResponse, isUpgrade: boolean) => void) =>
+  (request: IncomingMessage, _socket: Duplex, head: Buffer): void => {
+    request.socket.on('error', ignore).unshift(head);
+    const response = new ServerResponse(request);
+    response.shouldKeepAlive = false;
+    try {
+      response.assignSocket(request.socket);
+    } catch {
+      // It was sent behind a request that has not been answered yet.
+      request.socket.destroy();
+      return;
+    }
+    serve(
+      request,
+      response.once('finish', () => request.socket.end()),
+      true,
+    );
+  };

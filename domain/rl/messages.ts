@@ -68,6 +68,7 @@ export interface TaskPlan {
   readonly taskId: string;
   readonly team?: Team;
   readonly enrolment?: Enrolment;
+  readonly hasPrivatePorts?: boolean;
   readonly headerRules?: Sealed;
   readonly name: string;
   readonly environment: EnvironmentPlan;

@@ -141,7 +141,7 @@ export interface SandboxInput {
   readonly retentionSeconds?: number;
   readonly egress?: Egress;
   readonly enrolment?: Enrolment;
-  /** At its first start it waits until its team's quota has room. */
+  /** At its first start it waits for room in its team's quota, as it would for room on a host. */
   readonly waitsForQuota?: boolean;
   /** Its origin is a snapshot of a sandbox, whose processes must not run before it does. */
   readonly isFromSnapshot?: boolean;

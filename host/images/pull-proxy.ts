@@ -61,8 +61,9 @@ export class PullProxy {
 
   /** Its library is loaded on first need. */
   get authority(): Promise<Authority> {
+    const secret = this.parts.keys.pullAuthorityKey();
     this.#authority ??= import('../network/authority.js').then(({ openAuthority }) =>
-      openAuthority(this.parts.keys.pullAuthorityKey(), 'Coppice image pulls'),
+      openAuthority(secret, 'Coppice image pulls'),
     );
     return this.#authority;
   }

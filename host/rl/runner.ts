@@ -11,6 +11,7 @@ import type { Environment, Task } from '../../domain/rl/task.js';
 import type { Sealed } from '../../domain/templates/template.js';
 import type { RlCatalog } from '../../storage/rl/rl-catalog.js';
 import { stepDoneOf, turnId } from '../../storage/rl/step-store.js';
+import type { LiveSandbox } from '../sandboxes/live-sandbox.js';
 import type { Sandboxes } from '../sandboxes/sandboxes.js';
 import { collect } from './collect.js';
 import { serversOf } from './mcp/servers.js';
@@ -44,6 +45,13 @@ export class TaskRunner {
     return env ? this.keys.unseal(env) : {};
   }
 
+  /** What the guest has done since may rest on a failed read. So it counts as lost, and the episode goes back. */
+  requireSoundVolumes(sandbox: LiveSandbox): void {
+    if (sandbox.volumeFault === undefined) return;
+    this.sandboxes.lose(sandbox, `its ${sandbox.volumeFault}`);
+    throw new CoppiceError('VmLost', `The VM was lost: its ${sandbox.volumeFault}`);
+  }
+
   async open({
     sandboxId,
     placement,
@@ -57,6 +65,7 @@ export class TaskRunner {
       throw new CoppiceError('VmLost', `The VM of sandbox ${sandboxId} is gone`);
     }
     await sandbox.guest.ready;
+    this.requireSoundVolumes(sandbox);
     const environment = (phase === 'verifier' && task.verifier.environment) || task.environment;
     const workdir = environment.workdir ?? sandbox.defaults.workdir;
     return { task, environment, shell: new Shell(sandbox, workdir, this.#unseal(environment.env)) };
@@ -135,6 +144,7 @@ export class TaskRunner {
       observations.push(seen);
       spentMs += seen.durationMs;
     }
+    this.requireSoundVolumes(shell.sandbox);
     const turn = await this.rl.steps.append(path, action, observations);
     await Promise.all(jobs.map((job) => shell.forget(job)));
     if ('actionId' in source) await this.rl.scratch.delete(source.actionId).catch(ignore);
@@ -156,6 +166,7 @@ export class TaskRunner {
     const isLast = (call.subtask ?? 0) + 1 >= (task.subtasks?.length ?? 0);
     return blamingGuest(async () => {
       const bundle = await collect(shell, task.verifier, isLast);
+      this.requireSoundVolumes(shell.sandbox);
       return bundle ? { artifactsId: await this.rl.scratch.put(bundle.encode()) } : {};
     });
   }
@@ -182,6 +193,7 @@ export class TaskRunner {
       variables: this.#unseal(task.verifier.env),
     });
     const result = await judge(shell, seen, task.verifier);
+    this.requireSoundVolumes(shell.sandbox);
     return { ...result, ...(await this.rl.verifierOutputs.put(episodeId, seen.output)) };
   }
 }

@@ -103,7 +103,7 @@ export class SetUps {
     }
     const ofImage = imageHealthcheckOf(unsealRunSettings(this.keys, sandbox.defaults.container));
     if (ofImage) await awaitHealth(shell, ofImage, `${call.sandboxId} image health`);
-    await runAndCheck(shell, call.sandboxId, environment);
+    await runAndCheck(shell, call.sandboxId, environment).finally(() => this.runner.requireSoundVolumes(sandbox));
     return true;
   }
 
@@ -120,7 +120,9 @@ export class SetUps {
         await this.#putInWorkdir(shell, subtask.files);
       }),
     );
-    await runAndCheck(shell, `${sandboxId} subtask ${index}`, subtask, subtask.agent.user);
+    await runAndCheck(shell, `${sandboxId} subtask ${index}`, subtask, subtask.agent.user).finally(() =>
+      this.runner.requireSoundVolumes(shell.sandbox),
+    );
     return true;
   }
 }

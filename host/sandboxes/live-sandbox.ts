@@ -39,8 +39,11 @@ export class LiveSandbox {
   onRunning: () => void = () => undefined;
   /** Set, by the time that the guest is ready, if its volumes could not be mounted. */
   mountFault: Error | undefined;
+  /** The first time that the store failed a call on its volumes, or kept it waiting. */
+  volumeFault: string | undefined;
   readonly #gateway: GatewayServices;
-  readonly #ownVariables: Readonly<Record<string, string>>;
+  /** Unsealed on first need, so that a worker can adopt the VM before it has the cluster's earlier secrets. */
+  #ownVariables: Readonly<Record<string, string>> | undefined;
   #site: Site;
   readonly #streams = new Set<Cuttable>();
   readonly #closing = new AbortController();
@@ -52,8 +55,10 @@ export class LiveSandbox {
   ) {
     const { sandboxId, mounts, defaults } = vm.tenant;
     this.#site = parts.site;
-    this.#ownVariables = parts.keys.unseal(defaults.environment);
-    this.#gateway = new GatewayServices(slot, vm.tenant, parts, (message) => this.note(message));
+    this.#gateway = new GatewayServices(slot, vm.tenant, parts, (message) => {
+      this.volumeFault ??= message;
+      this.note(`The ${message}`);
+    });
     this.guest = new Guest(sandboxId, async () => {
       if (vm.wasBooted && defaults.container && !defaults.isStack) await this.guest.agent('becomeContainer');
       await this.#gateway.listening;
@@ -71,6 +76,7 @@ export class LiveSandbox {
 
   get environment(): Readonly<Record<string, string>> {
     const { sandboxId, templateId, defaults } = this.vm.tenant;
+    this.#ownVariables ??= this.parts.keys.unseal(defaults.environment);
     const given = { PATH: defaultPath, ...this.#site.variables, ...this.#ownVariables };
     return defaults.container
       ? { HOSTNAME: hostName, ...given }

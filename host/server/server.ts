@@ -5,7 +5,7 @@ import { denyAccess } from '../../domain/http/access.js';
 import { envdPort, hostHeaders } from '../../domain/http/envd.js';
 import { errorTable, problemOf } from '../../domain/errors.js';
 import { hostSide } from '../../domain/http/host-link.js';
-import { headerOf, responseForUpgrade, sendJson, serverOptions, urlOf } from '../../domain/http/http.js';
+import { headerOf, sendJson, serverOptions, upgradesFor, urlOf } from '../../domain/http/http.js';
 import type { Keys } from '../../domain/keys.js';
 import { type Hint, hintPath } from '../../domain/sandbox/hints.js';
 import { serveEnvd } from './envd/envd.js';
@@ -92,7 +92,5 @@ export function createHostServer({ hostId, sandboxes, keys, hasLease, onHint, qu
   };
   return createServer({ ...serverOptions, ...hostSide(keys, hostId) }, serve)
     .on('checkContinue', serve)
-    .on('upgrade', (request: IncomingMessage, _socket, head: Buffer) => {
-      serve(request, responseForUpgrade(request, head), true);
-    });
+    .on('upgrade', upgradesFor(serve));
 }

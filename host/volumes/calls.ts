@@ -7,6 +7,7 @@ import { volumeLimits } from '../../domain/volumes/volume.js';
 import type { VolumeContents } from '../../storage/volumes/contents.js';
 import type { VolumeEditor } from '../../storage/volumes/editor.js';
 import { blockBytes, type Entry, PathError } from '../../storage/volumes/entries.js';
+import type { Meter } from '../../storage/volumes/objects.js';
 import type { VolumeReader } from '../../storage/volumes/reader.js';
 
 /** So many fit the guest's buffer, whatever their names. */
@@ -31,16 +32,24 @@ function textOf(data: Buffer): string {
   return data.toString();
 }
 
-function encoded({ id, type, mode, uid, gid, size, atime, mtime, ctime }: Entry): Buffer {
-  const numbers = [
-    BigInt(`0x${id}`) >> 16n,
-    ...[typeBits[type] | mode, uid, gid, size, atime, mtime, ctime].map(BigInt),
-  ];
+const inodeOf = ({ id }: Entry): number => parseInt(id.slice(0, 12), 16);
+
+/** A call names its file by path, which may have led to another since the guest opened it. 0 stands for any. */
+async function openFile(reader: VolumeReader, { path, numbers: [, , inode] }: Asked): Promise<Entry> {
+  const file = await reader.stat(path, 'file');
+  if (inode && inode !== inodeOf(file)) throw new PathError('ESTALE', path);
+  return file;
+}
+
+function encoded(entry: Entry): Buffer {
+  const { type, mode, uid, gid, size, atime, mtime, ctime } = entry;
+  const numbers = [inodeOf(entry), typeBits[type] | mode, uid, gid, size, atime, mtime, ctime].map(BigInt);
   return Buffer.from(BigInt64Array.from(numbers).buffer);
 }
 
-async function read(reader: VolumeReader, { path, numbers: [offset = 0, bytes = 0] }: Asked): Promise<Buffer[]> {
-  const file = await reader.stat(path, 'file');
+async function read(reader: VolumeReader, call: Asked): Promise<Buffer[]> {
+  const [offset = 0, bytes = 0] = call.numbers;
+  const file = await openFile(reader, call);
   const length = Math.min(bytes, blockBytes);
   const index = Math.floor((offset + length - 1) / blockBytes);
   // A reader that has come into a further block will most likely go on.
@@ -82,8 +91,8 @@ function make(editor: VolumeEditor, { path, numbers, data }: Asked): Promise<unk
 
 const edits: Readonly<Record<number, (editor: VolumeEditor, call: Asked) => Promise<unknown>>> = {
   5: make,
-  6: (editor, { path, numbers: [offset = 0], data }) => editor.write(path, offset, data),
-  7: (editor, { path, numbers: [size = 0] }) => editor.truncate(path, size),
+  6: (editor, call) => openFile(editor, call).then(() => editor.write(call.path, call.numbers[0] ?? 0, call.data)),
+  7: (editor, call) => openFile(editor, call).then(() => editor.truncate(call.path, call.numbers[0] ?? 0)),
   8: (editor, { path, numbers }) => editor.setAttributes(path, attributesOf(numbers)),
   9: (editor, { path }) => editor.remove(path),
   10: (editor, { path, numbers: [mayReplace], data }) => editor.rename(path, textOf(data), mayReplace === 1),
@@ -94,12 +103,13 @@ export async function answer(
   contents: VolumeContents,
   { volumeId, mode, version }: Mount,
   call: Call,
+  meter: Meter,
 ): Promise<Buffer[] | undefined> {
   const asked = { ...call, path: textOf(call.path) };
   const reading = reads[call.operation];
-  if (reading) return reading(await contents.open(volumeId, version), asked);
+  if (reading) return reading(await contents.open(volumeId, version, meter), asked);
   const edit = edits[call.operation];
   if (!edit || mode !== 'shared') return undefined;
-  await contents.edit(volumeId, async (editor) => edit(editor, asked));
+  await contents.edit(volumeId, async (editor) => edit(editor, asked), meter);
   return [];
 }

@@ -16,6 +16,7 @@ import { answer, type Call } from './calls.js';
 /** As in native/volume/link.c. */
 const header = { bytes: 72, keyAt: 16, numbersAt: 32 };
 const ping = 0;
+const maxCallers = 2 * volumeLimits.mountsPerSandbox;
 const { errno } = constants;
 
 export const keyOfMount = ({ volumeId, path, mode, version }: Mount): string =>
@@ -24,7 +25,7 @@ export const keyOfMount = ({ volumeId, path, mode, version }: Mount): string =>
 export interface VolumeServerParts {
   readonly contents: VolumeContents;
   readonly mounts: readonly Mount[];
-  /** For all its mounts together, each way counted. */
+  /** For all its mounts together, both with the guest and with the store. */
   readonly bytesPerSecond: number;
   readonly onFault: (message: string) => void;
 }
@@ -58,24 +59,40 @@ async function* callsFrom(socket: Socket): AsyncGenerator<Call & { key: string }
   }
 }
 
+/** Makes a caller wait until what it has used is due. */
+class Pace {
+  #busyUntil = 0;
+
+  constructor(private readonly bytesPerSecond: number) {}
+
+  readonly charge = (bytes: number): void => {
+    this.#busyUntil = Math.max(this.#busyUntil, performance.now()) + (1000 * bytes) / this.bytesPerSecond;
+  };
+
+  async wait(): Promise<void> {
+    if (this.#busyUntil > performance.now() + 10) await sleep(this.#busyUntil - performance.now());
+  }
+}
+
 export function createVolumeServer({ contents, mounts, bytesPerSecond, onFault }: VolumeServerParts): Server {
   const byKey = new Map(mounts.map((mount) => [keyOfMount(mount), mount]));
-  let busyUntil = 0;
+  // A call for one byte can move a whole block.
+  const [withGuest, withStore] = [new Pace(bytesPerSecond), new Pace(bytesPerSecond)];
 
-  /** While the store is down the guest waits, as for a disk, since an error could change an episode's reward. */
+  /** While the store is down the guest waits, as for a disk. */
   async function outcomeOf(socket: Socket, mount: Mount, call: Call): Promise<Buffer[] | number> {
-    for (let attempt = 0; ; attempt++) {
+    for (let attempt = 0; !socket.destroyed; attempt++) {
       try {
-        return (await answer(contents, mount, call)) ?? errno.EROFS;
+        return (await answer(contents, mount, call, withStore.charge)) ?? errno.EROFS;
       } catch (error) {
         if (error instanceof PathError) return errno[error.errno];
-        if (socket.destroyed || !hasType(error, 'Unavailable', 'Busy')) {
-          onFault(`Volume ${mount.name}: ${messageOf(error)}`);
+        if (attempt === 0) onFault(`volume ${mount.name} failed: ${messageOf(error)}`);
+        if (!hasType(error, 'Unavailable', 'Busy', 'StoreRefused'))
           return hasType(error, 'NotFound') ? errno.ESTALE : errno.EIO;
-        }
       }
       await sleep(backoffMs(attempt, 50, 2000));
     }
+    return errno.EIO;
   }
 
   async function serve(socket: Socket): Promise<void> {
@@ -87,8 +104,8 @@ export function createVolumeServer({ contents, mounts, bytesPerSecond, onFault }
       const outcome = mount ? await outcomeOf(socket, mount, call) : errno.ESTALE;
       const pieces = typeof outcome === 'number' ? [] : outcome;
       const bytes = pieces.reduce((sum, { length }) => sum + length, 0);
-      busyUntil = Math.max(busyUntil, performance.now()) + (1000 * (bytes + call.data.length)) / bytesPerSecond;
-      if (busyUntil > performance.now() + 10) await sleep(busyUntil - performance.now());
+      withGuest.charge(bytes + call.data.length);
+      await Promise.all([withGuest.wait(), withStore.wait()]);
 
       socket.cork();
       socket.write(Buffer.from(Uint32Array.of(typeof outcome === 'number' ? outcome : 0, bytes).buffer));
@@ -98,11 +115,14 @@ export function createVolumeServer({ contents, mounts, bytesPerSecond, onFault }
     }
   }
 
-  const server = createServer({ noDelay: true }, (socket) => {
-    void serve(socket.on('error', ignore))
-      .catch(ignore)
-      .finally(() => socket.destroy());
+  // Not `maxConnections`, since a call that is under way outlives its connection.
+  let callers = 0;
+  return createServer({ noDelay: true }, (socket) => {
+    socket.on('error', ignore);
+    const serving = ++callers > maxCallers ? Promise.resolve() : serve(socket).catch(ignore);
+    void serving.then(() => {
+      callers--;
+      socket.destroy();
+    });
   });
-  server.maxConnections = 2 * volumeLimits.mountsPerSandbox;
-  return server;
 }

@@ -11,7 +11,7 @@ import { LRUCache } from 'lru-cache';
 import { getExtensionData, readTlsClientHello } from 'read-tls-client-hello';
 import { ignore, within } from '../../domain/async.js';
 import { CoppiceError } from '../../domain/errors.js';
-import { responseForUpgrade, serverOptions } from '../../domain/http/http.js';
+import { serverOptions, upgradesFor } from '../../domain/http/http.js';
 import { allowsName, type Egress, isDomain } from '../../domain/sandbox/network.js';
 import { headersFor, openRules } from '../../domain/secrets/header-rules.js';
 import { addon } from '../../native/addon.js';
@@ -26,9 +26,16 @@ import { type Passage, Relay } from './relay.js';
 const maxConnections = 1024;
 const helloWaitMs = 60_000;
 
+/** `other.org:x.example.com` ends as an allowed name does, and a server may read only its start. */
+const isHostName = (name: string): boolean => isDomain(name) && !name.includes('*');
+
 /** Its address has been judged already, but may be open only because an allowed name led to it. */
 function mayAskFor(egress: Egress | undefined, address: string, name: string): boolean {
-  return !egress?.allowOut.some(isDomain) || allowsName(egress, name) || isInRanges(address, rangesAllowedBy(egress));
+  return (
+    !egress?.allowOut.some(isDomain) ||
+    allowsName(egress, isHostName(name) ? name : '') ||
+    isInRanges(address, rangesAllowedBy(egress))
+  );
 }
 
 const forbidden = (cause: string): CoppiceError => new CoppiceError('Forbidden', cause);
@@ -74,7 +81,7 @@ export class WebProxy {
   }
 
   #ruleFor(egress: Egress | undefined, name: string) {
-    if (!egress?.headerRules || !isDomain(name) || name.includes('*')) return undefined;
+    if (!egress?.headerRules || !isHostName(name)) return undefined;
     const { team, rules } = openRules(this.parts.keys, egress.headerRules);
     const headers = headersFor(rules, name);
     return headers && { team, headers };
@@ -105,9 +112,7 @@ export class WebProxy {
       else request.socket.destroy();
     };
     const http = createHttpServer({ ...serverOptions, maxHeaderSize: 64 << 10 }, onRequest);
-    http.on('upgrade', (request: IncomingMessage, _socket, head: Buffer) =>
-      onRequest(request, responseForUpgrade(request, head), true),
-    );
+    http.on('upgrade', upgradesFor(onRequest));
     const relay = (socket: Socket, passage: Passage): void => {
       const own = new Relay(passage);
       relays.set(socket, own);

@@ -19,6 +19,8 @@
 static bool is_shared;
 
 struct open_file {
+  /* Of a shared mount, where another sandbox can put a new file at the same path. */
+  int64_t inode;
   /* Of a write that had been put off. */
   int error;
 };
@@ -35,7 +37,8 @@ static struct open_file *file_of(const struct fuse_file_info *info) { return (st
 
 static void send_gathered(void) {
   if (gathered.bytes == 0) return;
-  ssize_t result = link_call(&(struct call){WRITE, gathered.path, {gathered.offset}, gathered.data, gathered.bytes}, NULL, 0);
+  const struct call call = {WRITE, gathered.path, {gathered.offset, 0, gathered.file->inode}, gathered.data, gathered.bytes};
+  ssize_t result = link_call(&call, NULL, 0);
   if (result < 0) gathered.file->error = (int)result;
   gathered.bytes = 0;
 }
@@ -59,10 +62,11 @@ static struct stat status_of(const struct entry *entry) {
 }
 
 static int get_status(const char *path, struct stat *status, struct fuse_file_info *info) {
-  (void)info;
   struct entry entry;
   int result = ask((struct call){.operation = STAT, .path = path}, &entry, sizeof entry);
   if (result < 0) return result;
+  /* Or a reader would take the new file's size for the end of its own. */
+  if (info && is_shared && file_of(info)->inode != entry.inode) return -ESTALE;
   *status = status_of(&entry);
   return 0;
 }
@@ -88,8 +92,7 @@ static int list(const char *path, void *listing, fuse_fill_dir_t add, off_t offs
 }
 
 static int read_file(const char *path, char *data, size_t bytes, off_t offset, struct fuse_file_info *info) {
-  (void)info;
-  return ask((struct call){READ, path, {offset, (int64_t)bytes}, NULL, 0}, data, bytes);
+  return ask((struct call){READ, path, {offset, (int64_t)bytes, file_of(info)->inode}, NULL, 0}, data, bytes);
 }
 
 static int read_link(const char *path, char *target, size_t room) {
@@ -109,15 +112,19 @@ static int make_folder(const char *path, mode_t mode) { return make(path, S_IFDI
 static int make_link(const char *target, const char *path) { return make(path, S_IFLNK | 0777, target); }
 
 static int resize(const char *path, off_t size, struct fuse_file_info *info) {
-  (void)info;
-  return tell((struct call){TRUNCATE, path, {size}, NULL, 0});
+  return tell((struct call){TRUNCATE, path, {size, 0, info ? file_of(info)->inode : 0}, NULL, 0});
 }
 
 static int open_file(const char *path, struct fuse_file_info *info) {
-  int result = info->flags & O_TRUNC ? resize(path, 0, info) : 0;
+  struct stat status = {0};
+  int result = info->flags & O_TRUNC ? resize(path, 0, NULL) : 0;
+  if (result == 0 && is_shared) result = get_status(path, &status, NULL);
   if (result < 0) return result;
-  info->fh = (uintptr_t)calloc(1, sizeof(struct open_file));
-  return info->fh ? 0 : -ENOMEM;
+  struct open_file *file = malloc(sizeof *file);
+  if (!file) return -ENOMEM;
+  *file = (struct open_file){.inode = (int64_t)status.st_ino};
+  info->fh = (uintptr_t)file;
+  return 0;
 }
 
 static int create_file(const char *path, mode_t mode, struct fuse_file_info *info) {

@@ -11,9 +11,12 @@ const maxAttempts = 10;
 
 /** Those whose records last, and may have sealed values. */
 const folders = [
-  ...['secrets/', 'teams/records/', 'templates/', 'builds/deferred/', 'builds/steps/'],
+  ...['secrets/', 'teams/records/', 'templates/', 'builds/deferred/', 'builds/steps/', 'lineage/trees/'],
   ...['rl/tasks/', 'rl/plans/', 'rl/holds/', 'rl/kept/'],
 ];
+
+/** They hold any JSON, which may look sealed. */
+const usersFields = new Set(['metadata', 'parameters']);
 
 const earlierSecretsIn = (store: ObjectStore): Records<Sealed> => new Records(store, 'keys/', sealedSchema);
 
@@ -46,7 +49,12 @@ async function resealRecord(store: ObjectStore, keys: Keys, key: string) {
     const counts = { records: 0, unopened: 0 };
     const stored = await store.get(key);
     const record = stored && parseJson(stored.data.toString());
-    const text = JSON.stringify(record, (name, sealed: unknown) => {
+    const ofUsers = new WeakSet();
+    const text = JSON.stringify(record, function (this: object, name, sealed: unknown) {
+      if (usersFields.has(name) || ofUsers.has(this)) {
+        if (sealed instanceof Object) ofUsers.add(sealed);
+        return sealed;
+      }
       if (name !== 'sealed' || typeof sealed !== 'string') return sealed;
       try {
         const resealed = keys.reseal({ sealed }).sealed;

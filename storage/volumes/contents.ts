@@ -7,7 +7,7 @@ import type { ObjectStore } from '../stores/object-store.js';
 import { Records } from '../stores/records.js';
 import { VolumeEditor } from './editor.js';
 import { newEntry, rootKey } from './entries.js';
-import { type ObjectCache, VolumeObjects } from './objects.js';
+import { type Meter, type ObjectCache, VolumeObjects } from './objects.js';
 import { VolumeReader } from './reader.js';
 import { Draft, Tree } from './tree.js';
 
@@ -21,7 +21,10 @@ const headSchema = z.object({
 });
 export type Head = z.infer<typeof headSchema>;
 
-type Edit = (editor: VolumeEditor) => Promise<unknown>;
+interface Edit {
+  readonly edit: (editor: VolumeEditor) => Promise<unknown>;
+  readonly meter?: Meter;
+}
 
 export const volumeNotFound = (volumeId: string): CoppiceError =>
   new CoppiceError('NotFound', `Volume ${volumeId} was not found`);
@@ -41,8 +44,8 @@ export class VolumeContents {
     this.heads = new Records(store, 'volumes/heads/', headSchema);
   }
 
-  objectsOf(volumeId: string): VolumeObjects {
-    return new VolumeObjects(this.store, volumeId, this.cache);
+  objectsOf(volumeId: string, meter?: Meter): VolumeObjects {
+    return new VolumeObjects(this.store, volumeId, this.cache, meter);
   }
 
   /** It has every change that was answered before this call. */
@@ -62,26 +65,25 @@ export class VolumeContents {
   }
 
   /** By default, the latest version. */
-  async open(volumeId: string, version?: string): Promise<VolumeReader> {
-    const objects = this.objectsOf(volumeId);
+  async open(volumeId: string, version?: string, meter?: Meter): Promise<VolumeReader> {
+    const objects = this.objectsOf(volumeId, meter);
     return new VolumeReader(objects, new Draft(new Tree(objects), version ?? (await this.head(volumeId)).version));
   }
 
   /** All of `edit` takes effect, durably, or none of it. It runs again if another process has written meanwhile. */
-  edit<Value>(volumeId: string, edit: (editor: VolumeEditor) => Promise<Value>): Promise<Value> {
-    return this.#edits.run(volumeId, edit) as Promise<Value>;
+  edit<Value>(volumeId: string, edit: (editor: VolumeEditor) => Promise<Value>, meter?: Meter): Promise<Value> {
+    return this.#edits.run(volumeId, { edit, meter }) as Promise<Value>;
   }
 
   async #commit(volumeId: string, edits: readonly Edit[]): Promise<unknown[]> {
-    const objects = this.objectsOf(volumeId);
-    const tree = new Tree(objects);
+    const tree = new Tree(this.objectsOf(volumeId));
     for (let attempt = 0; attempt < maxAttempts; attempt++) {
       const head = await this.head(volumeId);
       let done = { draft: new Draft(tree, head.version), totals: { bytes: head.bytes, entries: head.entries } };
       const outcomes: unknown[] = [];
-      for (const edit of edits) {
+      for (const { edit, meter } of edits) {
         const draft = done.draft.copy();
-        const editor = new VolumeEditor(objects, draft, done.totals);
+        const editor = new VolumeEditor(this.objectsOf(volumeId, meter), draft, done.totals);
         const outcome = await edit(editor).catch((error: unknown) => error);
         if (!(outcome instanceof Error)) done = { draft, totals: editor.totals };
         outcomes.push(outcome);

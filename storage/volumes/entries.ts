@@ -49,6 +49,7 @@ export const blockName = (index: number): string => String(index).padStart(6, '0
 const faults = {
   ENOENT: ['NotFound', 'was not found'],
   EEXIST: ['WrongState', 'already exists'],
+  ESTALE: ['WrongState', 'has been replaced'],
   ENOTEMPTY: ['WrongState', 'is not empty'],
   ENOTDIR: ['BadRequest', 'is not a directory'],
   EISDIR: ['BadRequest', 'is a directory'],

@@ -15,18 +15,23 @@ export interface ObjectCache {
   note(id: string, data: Buffer): void;
 }
 
+/** Is told the size of each object that goes to or comes from the store. */
+export type Meter = (bytes: number) => void;
+
 /** One volume's blocks and tree nodes, which never change. */
 export class VolumeObjects {
   constructor(
     private readonly store: ObjectStore,
     private readonly volumeId: string,
     private readonly cache?: ObjectCache,
+    private readonly meter?: Meter,
   ) {}
 
   /** An id is the content's hash and a random part. So garbage never comes into use again, and is safe to delete. */
   async put(data: Buffer): Promise<string> {
     const id = sha256(data).slice(0, hashLength) + randomBytes(8).toString('hex');
     await this.store.put(folderOfVolume(this.volumeId) + id, data);
+    this.meter?.(data.length);
     this.cache?.note(id, data);
     return id;
   }
@@ -38,6 +43,7 @@ export class VolumeObjects {
   async #fetch(id: string): Promise<Buffer> {
     const key = folderOfVolume(this.volumeId) + id;
     const stored = await this.store.get(key);
+    this.meter?.(stored?.data.length ?? 0);
     if (stored && isWhole(id, stored.data)) return stored.data;
     throw new CoppiceError('Corrupt', `The object ${key} is ${stored ? 'damaged' : 'missing'}`);
   }

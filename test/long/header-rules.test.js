@@ -43,7 +43,7 @@ after(async () => {
 
 async function addSecret(name) {
   const value = newValue();
-  await Secret.create(name, value, cluster.options);
+  await Secret.create(name, value, { ...cluster.options, metadata: { sealed: 'not at all' } });
   return value;
 }
 
@@ -147,6 +147,9 @@ test('a domain opens that name, and not its neighbours at the same address', asy
   }
   assert.equal(await sh(sandbox, 'curl -fsS https://api.test/large | wc -c'), String(8 << 20));
   assert.match(await sh(sandbox, 'curl -sv https://api.test/ 2>&1'), /issuer: CN=Sites/);
+  await sandbox.updateNetwork(only('*.wild.test'));
+  assert.equal(await statusOf(sandbox, 'http://a.wild.test/'), '200');
+  assert.equal(await statusOf(sandbox, '-H "Host: neighbour.test:a.wild.test" http://a.wild.test/'), '403');
   await sandbox.updateNetwork(only('api.test', sitesAddress));
   assert.equal(await statusOf(sandbox, `--resolve neighbour.test:443:${sitesAddress} https://neighbour.test/`), '200');
 });

@@ -57,6 +57,13 @@ describe('volumes', { skip: !findSeaweed() && withoutSeaweed }, () => {
     await sh(child, 'echo child > again/from/api.txt; touch /tmp/go');
     assert.equal(await sh(first, 'cat again/from/api.txt'), 'child');
     await until("the child's write comes", async () => (await volume.readFile('/held')) === 'before\nafter\n');
+    const replacing =
+      'exec 3< again/big; head -c 9 <&3 >/dev/null; touch /tmp/opened; until [ -e /tmp/replaced ]; do sleep 0.2; done';
+    const reading = sh(first, `${replacing}; cat <&3 2>&1 >/dev/null; true`);
+    await until('it has opened the file', () => first.files.exists('/tmp/opened'));
+    await volume.writeFile('/big', new Blob([Buffer.alloc(5_000_000)]), { force: true });
+    await first.files.write('/tmp/replaced', '');
+    assert.match(await reading, /Stale file handle/);
     await volume.remove('/moved');
     assert.equal(await sh(child, 'ls again'), 'big\nfrom\nheld\nrun');
   });
@@ -150,6 +157,29 @@ describe('volumes', { skip: !findSeaweed() && withoutSeaweed }, () => {
     });
     assert.equal(refusal.status, 400);
   });
+
+  test(
+    "a damaged volume is the cluster's fault, and gives no reward of 0",
+    { skip: isNested && 'SKIPPED: it takes too long here' },
+    async () => {
+      const volume = await cluster.createVolume('damaged');
+      await volume.writeFile('/answers', 'x'.repeat(7777));
+      const { store } = cluster.catalog;
+      const { key } = (await store.list(`volumes/objects/${volume.volumeId}/`)).find(({ bytes }) => bytes === 7777);
+      await store.delete(key);
+      const task = {
+        id: 't',
+        instruction: '',
+        volumes: [{ name: 'damaged', path: '/data' }],
+        verify: 'grep -q x /data/answers',
+      };
+      const [result] = await allResults(
+        await rlClient(cluster).startRollout({ tasks: [task], policy: { type: 'noop' }, groupSize: 1 }),
+      );
+      assert.deepEqual([result.reward, result.outcome], [null, 'infrastructure_error']);
+      assert.match(result.error, /volume damaged failed: .* is missing/);
+    },
+  );
 
   test("Python's SDK uses volumes and secrets", { skip: !findPython() && withoutPython }, () =>
     runPython(findPython(), cluster, ['test/long/python_volumes.py']),

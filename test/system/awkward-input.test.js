@@ -2,6 +2,7 @@
 import assert from 'node:assert/strict';
 import { once } from 'node:events';
 import { createServer } from 'node:http';
+import { connect } from 'node:net';
 import { after, before, test } from 'node:test';
 import { inspect } from 'node:util';
 import { sha256 } from '../../dist/domain/keys.js';
@@ -150,6 +151,15 @@ test('values that once gave a 500 or wedged a workflow are refused by name', asy
       assert.match(JSON.parse(text).message, cause);
     });
   }
+});
+
+test('an upgrade that is sent behind an unanswered request ends only its connection', async () => {
+  const socket = connect(local.port, '127.0.0.1').on('error', () => {});
+  const head = 'GET /coppice/v1/info HTTP/1.1\r\nhost: x\r\n';
+  socket.resume().write(`${head}\r\n${head}connection: upgrade\r\nupgrade: websocket\r\n\r\n`);
+  await new Promise((resolve) => socket.once('close', resolve));
+  await local.call('GET', '/health');
+  assert.equal(local.pidOf('api'), firstPids[0]);
 });
 
 test("what the guest's kernel refuses is the caller's fault, and not a 500", async () => {

@@ -284,6 +284,9 @@ test("an administrator's lists bound the registries and the model endpoints that
     (await red.request('GET', '/', undefined, { 'e2b-sandbox-id': sandboxID, 'e2b-sandbox-port': '80', ...headers }))
       .status;
   assert.deepEqual([await atPort(), await atPort({ 'e2b-traffic-access-token': trafficAccessToken })], [403, 502]);
+  const episode = await rlClient(team).reset(lightTask);
+  assert.equal(await atPort({ 'e2b-sandbox-id': (await episode.describe()).sandboxId }), 403);
+  await episode.close();
   await team.killAll();
 });
 

@@ -269,6 +269,7 @@ test("a host refuses a hostile guest's calls, and makes it wait out the store's 
   assert.equal(await call(shared, 7, '/file', [2n ** 62n]), 'EFBIG');
   assert.equal(await call(shared, 6, '/file', [2n ** 62n], 'x'), 'EFBIG');
   assert.equal(await call(shared, 6, '/file', [0], '', 2 ** 31), undefined);
+  assert.equal(await call(shared, 3, '/file', [0, 4, 1]), 'ESTALE');
   outages = 3;
   assert.equal(await call(shared, 3, '/file', [1, 2n ** 62n]), 'ext');
   assert.ok(outages < 0);

@@ -103,6 +103,7 @@ export class EpisodeSandbox {
         team: plan.team,
         metadata: { ...metadata, [metadataKeys.role]: role },
         onTimeout: 'kill',
+        ingress: plan.hasPrivatePorts ? { allowPublicTraffic: false } : undefined,
         checkpointSeconds: 0,
         callerId: workflowInfo().workflowId,
         // Whoever uses it through its id need not know of idle pauses.
@@ -113,7 +114,7 @@ export class EpisodeSandbox {
       retentionSeconds: Math.ceil(lifetimeMs / 1000),
       egress: this.#withHeaderRules(egress),
       enrolment: plan.enrolment,
-      waitsForQuota: plan.enrolment?.isCounted && metadataKeys.rollout in metadata,
+      waitsForQuota: plan.enrolment?.isCounted,
     });
     await CancellationScope.nonCancellable(() =>
       startChild('sandbox', { ...startOptionsOf(input), ...outlivesParent }),

@@ -23,7 +23,7 @@ export class Quota {
 
   async takeForStart(): Promise<void> {
     const { spec, input } = this.ledger;
-    const deadline = Date.now() + (input.waitsForQuota ? longestWaitMs : 0);
+    const deadline = Date.now() + (input.waitsForQuota ? Math.min(input.pacing.queueMs, longestWaitMs) : 0);
     for (let round = 0; ; round++) {
       try {
         return await this.take([spec.sandboxId]);

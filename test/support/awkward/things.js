@@ -195,8 +195,9 @@ export class Things {
   }
 
   /** No worker serves its policy, so it stays open. */
-  rollout() {
-    const policy = { type: 'activity', taskQueue: 'nobody', timeoutSeconds: 86400, patienceSeconds: 86400 };
+  async rollout() {
+    const taskQueue = `${(await this.#read('/coppice/v1/team')).name}.nobody`;
+    const policy = { type: 'activity', taskQueue, timeoutSeconds: 86400, patienceSeconds: 86400 };
     return this.#keep(
       'rollout',
       async () => this.local.call('POST', '/coppice/v1/rollouts', { tasks: [await this.task()], policy }),
