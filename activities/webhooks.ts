@@ -28,8 +28,9 @@ export function createWebhookActivities(teams: Teams, keys: Keys, { webhookAllow
     const { address } = await lookup(url.hostname, { family: 4 });
     const port = Number(url.port || (url.protocol === 'https:' ? 443 : 80));
     const allowed = allowances.filter((allowance) => (allowance.port ?? port) === port).map(({ range }) => range);
-    if (!address.includes(':') && (!isInRanges(address, forbiddenRanges) || isInRanges(address, allowed)))
+    if (!address.includes(':') && (!isInRanges(address, forbiddenRanges) || isInRanges(address, allowed))) {
       return address;
+    }
     throw new CoppiceError('Forbidden', `${url.host} is not a public IPv4 address, nor in COPPICE_WEBHOOK_ALLOW`);
   }
 

@@ -10,7 +10,8 @@ export async function changeTeam(
   change: (current: TeamRecord) => TeamRecord,
 ): Promise<TeamRecord> {
   const changed = await catalog.teams.change(team, change);
-  if (enrolmentOf(changed))
+  if (enrolmentOf(changed)) {
     await jobs.startOrJoin('enrolSandboxes', `enrol-${changed.name}-${randomId()}`, changed.name);
+  }
   return changed;
 }

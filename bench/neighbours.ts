@@ -16,7 +16,8 @@ const limits = {
   COPPICE_VM_DISK_OPS_PER_SECOND: '500',
   COPPICE_VM_NETWORK_MB_PER_SECOND: String(limitMb.network),
 };
-const [source, sink] = [8001, 8002];
+const source = 8001;
+const sink = 8002;
 
 /** Each moves data until it is stopped, and then says how much. */
 const loads = {
@@ -52,7 +53,8 @@ async function rateOf(sandbox: Sandbox, load: string): Promise<number> {
 const measure = (rounds: number, settings: Record<string, string>): Promise<Samples> =>
   withLocal({ COPPICE_NETWORK_ALLOW: `${address}:${source},${address}:${sink}`, ...settings }, async (cluster) => {
     const samples = new Samples();
-    const [measured, neighbour] = [await cluster.create(), await cluster.create()];
+    const measured = await cluster.create();
+    const neighbour = await cluster.create();
     for (const sandbox of [measured, neighbour]) await run(sandbox, loads['disk writes']);
     for (let round = 0; round < rounds; round++) {
       for (const [kind, script] of Object.entries(neighbours)) {
@@ -66,7 +68,8 @@ const measure = (rounds: number, settings: Record<string, string>): Promise<Samp
   });
 
 function rowOf(samples: Samples, name: string, condition: string): Row & { share: number } {
-  const [flooding, computing] = [samples.median(`${name} flooding`), samples.median(`${name} computing`)];
+  const flooding = samples.median(`${name} flooding`);
+  const computing = samples.median(`${name} computing`);
   const figures = `${flooding.toFixed(1)} against ${computing.toFixed(1)} MiB/s`;
   return {
     measure: `${name} beside a flood, against beside a computation, ${condition}`,
@@ -82,7 +85,8 @@ export async function benchNeighbours(rounds: number): Promise<Row[]> {
     createServer((socket) => socket.on('error', ignore).resume()).listen(sink, address),
   ];
   await Promise.all(servers.map((server) => once(server.unref(), 'listening')));
-  const [limited, unlimited] = [await measure(rounds, limits), await measure(rounds, {})];
+  const limited = await measure(rounds, limits);
+  const unlimited = await measure(rounds, {});
   const names = Object.keys(loads);
   const sharesOfLimit = names.map(
     (name) => limited.median(`${name} computing`) / (name.startsWith('disk') ? limitMb.disk : limitMb.network),

@@ -19,6 +19,7 @@ const suites = [
   'test/long/layers.test.js',
   'test/long/volumes.test.js',
   'test/long/header-rules.test.js',
+  'test/long/bandwidth.test.js',
 ];
 
 const obstacle = kvmObstacle();

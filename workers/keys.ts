@@ -24,7 +24,9 @@ export async function openKeys(config: Config, store: ObjectStore, log: Logger):
     }
   };
   keys.obstacle = new CoppiceError('Unavailable', 'The store has not answered since this process started');
-  const learning = learn().then(() => (keys.obstacle = undefined));
+  const learning = learn().then(() => {
+    keys.obstacle = undefined;
+  });
   await within(startWaitMs * config.timeScale, 'Reading the earlier secrets', learning).catch(ignore);
   return keys;
 }

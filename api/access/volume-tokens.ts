@@ -24,7 +24,8 @@ export async function requireVolumeToken(
       "The volume's token is missing, not valid or expired; connect to the volume again",
     );
   }
-  if ((await catalog.teams.get(teamOfName(name))).revoked)
+  if ((await catalog.teams.get(teamOfName(name))).revoked) {
     throw new CoppiceError('Unauthorized', `Team ${name} is revoked`);
+  }
   if (ownId !== volumeId) throw volumeNotFound(volumeId);
 }

@@ -36,8 +36,17 @@ const makingQuery = pathQuery.extend({ ...attributesSchema.shape, force: z.strin
 const listQuery = pathQuery.extend({ depth: z.coerce.number().int().min(1).max(volumeLimits.listDepth).default(1) });
 
 const statView = (path: string, { type, size, mode, uid, gid, atime, mtime, ctime, target }: Entry) => ({
-  ...{ name: posix.basename(path) || '/', type, path, size, mode, uid, gid, target },
-  ...{ atime: isoTime(atime), mtime: isoTime(mtime), ctime: isoTime(ctime) },
+  name: posix.basename(path) || '/',
+  type,
+  path,
+  size,
+  mode,
+  uid,
+  gid,
+  target,
+  atime: isoTime(atime),
+  mtime: isoTime(mtime),
+  ctime: isoTime(ctime),
 });
 
 async function listDeep(reader: VolumeReader, top: string, depth: number) {

@@ -58,8 +58,9 @@ export class BlockCache implements ObjectCache {
 
   async #save(id: string, data: Buffer): Promise<void> {
     const { bavail, blocks, bsize } = await statfs(this.folder);
-    if (data.length > this.limitBytes || bavail * bsize < Math.min(leastFree.bytes, leastFree.share * blocks * bsize))
+    if (data.length > this.limitBytes || bavail * bsize < Math.min(leastFree.bytes, leastFree.share * blocks * bsize)) {
       return;
+    }
     this.#onDisk.set(id, data.length);
     await writeFile(join(this.folder, id), data, { mode: 0o600 });
   }

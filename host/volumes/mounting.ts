@@ -57,8 +57,9 @@ export async function mountVolumes(guest: Guest, mounts: readonly Mount[]): Prom
       mode,
       ...(mode === 'copy-on-write' ? [changesFolderOf(mount)] : []),
     ]);
-    if (complaint !== undefined)
+    if (complaint !== undefined) {
       throw new CoppiceError('BadRequest', `Cannot mount the volume ${name} at ${path}: ${complaint}`);
+    }
   }
   await guest.files.write(listFile, root, [Buffer.from(JSON.stringify(listed))]);
 }

@@ -42,7 +42,8 @@ async function* callsFrom(socket: Socket): AsyncGenerator<Call & { key: string }
     queue.push(piece);
     for (;;) {
       if (!head && queue.length < header.bytes) break;
-      const fields = (head ??= take(header.bytes));
+      head ??= take(header.bytes);
+      const fields = head;
       const [operation = 0, pathBytes = 0, dataBytes = 0] = [0, 4, 8].map((at) => fields.readUInt32LE(at));
       if (pathBytes > volumeLimits.pathBytes || dataBytes > blockBytes) return;
       if (queue.length < pathBytes + dataBytes) break;
@@ -77,7 +78,8 @@ class Pace {
 export function createVolumeServer({ contents, mounts, bytesPerSecond, onFault }: VolumeServerParts): Server {
   const byKey = new Map(mounts.map((mount) => [keyOfMount(mount), mount]));
   // A call for one byte can move a whole block.
-  const [withGuest, withStore] = [new Pace(bytesPerSecond), new Pace(bytesPerSecond)];
+  const withGuest = new Pace(bytesPerSecond);
+  const withStore = new Pace(bytesPerSecond);
 
   /** While the store is down the guest waits, as for a disk. */
   async function outcomeOf(socket: Socket, mount: Mount, call: Call): Promise<Buffer[] | number> {
@@ -87,8 +89,9 @@ export function createVolumeServer({ contents, mounts, bytesPerSecond, onFault }
       } catch (error) {
         if (error instanceof PathError) return errno[error.errno];
         if (attempt === 0) onFault(`volume ${mount.name} failed: ${messageOf(error)}`);
-        if (!hasType(error, 'Unavailable', 'Busy', 'StoreRefused'))
+        if (!hasType(error, 'Unavailable', 'Busy', 'StoreRefused')) {
           return hasType(error, 'NotFound') ? errno.ESTALE : errno.EIO;
+        }
       }
       await sleep(backoffMs(attempt, 50, 2000));
     }

@@ -67,17 +67,19 @@ export class WebProxy {
   /** Its library is loaded on first need. */
   get #signer(): Promise<Authority> {
     const { keys } = this.parts;
-    return (this.#authority ??= import('../network/authority.js').then(({ openAuthority }) =>
+    this.#authority ??= import('../network/authority.js').then(({ openAuthority }) =>
       openAuthority(keys.headerAuthorityKey(), `Coppice header rules ${keys.fingerprint}`),
-    ));
+    );
+    return this.#authority;
   }
 
   /** What a guest that has header rules is equipped with. */
   get trustingSite(): Promise<Site> {
     const { site, keys } = this.parts;
-    return (this.#trustingSite ??= this.#signer.then(({ certificate }) =>
+    this.#trustingSite ??= this.#signer.then(({ certificate }) =>
       site.withAuthority({ certificate, name: keys.fingerprint }),
-    ));
+    );
+    return this.#trustingSite;
   }
 
   #ruleFor(egress: Egress | undefined, name: string) {

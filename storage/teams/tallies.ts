@@ -67,8 +67,9 @@ export class Tallies {
     return this.#changes.run(team.name, (tally) => {
       const added = sandboxIds.filter((sandboxId) => !tally.counted.has(sandboxId));
       const refusal = isRunning ? undefined : refusalOf(tally, team, added.length, size);
-      for (const sandboxId of refusal ? [] : sandboxIds)
+      for (const sandboxId of refusal ? [] : sandboxIds) {
         tally.set(sandboxId, [size.cpuCount, size.memoryMb, Date.now()]);
+      }
       return refusal;
     });
   }

@@ -172,10 +172,12 @@ export class VolumeEditor extends VolumeReader {
     const doomed: (Place & { entry: Entry })[] = [place];
     const blockKeys: string[] = [];
     for (const { entry: each } of doomed) {
-      for (const [name, entry] of each.type === 'directory' ? await this.list(each) : [])
+      for (const [name, entry] of each.type === 'directory' ? await this.list(each) : []) {
         doomed.push({ key: namesIn(each) + name, entry });
-      for (const [name] of each.type === 'file' ? await this.draft.list(blocksOf(each)) : [])
+      }
+      for (const [name] of each.type === 'file' ? await this.draft.list(blocksOf(each)) : []) {
         blockKeys.push(blocksOf(each) + name);
+      }
     }
     this.#setName(path, place, undefined);
     for (const each of doomed.slice(1)) this.#set(path, each, undefined);

@@ -117,8 +117,8 @@ export class Draft {
     return new Draft(this.tree, this.root, this.changes);
   }
 
-  async get(key: string): Promise<unknown> {
-    return this.changes.has(key) ? this.changes.get(key) : this.tree.get(this.root, key);
+  get(key: string): Promise<unknown> {
+    return this.changes.has(key) ? Promise.resolve(this.changes.get(key)) : this.tree.get(this.root, key);
   }
 
   /** In order, the first `limit` whose keys start with `prefix` and go on beyond `after`. Keys come without the prefix. */

@@ -231,7 +231,9 @@ test(
   "no search of the guest's memory and disk, the store, the histories or the logs finds the secret",
   needsLocal,
   async () => {
-    const [value, literal, decoy] = [await addSecret('sought'), newValue(), newValue()];
+    const value = await addSecret('sought');
+    const literal = newValue();
+    const decoy = newValue();
     const rules = { 'api.test': setting({ Authorization: Secret.fill('sought'), 'X-Literal': literal }) };
     const sandbox = await cluster.create({ network: { rules }, metadata: { decoy } });
     const seen = await seenFrom(sandbox, `curl -fsSv -H 'X-Decoy: ${decoy}' https://api.test/ > trace 2>&1; sync`);
@@ -255,8 +257,9 @@ test(
     await sandbox.kill();
     const histories = await cluster.withTemporal(async (temporal) => {
       const all = [];
-      for await (const { workflowId, runId } of temporal.workflow.list())
+      for await (const { workflowId, runId } of temporal.workflow.list()) {
         all.push(await temporal.workflow.getHandle(workflowId, runId).fetchHistory());
+      }
       return JSON.stringify(all);
     });
     assert.ok(inBase64(decoy).some((text) => histories.includes(text)));

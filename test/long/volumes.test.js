@@ -69,7 +69,8 @@ describe('volumes', { skip: !findSeaweed() && withoutSeaweed }, () => {
   });
 
   test('a snapshot gives only the mounts that a create names, and one that cannot be made fails the create', async () => {
-    const [one, two] = [await cluster.createVolume('one'), await cluster.createVolume('two')];
+    const one = await cluster.createVolume('one');
+    const two = await cluster.createVolume('two');
     await one.writeFile('/one', '1');
     await two.writeFile('/two', '2');
     const source = await cluster.create({ volumeMounts: { '/data': 'one:cow' } });

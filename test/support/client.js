@@ -4,8 +4,9 @@ import { timeScale, until } from './wait.js';
 
 // Should a call ever miss its options, it must still not reach E2B's cloud.
 process.env.E2B_DOMAIN = 'sandbox.invalid';
-for (const name of ['E2B_API_URL', 'E2B_SANDBOX_URL', 'E2B_VOLUME_API_URL', 'E2B_API_KEY', 'E2B_DEBUG'])
+for (const name of ['E2B_API_URL', 'E2B_SANDBOX_URL', 'E2B_VOLUME_API_URL', 'E2B_API_KEY', 'E2B_DEBUG']) {
   delete process.env[name];
+}
 
 export const hourMs = 3600_000;
 

@@ -78,8 +78,9 @@ async function tryEveryRoute(owner, others, andAsOwner) {
         headers: authorization && { authorization },
       });
       const leaked = [...ownIds].filter((id) => (status < 300 || !sent.includes(id)) && text.includes(id));
-      if (leaked.length > 0 || (namesOwners ? status !== 404 : status >= 300))
+      if (leaked.length > 0 || (namesOwners ? status !== 404 : status >= 300)) {
         faults.push(`${route.name}: ${status} ${text.slice(0, 300)}`);
+      }
       if (/^POST (\/v2)?\/sandboxes$/.test(route.name)) await other.local.killAll();
     }
     // Which shows that the 404 was for the key, and that a team other than the default can use the route.
@@ -117,7 +118,8 @@ test('only an administrator reaches hosts, collection, teams and keys', async ()
 });
 
 test("another team's ids are no use in a body, a query or a header either", async () => {
-  const [own, theirs] = [new Things(blue), new Things(red)];
+  const own = new Things(blue);
+  const theirs = new Things(red);
   const snapshot = await theirs.snapshot();
   const { sandboxID } = await theirs.sandbox();
   const { templateID } = await red.call('GET', `/templates/aliases/${snapshot}`);

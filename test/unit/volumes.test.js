@@ -33,7 +33,7 @@ function memoryStore() {
   return {
     get: async (key) => objects.get(key),
     put,
-    putIf: async (key, data, version) => objects.get(key)?.version === version && (await put(key, data), true),
+    putIf: async (key, data, version) => objects.get(key)?.version === version && put(key, data).then(() => true),
   };
 }
 
@@ -230,7 +230,8 @@ test('a damaged block is an error and never wrong data, and a damaged copy on a 
 test("a host refuses a hostile guest's calls, and makes it wait out the store's outage", async (t) => {
   const { catalog, put, mount } = await newVolume();
   await put('/file', 'text');
-  const [readOnly, shared] = [await mount('read-only'), await mount('shared')];
+  const readOnly = await mount('read-only');
+  const shared = await mount('shared');
   let outages = 0;
   const store = new Proxy(catalog.store, {
     get: (real, name) =>
@@ -278,8 +279,9 @@ test("a host refuses a hostile guest's calls, and makes it wait out the store's 
 test('a mount is refused with the cause', () => {
   const causeOf = (schema, ...mounts) =>
     schema.safeParse(mounts.map((mount) => ({ name: 'data', path: '/data', ...mount }))).error?.issues[0].message;
-  for (const path of ['data', '/', '/data/', '/a//b', '/a/../b', '/./a'])
+  for (const path of ['data', '/', '/data/', '/a//b', '/a/../b', '/./a']) {
     assert.match(causeOf(mountsSchema, { path }), /absolute and normalised/);
+  }
   assert.match(causeOf(mountsSchema, { path: '/dev/x' }), /guest's system/);
   assert.match(causeOf(mountsSchema, {}, {}), /twice/);
   assert.match(causeOf(mountsSchema, { name: 'data:rw' }), /:ro or :cow/);

@@ -43,8 +43,9 @@ export async function sandbox(input: SandboxInput): Promise<SandboxRecord> {
     if (patched('enrol-on-signal')) self.ledger.change({ enrolment });
   });
   // A fork's child is born with its first event.
-  for (const event of input.carried ? [] : (input.status?.events ?? []))
+  for (const event of input.carried ? [] : (input.status?.events ?? [])) {
     self.reporter.report(self.ledger.record, event);
+  }
 
   // It lives until it ends. When its history has grown long, it hands all that it knows to a new run.
   try {
