@@ -12,7 +12,7 @@ import type { VolumeReader } from '../../storage/volumes/reader.js';
 
 /** So many fit the guest's buffer, whatever their names. */
 const entriesPerList = 800;
-const blocksAhead = 4;
+export const blocksAhead = 4;
 const lastTime = Date.UTC(9999, 0);
 
 export interface Call {

@@ -11,7 +11,7 @@ import { volumeLimits } from '../../domain/volumes/volume.js';
 import type { VolumeContents } from '../../storage/volumes/contents.js';
 import { blockBytes, PathError } from '../../storage/volumes/entries.js';
 import { ByteQueue } from '../guest/byte-queue.js';
-import { answer, type Call } from './calls.js';
+import { answer, blocksAhead, type Call } from './calls.js';
 
 /** As in native/volume/link.c. */
 const header = { bytes: 72, keyAt: 16, numbersAt: 32 };
@@ -64,22 +64,26 @@ async function* callsFrom(socket: Socket): AsyncGenerator<Call & { key: string }
 class Pace {
   #busyUntil = 0;
 
-  constructor(private readonly bytesPerSecond: number) {}
+  constructor(
+    private readonly bytesPerSecond: number,
+    private readonly creditBytes = 0,
+  ) {}
 
   readonly charge = (bytes: number): void => {
     this.#busyUntil = Math.max(this.#busyUntil, performance.now()) + (1000 * bytes) / this.bytesPerSecond;
   };
 
   async wait(): Promise<void> {
-    if (this.#busyUntil > performance.now() + 10) await sleep(this.#busyUntil - performance.now());
+    const waitMs = this.#busyUntil - (1000 * this.creditBytes) / this.bytesPerSecond - performance.now();
+    if (waitMs > 10) await sleep(waitMs);
   }
 }
 
 export function createVolumeServer({ contents, mounts, bytesPerSecond, onFault }: VolumeServerParts): Server {
   const byKey = new Map(mounts.map((mount) => [keyOfMount(mount), mount]));
-  // A call for one byte can move a whole block.
   const withGuest = new Pace(bytesPerSecond);
-  const withStore = new Pace(bytesPerSecond);
+  // A call for one byte can move a whole block. The credit covers reading ahead.
+  const withStore = new Pace(bytesPerSecond, (blocksAhead + 2) * blockBytes);
 
   /** While the store is down the guest waits, as for a disk. */
   async function outcomeOf(socket: Socket, mount: Mount, call: Call): Promise<Buffer[] | number> {
