@@ -35,7 +35,7 @@ export function findPython(pythonSdk = pythonSdks[0]) {
 
 export const withoutPython = 'SKIPPED: what uses Python needs `python3` to be 3.11 or later.';
 
-async function installVenv(prefix, requirements) {
+export async function installVenv(prefix, requirements) {
   if (existsSync(prefix)) return;
   const succeeds = (code) => spawnSync('python3', ['-c', code]).status === 0;
   await ensurePackages([{ name: 'python3-venv', what: "Python's venv", isMet: () => succeeds('import ensurepip') }]);

@@ -1,0 +1,1 @@
+export { installServerPython as default } from '../support/interpreter.js';
