@@ -5,6 +5,10 @@ import { endToEnd, relayResponse, relayUpgrade, sendJson } from '../../domain/ht
 import { connectToPort } from '../guest/port-stream.js';
 import type { LiveSandbox } from '../sandboxes/live-sandbox.js';
 
+/** Tells interpreter/server/routes.py the sandbox's variables, since its kernels started before the sandbox did. */
+const encodedEnvironment = ({ environment }: LiveSandbox): string =>
+  Buffer.from(JSON.stringify(environment)).toString('base64');
+
 /** Passes an HTTP request, or a WebSocket, to a server in the guest. */
 export async function proxyToPort(
   sandbox: LiveSandbox,
@@ -33,6 +37,8 @@ export async function proxyToPort(
   // The sandbox's own credentials are not the guest's business.
   delete headers['x-access-token'];
   delete headers['e2b-traffic-access-token'];
+  delete headers['x-coppice-environment'];
+  if (port === ingress?.interpreterPort) headers['x-coppice-environment'] = encodedEnvironment(sandbox);
   if (ingress?.maskRequestHost) {
     headers['x-forwarded-host'] = headers.host;
     headers.host = ingress.maskRequestHost.replaceAll('${PORT}', String(port));
