@@ -16,7 +16,7 @@ interface DockerfileOptions extends BuildOptions {
   readonly builder?: Builder;
 }
 
-const dockerMemoryMb = 2048;
+const builtInMemoryMb = 2048;
 
 const withSizeFlags = (command: Command, memoryMb: number): Command =>
   command
@@ -72,14 +72,16 @@ async function pull(image: string, name: string | undefined, options: BuildOptio
 
 async function add(kind: string, name: string | undefined, options: BuildOptions, command: Command): Promise<void> {
   const { build } = await import('../client/templates/build.js');
-  const asked = {
-    ...options,
-    memoryMb: options.memoryMb ?? dockerMemoryMb,
-    cache: true,
-    request: { fromBuiltIn: kind },
-    onLine: console.error,
-  };
-  console.log(await build(apiOf(command), name ?? kind, { steps: [] }, asked));
+  const api = apiOf(command);
+  const asked = { ...options, memoryMb: options.memoryMb ?? builtInMemoryMb, cache: true, onLine: console.error };
+  if (kind === 'docker') {
+    console.log(await build(api, name ?? kind, { steps: [] }, { ...asked, request: { fromBuiltIn: kind } }));
+    return;
+  }
+  const { interpreterCommands, interpreterTemplate, planInterpreter } =
+    await import('../client/templates/interpreter.js');
+  const plan = await planInterpreter();
+  console.log(await build(api, name ?? interpreterTemplate, plan, { ...asked, ...interpreterCommands }));
 }
 
 async function list(_options: unknown, command: Command): Promise<void> {
@@ -124,10 +126,10 @@ export function addTemplateCommands(program: Command): void {
     .description('make a template of an image in a registry, or of ./a-layout-or-archive')
     .action(pull);
 
-  withSizeFlags(subcommand('add'), dockerMemoryMb)
-    .description('make a template that comes with Coppice; sandboxes of `docker` have Docker running')
-    .addArgument(new Argument('<kind>').choices(['docker']))
-    .argument('[name]', "by default, the kind's")
+  withSizeFlags(subcommand('add'), builtInMemoryMb)
+    .description('make a template that comes with Coppice: one with Docker running, or the code interpreter')
+    .addArgument(new Argument('<kind>').choices(['docker', 'code-interpreter']))
+    .argument('[name]', 'by default, docker or code-interpreter-v1')
     .action(add);
 
   withJsonFlag(subcommand('list')).alias('ls').description('show the templates').action(list);

@@ -1,0 +1,1 @@
+export { installSdkAndWheels as default } from '../support/interpreter.js';
