@@ -56,7 +56,8 @@ describe("the code interpreter's server", { skip: !python && withoutPython }, ()
   before(async () => {
     const port = await freePorts();
     url = `http://127.0.0.1:${port}`;
-    const variables = { HOME: home, PYTHONDONTWRITEBYTECODE: '1' };
+    // With a history file, a shell that outlives its kernel writes into the folder while that is being removed.
+    const variables = { HOME: home, TMPDIR: home, HISTFILE: '', PYTHONDONTWRITEBYTECODE: '1' };
     const cwd = join(repository, 'interpreter');
     server = new Child([python, '-m', 'server', '--port', port, '--home', home], variables, { cwd });
     await until('it listens', async () => server.hasExited || (await call('GET', '/health')).ok, 180_000);
