@@ -1,11 +1,14 @@
 /** `coppice template add code-interpreter`, and E2B's two SDKs for it. test/unit has the server's edge cases. */
 import assert from 'node:assert/strict';
+import { readFileSync } from 'node:fs';
+import { join } from 'node:path';
 import { after, afterEach, before, describe, test } from 'node:test';
 import { NotFoundError, Sandbox, Template, TimeoutError } from '@e2b/code-interpreter';
 import { build, templateCommand } from '../support/builds.js';
 import { hourMs, sh } from '../support/client.js';
 import { extraPackage, findSdkPython, serveWheels } from '../support/interpreter.js';
 import { Local } from '../support/local.js';
+import { repository, runToEnd } from '../support/processes.js';
 import { runPython } from '../support/python.js';
 import { withoutPython } from '../support/tools.js';
 import { timeScale, until } from '../support/wait.js';
@@ -76,6 +79,13 @@ describe('the code interpreter', { skip: !findSdkPython() && withoutPython }, ()
     assert.match(error.traceback, /^----> 1 1 \/ 0$/m);
     assert.equal((await run(sandbox, 'null.a', { language: 'js' })).error.name, 'TypeError');
     await assert.rejects(run(sandbox, '1', { language: 'r' }), /There is no kernel for 'r'/);
+  });
+
+  test("the manual's example prints what it says", async () => {
+    const [, example] = /```ts\n(.*?)```/s.exec(readFileSync(join(repository, 'docs/interpreter.md'), 'utf8'));
+    const command = [process.execPath, '--input-type=module', '--eval', example];
+    const { stdout, stderr } = await runToEnd(command, local.variables, { cwd: repository });
+    assert.equal(stdout, "line\n[ '12\\n' ]\n", stderr);
   });
 
   test('contexts are apart, and can be listed, restarted and removed', async () => {

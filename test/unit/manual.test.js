@@ -45,7 +45,7 @@ test('the README links to every page', () => {
 
 test('every path of the source that a page names exists', () => {
   const folders =
-    'activities|api|bench|bin|cli|client|console|domain|examples|host|infra|native|storage|test|workers|workflows';
+    'activities|api|bench|bin|cli|client|console|domain|examples|host|infra|interpreter|native|storage|test|workers|workflows';
   const quotedPath = new RegExp(`\`((?:${folders})/[\\w./-]*)\``, 'g');
   const named = pages.flatMap((page) => matchesIn(page, quotedPath).map((path) => ({ page, path })));
   assert.notEqual(named.length, 0);
