@@ -304,12 +304,9 @@ test('a resume without memory boots from the disk, with files that were never sy
 test('what Coppice lacks is refused by name', async () => {
   const create = (more) => ['POST', '/v2/sandboxes', { templateID: 'base', ...more }];
   const cases = {
-    volumes: ['POST', '/volumes', { name: 'v' }],
-    secrets: ['GET', '/secrets/abc'],
-    'header injection': create({ network: { rules: { 'a.invalid': [] } } }),
     egressProxy: ['PUT', `/sandboxes/${sandbox.sandboxId}/network`, { egressProxy: { address: 'a.invalid:1' } }],
     'the MCP gateway': create({ mcp: {} }),
-    'the code interpreter': create({ templateID: 'code-interpreter-v1' }),
+    'workload identity': create({ iam: {} }),
   };
   for (const [feature, request] of Object.entries(cases)) {
     const { status, body } = await local.request(...request);
@@ -319,4 +316,10 @@ test('what Coppice lacks is refused by name', async () => {
       body.message,
     );
   }
+});
+
+test('a create from the code interpreter, before it is built, says how to build it', async () => {
+  const { status, body } = await local.request('POST', '/v2/sandboxes', { templateID: 'code-interpreter-v1' });
+  assert.equal(status, 404);
+  assert.match(body.message, /coppice template add code-interpreter/);
 });
