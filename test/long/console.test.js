@@ -22,6 +22,20 @@ describe('the console', { skip: withoutChromium }, () => {
   after(() => local?.destroy());
   const noVmIsLeft = () => until('no VM is left', () => local.vms().every(({ sandboxId }) => !sandboxId));
 
+  test("a team's key shows that team's rollouts alone, and no hosts", async (t) => {
+    const team = await local.addTeam('viewers');
+    const plan = { tasks: [{ id: 't', instruction: '', verify: 'true' }], policy: { type: 'noop' }, groupSize: 1 };
+    const other = await rlClient(await local.addTeam('others')).startRollout({ ...plan, name: 'not-ours' });
+    await Promise.all([other, await rlClient(team).startRollout({ ...plan, name: 'our-own' })].map(allResults));
+    const { page, press, sees } = await openConsole(t, team, 'rollouts', 1280, 'light');
+    await sees('our-own');
+    assert.equal(await page.getByText('not-ours').count(), 0);
+    await page.goto(`${local.url}/#/rollouts/${other.rolloutId}`);
+    await sees(`Rollout ${other.rolloutId} was not found`);
+    await press('link', 'Hosts');
+    await sees("This needs an administrator's key");
+  });
+
   for (const [width, colorScheme] of [
     [1280, 'light'],
     [390, 'dark'],
