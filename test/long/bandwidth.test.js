@@ -5,7 +5,7 @@ import { test } from 'node:test';
 import { sh } from '../support/client.js';
 import { scratchFolder } from '../support/processes.js';
 import { startSites } from '../support/sites.js';
-import { startTwoHosts } from '../support/two-hosts.js';
+import { startHosts } from '../support/two-hosts.js';
 
 const diskMb = 4;
 const networkMb = 1;
@@ -13,7 +13,7 @@ const networkMb = 1;
 test("a fork's disk, network and volumes keep to their limits", async (t) => {
   const folder = scratchFolder();
   const sites = await startSites(folder, ['site.test']);
-  const cluster = await startTwoHosts({
+  const cluster = await startHosts(1, {
     ...sites.variables,
     COPPICE_VM_DISK_MB_PER_SECOND: String(diskMb),
     COPPICE_VM_NETWORK_MB_PER_SECOND: String(networkMb),

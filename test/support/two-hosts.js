@@ -65,18 +65,20 @@ class EmulatedCluster extends ControlPlane {
   }
 }
 
-/** Two hosts, `local-1` and `local-2`, of whichever driver is under test. */
-export async function startTwoHosts(variables = {}) {
-  if (process.env.TEST_HOSTS !== 'emulated') return Local.start({ COPPICE_HOSTS: '2', ...variables });
+/** Hosts from `local-1` on, of whichever driver is under test. */
+export async function startHosts(count, variables = {}) {
+  if (process.env.TEST_HOSTS !== 'emulated') return Local.start({ COPPICE_HOSTS: String(count), ...variables });
   const cluster = await EmulatedCluster.start('127.0.0.1', variables);
   try {
-    await Promise.all(['local-1', 'local-2'].map((hostId) => cluster.addHost(hostId)));
+    await Promise.all(Array.from({ length: count }, (_, at) => cluster.addHost(`local-${at + 1}`)));
     return cluster;
   } catch (error) {
     await cluster.destroy();
     throw error;
   }
 }
+
+export const startTwoHosts = (variables) => startHosts(2, variables);
 
 /** No hosts yet. Those that are added share only Temporal and the store, and can be powered off. */
 export const startLosableHosts = (variables) =>
