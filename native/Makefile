@@ -2,6 +2,8 @@
 STATIC := -static -s
 WARNINGS := -Wall -Wextra -Wshadow -Wconversion -Werror
 FUSE_HEADERS := $(patsubst -I%,-isystem %,$(shell pkg-config --cflags fuse3))
+# Some distributions have none, and their hosts then lack only volumes.
+STATIC_FUSE := $(wildcard $(shell pkg-config --variable=libdir fuse3)/libfuse3.a)
 CXXFLAGS := -std=c++20 -O2 $(SANITIZE) -fPIC -fvisibility=hidden -pthread $(WARNINGS) -DNAPI_VERSION=8 -DNAPI_CPP_EXCEPTIONS \
 	-isystem "$(NODE_API_HEADERS)" -isystem "$(NODE_ADDON_API)" $(FUSE_HEADERS)
 CFLAGS := -std=gnu17 -O2 -D_GNU_SOURCE $(WARNINGS)
@@ -10,7 +12,7 @@ OBJECTS := $(patsubst addon/%.cc,$(OUT)/%.o,$(wildcard addon/*.cc))
 
 .DELETE_ON_ERROR:
 all: $(OUT)/coppice.node $(OUT)/agent $(OUT)/jail $(OUT)/read_only_memory.so $(OUT)/keeper $(OUT)/hook.so $(OUT)/relay \
-	$(OUT)/census $(OUT)/volume
+	$(OUT)/census $(if $(STATIC_FUSE),$(OUT)/volume)
 
 $(OUT)/%.o: addon/%.cc $(wildcard addon/*.h) Makefile
 	$(CXX) $(CXXFLAGS) -c $< -o $@.partial && mv $@.partial $@

@@ -1,7 +1,7 @@
 /** Brings a guest's mounts in line with its sandbox's. A fork or a resume finds them made, and costs one read. */
 import { z } from 'zod';
 import { ignore } from '../../domain/async.js';
-import { CoppiceError } from '../../domain/errors.js';
+import { CoppiceError, errnoOf, unsupported } from '../../domain/errors.js';
 import { sha256 } from '../../domain/keys.js';
 import { parseJson } from '../../domain/rl/any-json.js';
 import type { Mount } from '../../domain/volumes/mount.js';
@@ -46,7 +46,9 @@ export async function mountVolumes(guest: Guest, mounts: readonly Mount[]): Prom
 
   // All go, since one may lie inside another.
   const keeper = new Keeper(guest);
-  await keeper.putProgram('volume', program);
+  await keeper.putProgram('volume', program).catch((error: unknown) => {
+    throw errnoOf(error) === 'ENOENT' ? unsupported('volumes on a host that was set up without libfuse3.a') : error;
+  });
   for (const { path } of present.toReversed()) await run(keeper, ['unmount', path]);
   for (const mount of wanted) {
     const { key, name, path, mode } = mount;

@@ -10,6 +10,8 @@ import { asUnreadable, Records, UnreadableRecord } from '../stores/records.js';
 
 /** Lists that are the whole cluster's lie with the default team's. */
 const prefixOf = (team?: Team): string => `indexes/${teamName(team)}/`;
+/** Rises when stored records gain a kind of key, so that all are filled in again. 2 added `published`. */
+const edition = 2;
 const timeDigits = 15;
 const lastTime = 10 ** timeDigits - 1;
 /** Far longer than a key can be ahead of its record. */
@@ -41,20 +43,21 @@ function placeOf(key: string): Place {
 }
 
 export class Indexes {
-  readonly #marks: Records<{ filledUpTo: number }>;
+  readonly #marks: Records<{ filledUpTo: number; edition?: number }>;
   #seenFilledAt = -Infinity;
 
   constructor(private readonly store: ObjectStore) {
-    this.#marks = new Records(store, prefixOf(), z.object({ filledUpTo: z.number() }));
+    this.#marks = new Records(store, prefixOf(), z.object({ filledUpTo: z.number(), edition: z.int().optional() }));
   }
 
   /** Every record from before this time has its keys, also if a release without indexes wrote it. */
   async filledUpTo(): Promise<number | undefined> {
-    return (await this.#marks.getIfReadable('filled'))?.filledUpTo;
+    const mark = await this.#marks.getIfReadable('filled');
+    return mark && (mark.edition ?? 1) >= edition ? mark.filledUpTo : undefined;
   }
 
   markFilled(filledUpTo: number): Promise<void> {
-    return this.#marks.put('filled', { filledUpTo });
+    return this.#marks.put('filled', { filledUpTo, edition });
   }
 
   async areFilled(): Promise<boolean> {

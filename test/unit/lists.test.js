@@ -237,3 +237,18 @@ test('sandboxes are listed from Temporal by page and by filter, with those of an
   await workflows.describe('fresh');
   assert.deepEqual(idsOf((await lists.page({}, { by: 'start', limit: 1 })).items), ['fresh']);
 });
+
+test('a store that was indexed before there were teams lists its published templates, and is then filled again', async (t) => {
+  const catalog = emptyCatalog(t);
+  const { store, indexes, templates } = catalog;
+  await addBuild(catalog, 'base', 1);
+  const keys = await store.list('indexes/default/published/');
+  await store.delete(keys[0].key);
+  await store.put(
+    'indexes/default/filled',
+    Buffer.from(JSON.stringify({ format: 1, value: { filledUpTo: Date.now() + 3600_000 } })),
+  );
+  assert.equal((await indexes.page(templates.records, 'published', { limit: 5 })).items.length, 1);
+  await fill(catalog);
+  assert.deepEqual(await store.list('indexes/default/published/'), keys);
+});
