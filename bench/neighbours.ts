@@ -2,6 +2,7 @@
 import { execFileSync } from 'node:child_process';
 import { once } from 'node:events';
 import { createServer, type Socket } from 'node:net';
+import { Readable } from 'node:stream';
 import { setTimeout as sleep } from 'node:timers/promises';
 import type { Sandbox } from 'e2b';
 import { ignore } from '../domain/async.js';
@@ -36,15 +37,13 @@ const neighbours = {
 
 function pour(socket: Socket): void {
   const zeros = Buffer.alloc(1 << 20);
-  socket
-    .on('error', ignore)
-    .on('drain', () => socket.write(zeros))
-    .write(zeros);
+  const endless: Readable = new Readable({ read: () => endless.push(zeros) });
+  endless.pipe(socket.on('error', ignore));
 }
 
 /** In MiB a second. */
 async function rateOf(sandbox: Sandbox, load: string): Promise<number> {
-  const said = await run(sandbox, `{ timeout -s INT ${seconds} ${load}; true; } 2>&1`);
+  const said = await run(sandbox, `{ timeout --foreground -s INT ${seconds} ${load}; true; } 2>&1`);
   const [, bytes, took] = /^(\d+) bytes .* copied, ([\d.]+) s/m.exec(said) ?? [];
   if (took === undefined) throw new Error(said);
   return Number(bytes) / Number(took) / 2 ** 20;

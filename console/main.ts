@@ -6,7 +6,7 @@ import { episodesPage } from './episode-table.js';
 import { episodePage } from './episode.js';
 import { hostsPage } from './hosts.js';
 import { rolloutPage, rolloutsPage } from './rollouts.js';
-import { apiKey, loadInfo, NotFound, Unauthorized } from './server.js';
+import { apiKey, Forbidden, loadInfo, NotFound, Unauthorized } from './server.js';
 import { treePage, treesPage } from './trees.js';
 import { advanceTimes, spanText } from './wording.js';
 
@@ -85,7 +85,8 @@ async function keepFresh(page: Page, loading: HTMLElement): Promise<void> {
         forgetKey();
         return showProblem(own.failure);
       }
-      if (own.failure === undefined || own.failure instanceof NotFound) loading.remove();
+      if (own.failure === undefined || own.failure instanceof NotFound || own.failure instanceof Forbidden)
+        loading.remove();
       document.title = `${page.title} · Coppice`;
       showStaleness();
     }

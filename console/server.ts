@@ -18,6 +18,8 @@ const jobPollMs = 700;
 
 export class NotFound extends Error {}
 
+export class Forbidden extends Error {}
+
 export async function send(method: string, path: string, body?: object, signal?: AbortSignal) {
   const response = await fetch(path, {
     method,
@@ -31,7 +33,7 @@ export async function send(method: string, path: string, body?: object, signal?:
   const value: unknown = await response.json().catch(() => undefined);
   if (response.ok) return { value, headers: response.headers };
   const message = (value as { message?: string } | undefined)?.message ?? `The server answered ${response.status}`;
-  throw new ({ 401: Unauthorized, 404: NotFound }[response.status] ?? Error)(message);
+  throw new ({ 401: Unauthorized, 403: Forbidden, 404: NotFound }[response.status] ?? Error)(message);
 }
 
 export const call = async <Value>(method: string, path: string, body?: object): Promise<Value> =>

@@ -30,7 +30,7 @@ describe('the console', { skip: withoutChromium }, () => {
     const { page, press, sees } = await openConsole(t, team, 'rollouts', 1280, 'light');
     await sees('our-own');
     assert.equal(await page.getByText('not-ours').count(), 0);
-    await page.goto(`${local.url}/#/rollouts/${other.rolloutId}`);
+    await page.goto(`${local.url}/#/rollout/${other.rolloutId}`);
     await sees(`Rollout ${other.rolloutId} was not found`);
     await press('link', 'Hosts');
     await sees("This needs an administrator's key");
