@@ -85,8 +85,9 @@ async function keepFresh(page: Page, loading: HTMLElement): Promise<void> {
         forgetKey();
         return showProblem(own.failure);
       }
-      if (own.failure === undefined || own.failure instanceof NotFound || own.failure instanceof Forbidden)
+      if (own.failure === undefined || own.failure instanceof NotFound || own.failure instanceof Forbidden) {
         loading.remove();
+      }
       document.title = `${page.title} · Coppice`;
       showStaleness();
     }

@@ -172,7 +172,7 @@ test('bad input gets the cause in the shape of E2B, and starts nothing', async (
     [400, /^envVars.A=B: /, 'POST', '/sandboxes', { ...base, envVars: { 'A=B': 'c' } }],
     [400, /^metadata: may have at most/, 'POST', '/sandboxes', { ...base, metadata: { a: 'x'.repeat(20_000) } }],
     [413, /too large/, 'POST', '/sandboxes', { ...base, metadata: { a: 'x'.repeat(1_100_000) } }],
-    [400, /volumes/, 'POST', '/sandboxes', { ...base, volumeMounts: [{ name: 'v', path: '/v' }] }],
+    [400, /no volume named v/, 'POST', '/sandboxes', { ...base, volumeMounts: [{ name: 'v', path: '/v' }] }],
     [401, /Invalid API key/, 'POST', '/sandboxes', base, { 'x-api-key': 'e2b_0000' }],
     ...[0, 101, 1.5, '2'].map((count) => [400, /^count: /, 'POST', `${pathOf(sandbox)}/fork`, { count }]),
     [400, /Invalid name/, 'POST', `${pathOf(sandbox)}/snapshots`, { name: 'a b' }],

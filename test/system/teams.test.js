@@ -123,7 +123,9 @@ test("another team's ids are no use in a body, a query or a header either", asyn
   const snapshot = await theirs.snapshot();
   const { sandboxID } = await theirs.sandbox();
   const { templateID } = await red.call('GET', `/templates/aliases/${snapshot}`);
-  const [task, files, { name: volume }] = [await theirs.task(), await theirs.taskFiles(), await theirs.volume()];
+  const task = await theirs.task();
+  const files = await theirs.taskFiles();
+  const { name: volume } = await theirs.volume();
   const { rolloutId, episodeId } = await theirs.finishedRollout();
   const mine = await own.finishedRollout();
   const mySandbox = await own.sandbox();
