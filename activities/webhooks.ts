@@ -9,7 +9,7 @@ import type { Keys } from '../domain/keys.js';
 import type { Config } from '../domain/process/config.js';
 import { type ReportedEvent, webhookBodyOf } from '../domain/sandbox/event-views.js';
 import { eventTypeOf } from '../domain/sandbox/events.js';
-import { allowanceSchema } from '../domain/sandbox/network.js';
+import { allowancesOf } from '../domain/sandbox/network.js';
 import { forbiddenRanges, isInRanges } from '../host/network/addresses.js';
 import type { Teams } from '../storage/teams/teams.js';
 import { asActivities } from './failures.js';
@@ -21,7 +21,7 @@ const signatureOf = (secret: string, body: string): string =>
   createHash('sha256').update(secret).update(body).digest('base64').replace(/=+$/, '');
 
 export function createWebhookActivities(teams: Teams, keys: Keys, { webhookAllow }: Pick<Config, 'webhookAllow'>) {
-  const allowances = webhookAllow?.split(',').map((entry) => allowanceSchema.parse(entry)) ?? [];
+  const allowances = allowancesOf(webhookAllow);
 
   /** Any team can name a URL, and a control worker sits among the cluster's own services. */
   async function addressOf(url: URL): Promise<string> {

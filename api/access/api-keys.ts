@@ -28,7 +28,7 @@ export function requireApiKey(app: FastifyInstance, { config, catalog }: Service
     const made = await catalog.apiKeys.find(key);
     if (!made) return undefined;
     const team = teamOfName(made.team);
-    if ((await catalog.teams.get(team)).revoked) throw new CoppiceError('Unauthorized', `Team ${made.team} is revoked`);
+    await catalog.teams.requireUnrevoked(team);
     return { team, isAdmin: made.isAdmin };
   }
 

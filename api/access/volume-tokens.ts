@@ -24,8 +24,6 @@ export async function requireVolumeToken(
       "The volume's token is missing, not valid or expired; connect to the volume again",
     );
   }
-  if ((await catalog.teams.get(teamOfName(name))).revoked) {
-    throw new CoppiceError('Unauthorized', `Team ${name} is revoked`);
-  }
+  await catalog.teams.requireUnrevoked(teamOfName(name));
   if (ownId !== volumeId) throw volumeNotFound(volumeId);
 }

@@ -1,22 +1,16 @@
-import type { WorkflowExecutionInfo } from '@temporalio/client';
 import type { ReportedEvent } from '../../domain/sandbox/event-views.js';
 import type { SandboxRecord } from '../../domain/sandbox/sandbox.js';
 import { createdAttribute, teamCondition, updatedAttribute } from '../../domain/sandbox/visibility.js';
 import type { Team } from '../../domain/teams/names.js';
 import { dayMs } from '../../domain/templates/build.js';
-import { describedBy } from '../temporal/sandbox-workflows.js';
 import type { WorkflowClient } from '../temporal/workflow-client.js';
 import { isoTime } from '../views.js';
 import { firstWindow, type Range, type TimedSource, type Window } from './time-window.js';
+import { type Row, visibilitySource } from './visibility-source.js';
 
 const readWaitMs = 55_000;
 
 type Order = 'asc' | 'desc';
-
-interface Row {
-  readonly time: number;
-  readonly record?: SandboxRecord;
-}
 
 export const eventsOf = ({ spec, status: { events = [], reason } }: SandboxRecord): ReportedEvent[] =>
   events.map((event) => ({ spec, event, reason }));
@@ -44,17 +38,9 @@ export class EventLists {
         : `${updatedAttribute.name} BETWEEN '${isoTime(from)}' AND '${isoTime(to)}'`;
     const query = (range: Range): string =>
       `WorkflowType = 'sandbox' AND ExecutionStatus != 'ContinuedAsNew' AND ${teamCondition(team)} AND ${within(range)}`;
-    const rowOf = (info: WorkflowExecutionInfo): Row => {
-      const { typedSearchAttributes: attributes } = info;
-      const time = order === 'asc' ? attributes.get(createdAttribute) : attributes.get(updatedAttribute)?.getTime();
-      return { time: time ?? 0, record: describedBy(info).record };
-    };
-    return {
-      some: async (range, limit) => (await this.client.listSome(query(range), limit, waitMs)).map(rowOf),
-      all: (range) => this.client.list(query(range), waitMs, rowOf),
-      count: (range) => this.client.count(query(range), waitMs),
-      timeOf: ({ time }) => time,
-    };
+    return visibilitySource(this.client, waitMs, query, (attributes) =>
+      order === 'asc' ? attributes.get(createdAttribute) : attributes.get(updatedAttribute)?.getTime(),
+    );
   }
 
   /** Of the sandboxes that Temporal still has. It may lag a little. */

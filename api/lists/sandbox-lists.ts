@@ -11,11 +11,12 @@ import {
 } from '../../domain/sandbox/visibility.js';
 import type { Team } from '../../domain/teams/names.js';
 import type { Page, PageRequest, Place } from '../../storage/catalog/indexes.js';
-import { describedBy, type SandboxWorkflows } from '../temporal/sandbox-workflows.js';
+import type { SandboxWorkflows } from '../temporal/sandbox-workflows.js';
 import type { WorkflowClient } from '../temporal/workflow-client.js';
 import { AscendingWindows } from './ascending-windows.js';
 import { type RecentRecords, visibilityLagMs } from './recent-records.js';
 import { firstWindow, type Range, type TimedSource, type Window } from './time-window.js';
+import { type Row, visibilitySource } from './visibility-source.js';
 
 const readWaitMs = 55_000;
 /** The rest of a filter's pairs are checked only here. */
@@ -33,12 +34,6 @@ export interface SandboxFilter {
 export interface SandboxPageRequest extends PageRequest {
   readonly by: 'start' | 'creation';
   readonly order?: 'asc' | 'desc';
-}
-
-/** The time is the search attribute's. */
-interface Row {
-  readonly time: number;
-  readonly record?: SandboxRecord;
 }
 
 const times = {
@@ -101,16 +96,7 @@ export class SandboxLists {
     const waitMs = readWaitMs * this.timeScale;
     const query = ({ from, to }: Range): string => `${queryOf(filter)} AND ${attribute} BETWEEN ${from} AND ${to}`;
     const key = { name: attribute, type: 'INT' } as const;
-    const rowOf = (info: Awaited<ReturnType<WorkflowClient['listSome']>>[number]) => ({
-      time: info.typedSearchAttributes.get(key) ?? 0,
-      record: describedBy(info).record,
-    });
-    return {
-      some: async (range, limit) => (await this.client.listSome(query(range), limit, waitMs)).map(rowOf),
-      all: (range) => this.client.list(query(range), waitMs, rowOf),
-      count: (range) => this.client.count(query(range), waitMs),
-      timeOf: ({ time }) => time,
-    };
+    return visibilitySource(this.client, waitMs, query, (attributes) => attributes.get(key));
   }
 
   /** Those of an earlier release, in the minutes until they have been given the attributes. */

@@ -13,7 +13,7 @@ import { sealedPolicy } from '../../domain/rl/policy.js';
 import { subtaskIndexOf } from '../../domain/rl/subtasks.js';
 import type { Idempotency } from '../../domain/sandbox/sandbox.js';
 import { requireContacts } from '../../domain/teams/contacts.js';
-import type { Team } from '../../domain/teams/names.js';
+import { ownerMemo, type Team } from '../../domain/teams/names.js';
 import type { Catalog } from '../../storage/catalog/catalog.js';
 import { pathOf } from '../../storage/rl/rl-catalog.js';
 import { needsOf } from '../../storage/rl/task-builds.js';
@@ -135,7 +135,7 @@ export class Episodes {
     await this.#workflows.start(episodeId, {
       input,
       summary: 'Episode',
-      memo: team === undefined ? undefined : { team },
+      memo: ownerMemo(team),
       idempotency,
       replacesFailed,
     });

@@ -5,7 +5,7 @@ import { defaultTag } from '../../domain/templates/template.js';
 import { checkedTag } from '../../storage/catalog/templates.js';
 import { type Api, asInE2b, idParams, noContent } from '../declarations.js';
 import type { Services } from '../services.js';
-import { requireOwnTemplate, requireTemplate } from '../templates/look-up.js';
+import { requireOwner, requireOwnTemplate, requireTemplate } from '../templates/look-up.js';
 import { isoTime } from '../views.js';
 
 const referenceSchema = z.string().min(1).max(400);
@@ -37,7 +37,7 @@ export function templateTagRoutes(app: Api, { catalog }: Services): void {
     },
     async handler({ body, team }, reply) {
       const { template, build } = await catalog.templates.resolve(body.target, team);
-      await requireOwnTemplate(catalog, template.templateId, team);
+      requireOwner(template, template.templateId, team);
       // E2B takes `name:tag` here too.
       const tags = [...new Set(body.tags.map((tag) => checkedTag(tag.replace(/^[\w/-]+:(?=.)/, ''))))];
       await catalog.templates.assignTags(template, build.buildId, tags);

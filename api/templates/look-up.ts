@@ -15,7 +15,10 @@ export async function requireTemplate({ templates }: Catalog, reference: string,
 
 /** For a change, and for its builds, whose logs and uploads are not published with it. */
 export async function requireOwnTemplate(catalog: Catalog, reference: string, team: Team): Promise<Template> {
-  const template = await requireTemplate(catalog, reference, team);
+  return requireOwner(await requireTemplate(catalog, reference, team), reference, team);
+}
+
+export function requireOwner(template: Template, reference: string, team: Team): Template {
   if (template.team === team) return template;
   throw new CoppiceError(
     'Forbidden',

@@ -63,3 +63,6 @@ export const allowanceSchema = z
   })
   .pipe(z.object({ range: z.union([z.ipv4(), z.cidrv4()]), port: z.int().min(1).max(65535).or(z.undefined()) }));
 export type Allowance = z.infer<typeof allowanceSchema>;
+
+export const allowancesOf = (setting: string | undefined): Allowance[] =>
+  setting?.split(',').map((entry) => allowanceSchema.parse(entry)) ?? [];

@@ -32,10 +32,12 @@ const nameSchema = z
   .regex(/^[\w!#$%&'*+.^`|~-]+$/, 'is no name of a header')
   .refine((name) => !fixedHeaders.has(name.toLowerCase()), 'is a header that no rule may set');
 
+export const headerText = z.regex(/^[\t -~\x80-\uffff]*$/, 'may hold no line break or other control character');
+
 const valueSchema = z
   .string()
   .max(ruleLimits.valueLength)
-  .regex(/^[\t -~\x80-\uffff]*$/, 'may hold no line break or other control character')
+  .check(headerText)
   .refine((value) => !value.replace(placeholderPattern, '').includes('${e2b.'), {
     error: 'has a placeholder that is not ${e2b.secrets.<name>}; Coppice does not support identity tokens',
   });

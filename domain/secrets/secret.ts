@@ -1,5 +1,6 @@
 import { z } from 'zod';
 import { sealedSchema } from '../templates/template.js';
+import { headerText } from './header-rules.js';
 
 export const secretLimits = { perTeam: 1000, valueBytes: 8192, metadataEntries: 32, metadataBytes: 8192 } as const;
 
@@ -15,9 +16,7 @@ export const secretNameSchema = z
   .refine((name) => !name.startsWith(secretIdPrefix), `may not start with ${secretIdPrefix}, as ids do`);
 
 /** Its one use is in a header. */
-export const secretValueSchema = textOf(secretLimits.valueBytes)
-  .min(1)
-  .regex(/^[\t -~\x80-\uffff]*$/, 'may hold no line break or other control character');
+export const secretValueSchema = textOf(secretLimits.valueBytes).min(1).check(headerText);
 
 export const secretMetadataSchema = z
   .record(textOf(128), textOf(1024))

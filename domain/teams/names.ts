@@ -9,3 +9,6 @@ export const teamOfName = (name: string): Team => (name === defaultTeamName ? un
 
 /** For text that is hashed into an id, which then differs between teams. The default team's stays as it is. */
 export const withinTeam = (team: Team, text: string): string => (team === undefined ? text : `${team}/${text}`);
+
+/** So that the API knows whose a workflow is before it has run. */
+export const ownerMemo = (team: Team) => (team === undefined ? undefined : { team });

@@ -4,7 +4,7 @@ import { Semaphore } from 'async-mutex';
 import type { Config } from '../../domain/process/config.js';
 import { messageOf } from '../../domain/errors.js';
 import type { Logger } from '../../domain/process/log.js';
-import { allowanceSchema, type Egress } from '../../domain/sandbox/network.js';
+import { allowancesOf, type Egress } from '../../domain/sandbox/network.js';
 import { addon } from '../../native/addon.js';
 import { LullWork } from '../lull.js';
 import { drawSlotAddress, gatewayAddress, machineAddress, machineMac, slotMac } from './addresses.js';
@@ -40,7 +40,7 @@ export class Networks {
     private readonly log: Logger,
   ) {
     this.#policy = {
-      allowances: settings.networkAllow?.split(',').map((entry) => allowanceSchema.parse(entry)) ?? [],
+      allowances: allowancesOf(settings.networkAllow),
       dnsServers: () => (settings.networkOutbound ? (settings.networkDns?.split(',') ?? this.#machineDns) : []),
     };
   }

@@ -37,7 +37,6 @@ export async function proxyToPort(
   // The sandbox's own credentials are not the guest's business.
   delete headers['x-access-token'];
   delete headers['e2b-traffic-access-token'];
-  delete headers['x-coppice-environment'];
   if (port === ingress?.interpreterPort) headers['x-coppice-environment'] = encodedEnvironment(sandbox);
   if (ingress?.maskRequestHost) {
     headers['x-forwarded-host'] = headers.host;

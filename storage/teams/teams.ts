@@ -32,6 +32,10 @@ export class Teams {
     return record;
   }
 
+  async requireUnrevoked(team: Team): Promise<void> {
+    if ((await this.get(team)).revoked) throw new CoppiceError('Unauthorized', `Team ${teamName(team)} is revoked`);
+  }
+
   async getFresh(team: Team): Promise<TeamRecord> {
     const known = await this.get(team);
     return (await this.#records.get(known.name)) ?? known;

@@ -6,8 +6,9 @@ import type { BuildTaskInput, EpisodeInput, GrowInput, PrepareInput } from '../.
 import { setUpNeedsOf, withWeights } from '../../domain/rl/policy-facts.js';
 import type { RolloutPlan } from '../../domain/rl/rollout.js';
 import type { Job, Schedule } from '../../domain/rl/schedule.js';
+import { ownerMemo } from '../../domain/teams/names.js';
 import { rlControl } from '../shared/activity-options.js';
-import { outlivesParent, ownerMemo } from '../shared/children.js';
+import { outlivesParent } from '../shared/children.js';
 import { holdSignal, weightsSignal } from '../shared/signals.js';
 import type { DesiredState, Inbox } from './inbox.js';
 
