@@ -1,4 +1,4 @@
-import { spawn } from 'node:child_process';
+import { type ChildProcess, spawn } from 'node:child_process';
 import {
   closeSync,
   copyFileSync,
@@ -21,6 +21,8 @@ const pollMs = 100;
 const maxLogBytes = 64 << 20;
 const stableAfterMs = 10_000;
 const stopWaitMs = 10_000;
+/** A service runs only once its pid is on file. Or a supervisor that was killed just then would leave one that no other finds. */
+const gate = 'read -r _ && exec "$@" < /dev/null';
 
 export interface Service {
   readonly name: string;
@@ -113,13 +115,21 @@ export class Supervisor {
   #spawn(supervised: Supervised): void {
     const { name, command, variables } = supervised.service;
     const log = openSync(this.logFile(name), 'a', 0o600);
+    let child: ChildProcess | undefined;
     try {
       const env = variables ? { ...process.env, ...variables } : withoutSecrets(process.env);
-      const child = spawn(command[0], command.slice(1), { cwd: '/', env, detached: true, stdio: ['ignore', log, log] });
+      child = spawn('/bin/sh', ['-c', gate, 'sh', ...command], {
+        cwd: '/',
+        env,
+        detached: true,
+        stdio: ['pipe', log, log],
+      });
       child.on('error', ignore).unref();
       supervised.identity = child.pid === undefined ? undefined : identityOf(child.pid);
       writeFileSync(this.#pidFile(name), supervised.identity ?? '');
+      child.stdin?.write('\n');
     } finally {
+      child?.stdin?.on('error', ignore).end();
       closeSync(log);
     }
   }
