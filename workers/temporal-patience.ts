@@ -17,6 +17,8 @@ const namespaceWaitMs = 60_000;
 /** The SDK gives every answer of the server as a `TransportError`, with the status only in its text. */
 const refusal =
   /\b(Unauthenticated|PermissionDenied|InvalidArgument|InvalidCertificate)\b|does not have (valid authentication|permission)/;
+/** The server's TLS alert for a client's certificate that is missing, or that it does not trust. */
+const refusedCertificate = /received fatal alert: (UnknownCA|AccessDenied|DecryptError|\w*Certificate\w*)/;
 const missingNamespace = /\bcode: NotFound\b/;
 
 /** Decides whether a worker that cannot start should try again. */
@@ -36,6 +38,9 @@ export class Patience {
       throw new Error(`The worker cannot start: ${cause}`);
     }
     if (refusal.test(cause)) throw new Error(`Temporal at ${address} and this worker refuse each other: ${cause}`);
+    if (refusedCertificate.test(cause)) {
+      throw new Error(`Temporal at ${address} refuses this worker's certificate, COPPICE_TEMPORAL_CERT_FILE: ${cause}`);
+    }
     if (missingNamespace.test(cause)) {
       this.#namespaceMissedAt ??= performance.now();
       if (performance.now() - this.#namespaceMissedAt > namespaceWaitMs * timeScale) {
