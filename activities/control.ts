@@ -4,6 +4,7 @@ import { CoppiceError, messageOf } from '../domain/errors.js';
 import type { SnapshotRef } from '../domain/fleet/machine.js';
 import { type PlacementQuery, hostsForSandbox, RecentPicks } from '../domain/fleet/placement.js';
 import type { Enrolment, HostLease, SandboxRecord } from '../domain/sandbox/sandbox.js';
+import { selfTestKey } from '../domain/sandbox/self-test.js';
 import { hasEnded } from '../domain/sandbox/states.js';
 import type { Team } from '../domain/teams/names.js';
 import type { Build, TemplateTarget } from '../domain/templates/template.js';
@@ -119,7 +120,8 @@ export function createControlActivities(catalog: Catalog, workflows: Workflows, 
 
       /** Effect: the record is in the lineage, and the checkpoint is free to be collected. */
       async recordEnd(record: SandboxRecord): Promise<void> {
-        await Promise.all([lineage.add(record), checkpoints.delete(record.spec.sandboxId)]);
+        const { sandboxId, metadata } = record.spec;
+        await Promise.all([selfTestKey in metadata ? undefined : lineage.add(record), checkpoints.delete(sandboxId)]);
       },
 
       /** For the workflows of an earlier release. Effect: what nothing refers to is deleted. On failure: some of it is, and nothing else. */

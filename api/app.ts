@@ -12,6 +12,7 @@ import { documentRoutes } from './openapi.js';
 import { destinationOf } from './proxy.js';
 import { routeGroups } from './routes/index.js';
 import type { Services } from './services.js';
+import { traceCalls } from './traces.js';
 import { validateRequests } from './validation.js';
 import { errorView } from './views.js';
 
@@ -80,6 +81,7 @@ export function createApp(services: Services, log: FastifyBaseLogger): FastifyIn
   validateRequests(app);
   answerErrors(app, log);
   timeCalls(app);
+  if (services.config.tracesUrl !== undefined) traceCalls(app);
   documentRoutes(app);
   for (const addRoutes of routeGroups) {
     void app.register((scope: Api, _options, registered) => {

@@ -47,6 +47,7 @@ export function createServices(
     config,
     catalog,
     keys,
+    temporal: client,
     workflows,
     owners: new Owners(workflows, episodes, rollouts, catalog),
     recent,

@@ -46,10 +46,10 @@ export async function startSandbox(
   const earlier = isKeyed && creates.isBusy(machine) ? await workflows.describe(sandboxId).catch(ignore) : undefined;
   if (earlier?.workflow === 'open' || earlier?.record?.status.placement) return workflows.create(input);
 
-  return creates.run(machine, callerLeft, async (waitedMs) => {
+  const start = async (waitedMs: number): Promise<SandboxRecord> => {
     const waitMs = Math.max(writeWaitMs * timeScale - waitedMs, leastMs.forAnswer);
     const firstQueueMs = queueTimeLeft(queueMs, waitedMs);
-    const admitted = { ...input, firstQueueMs, hinted: hints.beforeCreate(input) };
+    const admitted = { ...input, firstQueueMs, hinted: input.onlyOn ? undefined : hints.beforeCreate(input) };
     if (isKeyed) return workflows.create(admitted, waitMs);
 
     const giveUp = (): void => void abandon(services, sandboxId);
@@ -64,5 +64,7 @@ export async function startSandbox(
       // The first cancellation may have come before the workflow did.
       if (callerLeft.aborted) giveUp();
     }
-  });
+  };
+  // The queue would take one host's refusal for a full fleet, and turn others away.
+  return input.onlyOn ? start(0) : creates.run(machine, callerLeft, start);
 }

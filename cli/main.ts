@@ -8,6 +8,7 @@ import { examples } from './flags.js';
 import { plainLines } from './output.js';
 import { addRolloutCommands } from './rollout.js';
 import { addSandboxCommands } from './sandbox/lifecycle.js';
+import { addSelfTestCommand } from './selftest/command.js';
 import { clientConfigOf, clusterFlags, configOf, withFlags } from './settings.js';
 import { addSnapshotCommands } from './snapshot.js';
 import { addTaskCommands } from './tasks.js';
@@ -86,6 +87,7 @@ addTaskCommands(program);
 addRolloutCommands(program);
 addEpisodeCommands(program);
 addFleetCommands(program);
+addSelfTestCommand(program);
 addTeamCommands(program);
 addKeyCommands(program);
 

@@ -11,7 +11,7 @@ import { findFirecracker } from '../host/vmm/choose.js';
 import { findTemporal } from '../infra/setup/programs.js';
 import { networkVariables, throughSudo } from '../infra/setup/sudo.js';
 
-const isHandedOver = /^((COPPICE|AWS)_.*|REGISTRY_AUTH_FILE|JOURNAL_STREAM)$/;
+const isHandedOver = /^((COPPICE|AWS|OTEL)_.*|REGISTRY_AUTH_FILE|JOURNAL_STREAM)$/;
 
 /** sudo gives root's own home, where the AWS SDK would not find these. */
 function awsFiles(): Variables {

@@ -10,7 +10,7 @@ const { code } = await bundleWorkflowCode({
   workflowsPath: inWorkflows('index.js'),
   // Loaded once for all workflows, and not for each as it starts. So no module may hold state, which the linter checks.
   preloadModules: [inWorkflows('shared/short-stacks.js'), inWorkflows('index.js')],
-  workflowInterceptorModules: [inWorkflows('shared/well-formed-commands.js')],
+  workflowInterceptorModules: [inWorkflows('shared/well-formed-commands.js'), inWorkflows('shared/traces.js')],
   ...dataConverter,
   logger: new DefaultLogger('ERROR'),
 });

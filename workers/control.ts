@@ -20,6 +20,7 @@ import { controlQueue, fleetQueue, maintenanceQueue, policyQueue, webhookQueue }
 import { Catalog } from '../storage/catalog/catalog.js';
 import { TemplateBoots } from '../storage/catalog/template-boots.js';
 import { openStore } from '../storage/stores/open-store.js';
+import { observeFleet } from './fleet-metrics.js';
 import { watchesOn } from './host-watch.js';
 import { openKeys } from './keys.js';
 import { ensureSearchAttributes } from './search-attributes.js';
@@ -63,6 +64,7 @@ export async function run(config: Config, log: Logger): Promise<void> {
   const client = createTemporalClient(config);
   const catalog = new Catalog(await openStore(config));
   const keys = await openKeys(config, catalog.store, log);
+  observeFleet(catalog.fleet);
   const workflows = new SandboxWorkflows(client, config.timeScale);
   const boots = new TemplateBoots(catalog, bootsOn(new WorkflowClient(client), keys, config.timeScale));
   const control = createControlActivities(catalog, workflows, config);

@@ -1,3 +1,4 @@
+import { statfs } from 'node:fs/promises';
 import { Counter, Gauge } from 'prom-client';
 import { ignore, SharedWork, within } from '../domain/async.js';
 import { readyWhen } from '../domain/process/readiness.js';
@@ -6,6 +7,7 @@ import type { Lease } from '../host/cluster/lease.js';
 import type { Sandboxes } from '../host/sandboxes/sandboxes.js';
 import type { StorageClient } from '../storage/daemon/client.js';
 import type { DaemonStatus, DaemonUsage } from '../storage/daemon/protocol.js';
+import type { HostPaths } from '../storage/host-paths.js';
 
 const daemonWaitMs = 2000;
 
@@ -14,6 +16,7 @@ interface Observed {
   readonly sandboxes: Sandboxes;
   readonly admission: Admission;
   readonly lease: Lease;
+  readonly paths: HostPaths;
 }
 
 function reading(name: string, help: string, read: () => number | Promise<number>): void {
@@ -39,7 +42,7 @@ function total(name: string, help: string, read: () => Promise<number | undefine
 }
 
 /** The worker speaks for the storage daemon too, which stays small by serving no HTTP. */
-export function observeHost({ storage, sandboxes, admission, lease }: Observed): void {
+export function observeHost({ storage, sandboxes, admission, lease, paths }: Observed): void {
   readyWhen('lease', () => lease.isValid);
 
   // One question for each scrape. A daemon that is stuck, or older than this worker, leaves its figures NaN.
@@ -56,6 +59,13 @@ export function observeHost({ storage, sandboxes, admission, lease }: Observed):
   for (const name of ['capacity', 'used', 'promised'] as const) {
     reading(`memory_${name}_bytes`, `Memory for VMs: ${name}`, () => admission.report()[`${name}Mb`] * 2 ** 20);
   }
+  const diskBytes = (blocks: 'bavail' | 'blocks') => () =>
+    statfs(paths.layers).then(
+      (disk) => disk[blocks] * disk.bsize,
+      () => NaN,
+    );
+  reading('disk_free_bytes', "Of the disk that has the host's layers", diskBytes('bavail'));
+  reading('disk_size_bytes', "Of the disk that has the host's layers", diskBytes('blocks'));
   reading('holders', 'Stopped VMMs that hold a snapshot', async () => (await daemon()).holderIds?.length ?? NaN);
   reading(
     'cache_bytes',

@@ -4,6 +4,7 @@ import { Gateway } from '../activities/rl/gateway/gateway.js';
 import { createRlHostActivities } from '../activities/rl/host.js';
 import { ChatTurns, createTurnActivities } from '../activities/rl/turns.js';
 import { within } from '../domain/async.js';
+import { checkOf, type Checks } from '../domain/fleet/checks.js';
 import type { Config } from '../domain/process/config.js';
 import { messageOf } from '../domain/errors.js';
 import type { Logger } from '../domain/process/log.js';
@@ -22,6 +23,7 @@ import { StepCheckpoints } from '../host/rl/step-checkpoints.js';
 import { createHostServer } from '../host/server/server.js';
 import { guestFiles } from '../infra/setup/guest-files.js';
 import { sandboxPin } from '../storage/daemon/protocol.js';
+import { checkStore } from '../storage/stores/store-check.js';
 import { type BaseState, ensureBaseTemplate, keepTrying } from './base-template.js';
 import { buildHostActivities } from './build-parts.js';
 import { observeHost } from './host-metrics.js';
@@ -30,6 +32,7 @@ import { createWorkers } from './temporal-worker.js';
 
 const upkeepEveryMs = 30_000;
 const listWaitMs = 1500;
+const temporalWaitMs = 10_000;
 
 /** Keeps the firewall's list of the cluster's addresses current, and clears away the cgroups of VMs that have gone. Returns a way to ask how many hosts there are. */
 async function startUpkeep({ config, paths, catalog, networks, vms, log }: HostParts): Promise<() => number> {
@@ -49,6 +52,15 @@ async function startUpkeep({ config, paths, catalog, networks, vms, log }: HostP
   return () => hostCount;
 }
 
+async function checkConnections({ config, catalog, client }: HostParts): Promise<Checks> {
+  const describe = () => client.workflowService.describeNamespace({ namespace: config.temporalNamespace });
+  const [store, temporal] = await Promise.all([
+    checkOf(() => checkStore(catalog.store)),
+    checkOf(() => client.withDeadline(Date.now() + temporalWaitMs * config.timeScale, describe)),
+  ]);
+  return { store, temporal };
+}
+
 /** Guests' traffic, and the API's questions. */
 async function serveHttp(host: HostParts, baseState: () => BaseState): Promise<void> {
   const { config, port, hostId, sandboxes, keys, lease, admission, storage, uploader, saveWaitMs } = host;
@@ -60,6 +72,7 @@ async function serveHttp(host: HostParts, baseState: () => BaseState): Promise<v
     onHint: (hint) => hearHint(host, hint),
     queries: {
       base: () => Promise.resolve(baseState()),
+      check: () => checkConnections(host),
       close: () => Promise.resolve(admission.close()),
       sandboxes: () => Promise.resolve(sandboxes.all().map(({ sandboxId }) => sandboxId)),
       placement: (sandboxId) => Promise.resolve(sandboxes.find(sandboxId)?.placement),

@@ -1,6 +1,6 @@
 import { once } from 'node:events';
 import { createServer, type ServerResponse } from 'node:http';
-import { collectDefaultMetrics, register } from 'prom-client';
+import { collectDefaultMetrics, Gauge, register } from 'prom-client';
 import { messageOf } from '../domain/errors.js';
 import { sendJson } from '../domain/http/http.js';
 import { readiness } from '../domain/process/readiness.js';
@@ -22,6 +22,16 @@ async function answer(path: string | undefined, response: ServerResponse): Promi
 export async function serveMonitor(role: string, host: string, port: number): Promise<void> {
   register.setDefaultLabels({ role });
   collectDefaultMetrics();
+  new Gauge({
+    name: 'coppice_ready',
+    help: 'The checks of /readyz',
+    labelNames: ['check'],
+    async collect() {
+      for (const [check, answer] of Object.entries((await readiness()).checks)) {
+        this.set({ check }, Number(answer === 'ok'));
+      }
+    },
+  });
   const server = createServer({ requestTimeout: 10_000 }, (request, response) => {
     answer(request.url?.split('?')[0], response).catch((error: unknown) => {
       sendJson(response, 500, { code: 500, message: messageOf(error) });

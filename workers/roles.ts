@@ -25,5 +25,11 @@ export async function runRole(role: Role, config: Config): Promise<void> {
   if (config.monitorPort !== undefined && role !== 'storage') {
     await (await import('./monitor.js')).serveMonitor(role, config.listen, config.monitorPort).catch(die);
   }
+  if (role !== 'storage' && config.store?.startsWith('s3://')) {
+    (await import('./store-guard.js')).refuseUnsafeStore(config, log).catch(die);
+  }
+  if (role !== 'storage' && config.tracesUrl !== undefined) {
+    (await import('./trace-export.js')).exportTraces(role, config.tracesUrl, config, log);
+  }
   await (await roles[role]()).run(config, log).catch(die);
 }

@@ -2,6 +2,7 @@ import { readFileSync } from 'node:fs';
 import { Client, Connection, type TLSConfig } from '@temporalio/client';
 import { type Config, required } from '../domain/process/config.js';
 import { dataConverter } from './data-converter.js';
+import { traceUpdates } from './trace-interceptors.js';
 
 export function temporalOptions(config: Config): { address: string; apiKey?: string; tls: TLSConfig | false } {
   const { temporalCaFile: ca, temporalCertFile: cert, temporalApiKey: apiKey } = config;
@@ -31,5 +32,6 @@ export function createTemporalClient(config: Config): Client {
       'grpc.keepalive_timeout_ms': 10_000,
     },
   });
-  return new Client({ connection, namespace: config.temporalNamespace, dataConverter });
+  const interceptors = { workflow: config.tracesUrl === undefined ? [] : [traceUpdates] };
+  return new Client({ connection, namespace: config.temporalNamespace, dataConverter, interceptors });
 }

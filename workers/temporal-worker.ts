@@ -7,6 +7,7 @@ import { dataConverter } from './data-converter.js';
 import { eventSinks, observeActivities, sandboxOfWorkflow } from './observers.js';
 import { Patience } from './temporal-patience.js';
 import { temporalOptions } from './temporal-client.js';
+import { traceActivities } from './trace-interceptors.js';
 
 const expectedLine = /^(Activity failed|Workflow failed|No workflows registered)/;
 
@@ -41,7 +42,11 @@ function createOn(connection: NativeConnection, config: Config, log: Logger, opt
     sinks: { ...(options.workflowBundle && eventSinks(log)), ...options.sinks },
     interceptors: {
       ...options.interceptors,
-      activity: [observeActivities(log), ...(options.interceptors?.activity ?? [])],
+      activity: [
+        observeActivities(log),
+        ...(config.tracesUrl === undefined ? [] : [traceActivities]),
+        ...(options.interceptors?.activity ?? []),
+      ],
     },
   });
 }

@@ -45,7 +45,13 @@ export function createRlControlActivities(
     {
       ...episodeActivities(catalog, keys, config, templates),
       ...faultActivities(catalog.rl, (workflowId) => workflows.isOpen(workflowId)),
-      ...inspectionActivities(catalog, (workflowId, name) => workflows.query(workflowId, name), config, templates),
+      ...inspectionActivities(
+        catalog,
+        keys,
+        (workflowId, name) => workflows.query(workflowId, name),
+        config,
+        templates,
+      ),
       ...regradeActivities(catalog.rl),
       ...policyActivities(catalog.rl, keys),
       ...rolloutActivities(catalog.rl),

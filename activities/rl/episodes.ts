@@ -42,7 +42,7 @@ export function episodeActivities(
 ) {
   const { rl, store } = catalog;
   const planOf = async (taskId: string, isInRollout: boolean): Promise<TaskPlan> => ({
-    ...(await planTask(catalog, templates, taskId, pacingOf(config, isInRollout))),
+    ...(await planTask(catalog, keys, templates, taskId, pacingOf(config, isInRollout))),
     chatsOnHost: config.chatOnHosts,
   });
 

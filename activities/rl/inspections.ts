@@ -1,4 +1,5 @@
 import { CoppiceError } from '../../domain/errors.js';
+import type { Keys } from '../../domain/keys.js';
 import type { Config } from '../../domain/process/config.js';
 import type { InspectionInput } from '../../domain/rl/inspection-messages.js';
 import { isKept, notKept } from '../../domain/rl/keeping.js';
@@ -10,7 +11,13 @@ import { pacingOf, planVerifier, type Resolver, termsOf } from './plans.js';
 
 export type QueryWorkflow = (workflowId: string, name: string) => Promise<unknown>;
 
-export function inspectionActivities(catalog: Catalog, query: QueryWorkflow, config: Config, templates: Resolver) {
+export function inspectionActivities(
+  catalog: Catalog,
+  keys: Keys,
+  query: QueryWorkflow,
+  config: Config,
+  templates: Resolver,
+) {
   const { rl } = catalog;
 
   async function stateOf(episodeId: string): Promise<EpisodeState> {
@@ -44,7 +51,7 @@ export function inspectionActivities(catalog: Catalog, query: QueryWorkflow, con
       const { correctedTaskId: taskId } = input;
       if (taskId === undefined) return { ...state, plan };
       const verifier = await planVerifier(
-        { templates, volumes: catalog.volumes, team: plan.team },
+        { templates, volumes: catalog.volumes, team: plan.team, keys },
         await rl.tasks.get(taskId),
       );
       return { ...state, view: { ...state.view, taskId }, plan: { ...plan, taskId, verifier } };

@@ -1,5 +1,6 @@
 /** Works out what a workflow needs to know of a task. */
 import { mapLimited } from '../../domain/async.js';
+import type { Keys } from '../../domain/keys.js';
 import type { Config } from '../../domain/process/config.js';
 import { rlLimits } from '../../domain/rl/limits.js';
 import type { EnvironmentPlan, TaskPlan } from '../../domain/rl/messages.js';
@@ -46,10 +47,11 @@ interface Sources {
   readonly templates: Resolver;
   readonly volumes: Catalog['volumes'];
   readonly team: Team;
+  readonly keys: Keys;
 }
 
 async function planEnvironment(
-  { templates, volumes, team }: Sources,
+  { templates, volumes, team, keys }: Sources,
   environment: Environment,
 ): Promise<EnvironmentPlan> {
   const { template, build } = await templates.resolve(environment.template, team);
@@ -57,8 +59,9 @@ async function planEnvironment(
   const startSeconds =
     (container ? 3 * rlLimits.imageHealthSeconds : 0) +
     (isStack ? (environment.buildTimeoutSeconds ?? defaultBuildSeconds) : 0);
+  const mounts = await volumes.mountsFor(team, environment.volumes, build);
   return {
-    ...originOfBuild(template, build, await volumes.mountsFor(team, environment.volumes, build)),
+    ...originOfBuild(template, build, keys.unseal(build.defaults.environment), mounts),
     egress: environment.network,
     setupMs: setupMsOf(environment) + 1000 * startSeconds,
   };
@@ -83,13 +86,14 @@ export async function planVerifier(
 
 export async function planTask(
   catalog: Catalog,
+  keys: Keys,
   templates: Resolver,
   taskId: string,
   pacing: Pacing,
 ): Promise<TaskPlan> {
   const task = await catalog.rl.tasks.get(taskId);
   const { name, team, headerRules, environment, rewardStrategy } = task;
-  const sources = { templates, volumes: catalog.volumes, team };
+  const sources = { templates, volumes: catalog.volumes, team, keys };
   const subtasks =
     task.subtasks &&
     (await mapLimited(task.subtasks, 4, async (subtask) => ({

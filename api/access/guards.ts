@@ -13,7 +13,7 @@ const byHandler = undefined;
 
 /** The first that matches holds. */
 const guards: readonly (readonly [RegExp, Guard | undefined])[] = [
-  [/^\/coppice\/v1\/(hosts|gc|teams|keys|reseal)(\/|$)/, forAdmins],
+  [/^\/coppice\/v1\/(hosts|check|gc|teams|keys|reseal)(\/|$)/, forAdmins],
   [/^(\/v2)?\/sandboxes\/:id/, (owners, { team }, { id }) => owners.requireSandbox(id, team)],
   [/^\/(coppice\/v1|events)\/sandboxes\/:id/, (owners, { team }, { id }) => owners.requireSandbox(id, team, true)],
   [/^\/coppice\/v1\/episodes\/:id/, (owners, { team }, { id }) => owners.requireEpisode(id, team)],

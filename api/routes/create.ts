@@ -2,17 +2,19 @@ import type { FastifyRequest } from 'fastify';
 import { z } from 'zod';
 import { checked } from '../../domain/checked.js';
 import { CoppiceError, hasType, keyWasUsedOtherwise, messageOf, unsupported } from '../../domain/errors.js';
+import type { Host } from '../../domain/fleet/fleet.js';
 import { jsonBytes } from '../../domain/json.js';
 import { randomId } from '../../domain/keys.js';
 import { limits } from '../../domain/limits.js';
-import { interpreterPortOf } from '../../domain/sandbox/interpreter.js';
 import type { SandboxInput } from '../../domain/sandbox/sandbox.js';
+import { selfTestKey } from '../../domain/sandbox/self-test.js';
 import { originOfBuild, sandboxInputOf } from '../../domain/sandbox/start.js';
 import type { Team } from '../../domain/teams/names.js';
 import { enrolmentOf } from '../../domain/teams/team.js';
 import { mountsSchema } from '../../domain/volumes/volume.js';
 import { type Api, asInE2b } from '../declarations.js';
 import { idempotencyOf } from '../idempotency.js';
+import { requireWilling } from '../named-host.js';
 import { requireOwnSize, retentionSchema, timeoutSchema } from '../sandbox-requests.js';
 import type { Services } from '../services.js';
 import { startSandbox } from '../start-sandbox.js';
@@ -70,9 +72,9 @@ function checkpointSecondsOf(metadata: Readonly<Record<string, string>>, fallbac
   throw new CoppiceError('BadRequest', `metadata.${checkpointKey} must be a whole number of seconds; 0 means never`);
 }
 
-async function resolveTemplate({ boots }: Services, reference: string, team: Team) {
+async function resolveTemplate({ boots }: Services, reference: string, team: Team, host?: Host) {
   try {
-    return await boots.resolve(reference, team);
+    return await boots.resolve(reference, team, host);
   } catch (error) {
     const isInterpreter = hasType(error, 'TemplateNotFound') && reference.startsWith('code-interpreter');
     if (!isInterpreter) throw error;
@@ -81,6 +83,13 @@ async function resolveTemplate({ boots }: Services, reference: string, team: Tea
       `${messageOf(error)}; \`coppice template add code-interpreter\` builds it`,
     );
   }
+}
+
+async function namedHostOf({ catalog }: Services, request: FastifyRequest<{ Body: CreateBody }>) {
+  const hostId = request.body.metadata[selfTestKey];
+  if (hostId === undefined) return undefined;
+  if (!request.isAdmin) throw new CoppiceError('Forbidden', `metadata.${selfTestKey} needs an administrator's key`);
+  return requireWilling(catalog.fleet, hostId);
 }
 
 async function inputOf(
@@ -95,22 +104,18 @@ async function inputOf(
   const timeoutMs = 1000 * (body.timeout ?? defaultTimeout);
   const idempotency = idempotencyOf(keys, request, body);
   const checkpointSeconds = checkpointSecondsOf(body.metadata, config.checkpointSeconds);
+  const host = await namedHostOf(services, request);
   const [{ template, build }, teamRecord] = await Promise.all([
-    resolveTemplate(services, body.templateID, team),
+    resolveTemplate(services, body.templateID, team, host),
     catalog.teams.get(team),
   ]);
   requireOwnSize(build.machine, body);
   const ofTemplate = keys.unseal(build.defaults.environment);
-  const interpreterPort = interpreterPortOf(ofTemplate);
   const environment = { ...ofTemplate, ...body.envVars };
   checked(environmentSchema, { envVars: environment });
-  const imposed = {
-    ...(interpreterPort !== undefined && { interpreterPort }),
-    ...(teamRecord.privatePorts && { allowPublicTraffic: false }),
-  };
   const mounts = await catalog.volumes.mountsFor(team, body.volumeMounts, build);
 
-  return sandboxInputOf(originOfBuild(template, build, mounts), {
+  return sandboxInputOf(originOfBuild(template, build, ofTemplate, mounts), {
     spec: {
       sandboxId: idempotency?.key ?? randomId(),
       team,
@@ -118,7 +123,7 @@ async function inputOf(
       onTimeout: body.autoPause ? 'pause' : 'kill',
       pausesDiskOnly: !body.autoPauseMemory,
       autoResume: body.autoResume?.enabled,
-      ingress: Object.keys(imposed).length > 0 ? { ...ingress, ...imposed } : ingress,
+      ingress: teamRecord.privatePorts ? { ...ingress, allowPublicTraffic: false } : ingress,
       timeoutMs,
       allowInternetAccess: body.allow_internet_access,
       checkpointSeconds,
@@ -130,6 +135,7 @@ async function inputOf(
     retentionSeconds: body.pausedRetentionSeconds,
     egress,
     enrolment: enrolmentOf(teamRecord),
+    onlyOn: host && { hostId: host.hostId, generation: host.generation },
   });
 }
 

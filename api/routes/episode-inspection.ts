@@ -54,7 +54,9 @@ export function episodeInspectionRoutes(app: Api, services: Services): void {
         { ...body, episodeId, step },
         whenCallerLeaves(reply),
       );
-      return reply.code(201).send({ ...fork, step, envdAccessToken: keys.envdToken(fork.sandboxId) });
+      const envdAccessToken = keys.envdToken(fork.sandboxId);
+      const trafficAccessToken = keys.trafficToken(fork.sandboxId);
+      return reply.code(201).send({ ...fork, step, envdAccessToken, trafficAccessToken });
     },
   });
 

@@ -1,6 +1,7 @@
 import type { Api } from '../declarations.js';
 import type { Services } from '../services.js';
 import { aboutRoutes } from './about.js';
+import { checkRoutes } from './checks.js';
 import { consoleRoutes } from './console.js';
 import { coppiceSandboxRoutes } from './coppice-sandboxes.js';
 import { createRoutes } from './create.js';
@@ -47,6 +48,7 @@ export const routeGroups: readonly ((app: Api, services: Services) => void)[] = 
   treeRoutes,
   coppiceSandboxRoutes,
   fleetRoutes,
+  checkRoutes,
   teamRoutes,
   secretRoutes,
   volumeRoutes,

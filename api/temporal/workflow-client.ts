@@ -138,6 +138,16 @@ export class WorkflowClient {
     return (await callTemporal(this.client, waitMs, 'read', () => this.client.workflow.count(query))).count;
   }
 
+  /** The workers that have asked for that queue's workflow tasks in the last few minutes. */
+  async countPollers(queue: string, waitMs: number): Promise<number> {
+    const { workflowService, options } = this.client;
+    const request = { namespace: options.namespace, taskQueue: { name: queue } };
+    const { pollers } = await callTemporal(this.client, waitMs, 'read', () =>
+      workflowService.describeTaskQueue(request),
+    );
+    return pollers.length;
+  }
+
   /** How a run ended. */
   outcomeOf(
     workflowId: string,

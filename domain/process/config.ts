@@ -51,6 +51,8 @@ const configSchema = z.object({
   tlsCertFile: path.optional(),
   tlsKeyFile: path.optional(),
   monitorPort: whole(1, 65000).optional(),
+  tracesUrl: withoutLogin(webUrl).optional(),
+  tracesShare: decimal(0, 1).default(1),
   dataDir: path,
   cacheDir: path,
   apiKey: z

@@ -1,5 +1,6 @@
 /** What a process counts. docs/observability.md lists it. No label holds an id or a user's text, so series are bounded. */
 import { Counter, Gauge, Histogram } from 'prom-client';
+import { startInnerSpan } from './traces.js';
 
 const buckets = [0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300];
 
@@ -30,11 +31,23 @@ type Stage =
   'freeze' | 'copy' | 'capture' | 'standstill' | 'network' | 'restore' | 'wake' | 'command' | 'upload' | 'fetch';
 
 /** Returns the way to say that the stage is over. */
-export const stageTimer = (stage: Stage): (() => void) => stageSeconds.startTimer({ stage });
+export function stageTimer(stage: Stage): (outcome?: 'failed') => void {
+  const endTimer = stageSeconds.startTimer({ stage });
+  const endSpan = startInnerSpan(stage);
+  return (outcome) => {
+    if (outcome !== 'failed') endTimer();
+    endSpan(outcome === 'failed');
+  };
+}
 
 export async function timed<Value>(stage: Stage, work: Promise<Value>): Promise<Value> {
   const end = stageTimer(stage);
-  const value = await work;
-  end();
-  return value;
+  try {
+    const value = await work;
+    end();
+    return value;
+  } catch (error) {
+    end('failed');
+    throw error;
+  }
 }

@@ -1,7 +1,7 @@
 /** Keeps secrets out of text that is logged or shown, and out of programs that have no use for them. */
 type Variables = Readonly<Record<string, string | undefined>>;
 
-const secretName = /^(COPPICE|AWS|E2B)_(.*_)?(SECRET|KEY|PASSWORD|TOKEN)$/;
+const secretName = /^((COPPICE|AWS|E2B)_(.*_)?(SECRET|KEY|PASSWORD|TOKEN)|OTEL_.*_HEADERS)$/;
 /** Anything shorter would also match ordinary words. */
 const minSecretLength = 8;
 /** From the slashes to the last `@` of the authority. */

@@ -33,6 +33,8 @@ export const forkRequestSchema = z.strictObject({
 export const episodeForkSchema = z.object({
   sandboxId: idSchema,
   envdAccessToken: z.string(),
+  /** For those of its ports that are private. */
+  trafficAccessToken: z.string(),
   step: z.int(),
   /** The agent's. */
   user: z.string(),

@@ -8,7 +8,7 @@ import type {
   ForkRequest,
   ForkResult,
   HostLease,
-  Operation,
+  MoveRequest,
   PauseRequest,
   RollbackRequest,
   SnapshotRequest,
@@ -31,8 +31,8 @@ export interface SandboxUpdates {
   snapshot: { request: SnapshotRequest; result: SnapshotResult };
   fork: { request: ForkRequest; result: ForkResult };
   rollback: { request: RollbackRequest; result: undefined };
-  /** Takes the sandbox off a draining host, with its processes. */
-  move: { request: Operation & { hostId: string }; result: undefined };
+  /** Takes the sandbox off that host, with its processes. */
+  move: { request: MoveRequest; result: undefined };
   kill: { request: undefined; result: undefined };
 }
 

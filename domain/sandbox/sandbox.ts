@@ -151,6 +151,8 @@ export interface SandboxInput {
   readonly startWithinMs?: number;
   /** For its first VM. */
   readonly hinted?: HintedHost;
+  /** Its first VM starts there, or nowhere. */
+  readonly onlyOn?: HostLease;
   /** Given by a parent to its fork, and by a run to the one that continues it. */
   readonly status?: SandboxStatus;
   readonly carried?: { readonly epoch: number; readonly sequence: number; readonly remembered: readonly Remembered[] };
@@ -219,6 +221,13 @@ export interface SnapshotRequest extends Operation {
 export interface SnapshotResult {
   readonly snapshot: SnapshotRef;
   readonly target: TemplateTarget;
+}
+
+export interface MoveRequest extends Operation {
+  /** The host to leave. */
+  readonly hostId: string;
+  /** By default, any other that has room. */
+  readonly to?: HostLease;
 }
 
 export interface RollbackRequest {

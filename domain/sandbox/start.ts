@@ -3,6 +3,7 @@ import type { Machine, SnapshotRef } from '../fleet/machine.js';
 import type { Build, CommandDefaults, Template } from '../templates/template.js';
 import { sandboxWorkflowId, workflowTaskMs } from '../temporal/names.js';
 import type { Mount } from '../volumes/mount.js';
+import { interpreterPortOf } from './interpreter.js';
 import { firstStatus, type SandboxInput, type SandboxRecord, type SandboxSpec } from './sandbox.js';
 import { presentationOf } from './visibility.js';
 
@@ -14,6 +15,7 @@ export interface Image {
   readonly defaults: CommandDefaults;
   /** Not the template's, but those of the request or the task. */
   readonly mounts?: readonly Mount[];
+  readonly interpreterPort?: number;
 }
 
 /** What a sandbox starts from: a template's build, or a checkpoint of another sandbox. */
@@ -26,9 +28,16 @@ export interface SandboxOrigin {
   readonly parent?: Pick<SandboxSpec, 'sandboxId' | 'rootId'>;
 }
 
-export function originOfBuild({ templateId, name }: Template, build: Build, mounts?: readonly Mount[]): SandboxOrigin {
+/** `variables` are the build's own, unsealed. */
+export function originOfBuild(
+  { templateId, name }: Template,
+  build: Build,
+  variables: Readonly<Record<string, string>>,
+  mounts?: readonly Mount[],
+): SandboxOrigin {
+  const { machine, defaults } = build;
   return {
-    image: { templateId, templateName: name, machine: build.machine, defaults: build.defaults, mounts },
+    image: { templateId, templateName: name, machine, defaults, mounts, interpreterPort: interpreterPortOf(variables) },
     snapshot: build.snapshot,
     isFromSnapshot: build.sandboxId !== undefined,
   };
@@ -37,7 +46,7 @@ export function originOfBuild({ templateId, name }: Template, build: Build, moun
 /** What whoever starts a sandbox chooses. The rest follows from its origin. */
 interface Choices extends Pick<
   SandboxInput,
-  'pacing' | 'timeoutMs' | 'retentionSeconds' | 'egress' | 'enrolment' | 'waitsForQuota'
+  'pacing' | 'timeoutMs' | 'retentionSeconds' | 'egress' | 'enrolment' | 'waitsForQuota' | 'onlyOn'
 > {
   readonly spec: Omit<SandboxSpec, keyof Image | 'rootId' | 'parentId' | 'origin' | 'createdAt'>;
   /** In place of the image's. */
@@ -46,6 +55,7 @@ interface Choices extends Pick<
 
 export function sandboxInputOf(origin: SandboxOrigin, { spec, environment, ...choices }: Choices): SandboxInput {
   const { image, snapshot, isFromSnapshot, parent } = origin;
+  const { interpreterPort } = image;
   return {
     ...choices,
     spec: {
@@ -57,6 +67,7 @@ export function sandboxInputOf(origin: SandboxOrigin, { spec, environment, ...ch
       templateName: image.templateName,
       machine: image.machine,
       mounts: image.mounts,
+      ingress: interpreterPort === undefined ? spec.ingress : { ...spec.ingress, interpreterPort },
       createdAt: Date.now(),
     },
     defaults: { ...image.defaults, environment: environment ?? image.defaults.environment },

@@ -11,7 +11,7 @@ export const sandboxLifecycle = {
     starting: "Waiting for its first VM. A fork that had room on its source's host skips this, and is born running.",
     running: 'Has a VM. A checkpoint, snapshot, fork or rollback leaves it in this state.',
     paused: 'Has a checkpoint and no VM. It stays so until it is resumed or killed, or its retention ends.',
-    moving: 'Stopped on a draining host, and being restored on another.',
+    moving: 'Stopped on one host, and being restored on another.',
     recovering: 'Has lost its VM, and is being restored from its newest checkpoint.',
     killed: 'Ended on purpose.',
     failed: 'Ended by a fault.',
@@ -20,7 +20,7 @@ export const sandboxLifecycle = {
     start: { from: ['starting'], to: 'running', when: 'A host has started it.' },
     pause: { from: ['running'], to: 'paused', when: 'A call to pause, or its timeout if it has auto-pause.' },
     resume: { from: ['paused'], to: 'running', when: 'A call to connect, or traffic if it has auto-resume.' },
-    move: { from: ['running'], to: 'moving', when: 'Its host is drained.' },
+    move: { from: ['running'], to: 'moving', when: 'Its host is drained, or an administrator moves it.' },
     failToMove: {
       from: ['moving', 'paused'],
       to: 'recovering',

@@ -33,3 +33,6 @@ export const searchAttributes = {
 
 /** How long a workflow stalls when its worker dies in the middle of a task. Temporal's own default is 10 s. */
 export const workflowTaskMs = (timeScale: number): number => Math.min(120_000, Math.round(5000 * timeScale));
+
+/** Carries a trace from a call's update to its activities. */
+export const traceHeader = 'traceparent';

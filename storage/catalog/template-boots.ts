@@ -24,6 +24,14 @@ function commonPlatformOf(hosts: readonly Host[]): Platform | undefined {
   return [...platforms.values()].sort((a, b) => reach(b) - reach(a))[0];
 }
 
+const bootOn = (host: Host, build: Build): Boot | undefined =>
+  [build, ...(build.boots ?? [])].find(({ machine }) => canRestore(host.platform, machine.platform));
+
+function bootRequestOf({ templateId }: Template, build: Build, platform: Platform): BootRequest {
+  const { buildId, snapshot, machine, defaults, launch, beforeLaunch } = build;
+  return { templateId, buildId, platform, stage: { snapshot, machine, defaults, launch, beforeLaunch } };
+}
+
 /** A template is a disk, and its memory only saves a boot. So one that no host can restore is booted anew. */
 export class TemplateBoots {
   constructor(
@@ -38,20 +46,22 @@ export class TemplateBoots {
     );
   }
 
-  /** The build, with the snapshot and the machine that a sandbox should start from now. */
-  async resolve(reference: string, team: Team): Promise<{ template: Template; build: Build }> {
+  /** The build, with the snapshot and the machine that a sandbox should start from now: on that host, or on any. */
+  async resolve(reference: string, team: Team, host?: Host): Promise<{ template: Template; build: Build }> {
     const { template, build } = await this.catalog.templates.resolve(reference, team);
     await this.catalog.templates.noteUse(template).catch(ignore);
     // The memory of a sandbox's snapshot is its user's data.
     if (build.sandboxId !== undefined) return { template, build };
-    const { snapshot, machine } = await this.#choose(template, build);
+    const { snapshot, machine } = await (host ? this.#chooseFor(host, template, build) : this.#choose(template, build));
     return { template, build: { ...build, snapshot, machine } };
   }
 
-  async #choose({ templateId }: Template, build: Build): Promise<Boot> {
-    const boots = [build, ...(build.boots ?? [])];
-    const bootFor = (host: Host): Boot | undefined =>
-      boots.find(({ machine }) => canRestore(host.platform, machine.platform));
+  async #chooseFor(host: Host, template: Template, build: Build): Promise<Boot> {
+    return bootOn(host, build) ?? this.workflows.run(bootRequestOf(template, build, host.platform));
+  }
+
+  async #choose(template: Template, build: Build): Promise<Boot> {
+    const bootFor = (host: Host): Boot | undefined => bootOn(host, build);
     const hasRoom = ({ memory }: Host): boolean => memory.roomMb >= build.machine.memoryMb;
     const anyOf = (hosts: readonly Host[]): Boot | undefined => {
       const fitting = hosts.flatMap((host) => bootFor(host) ?? []);
@@ -65,8 +75,7 @@ export class TemplateBoots {
     const known = anyOf(hosts.filter(hasRoom)) ?? anyOf(hosts);
     const platform = commonPlatformOf(hosts.filter((host) => !bootFor(host) && (!known || hasRoom(host))));
     if (!platform) return known ?? build;
-    const { buildId, snapshot, machine, defaults, launch, beforeLaunch } = build;
-    const request = { templateId, buildId, platform, stage: { snapshot, machine, defaults, launch, beforeLaunch } };
+    const request = bootRequestOf(template, build, platform);
     if (!known) return this.workflows.run(request);
     // Its own hosts are full, so the next starts may use the others.
     this.workflows.start(request).catch(ignore);

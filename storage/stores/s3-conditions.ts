@@ -1,8 +1,8 @@
 /** Finds out how an S3 server takes conditional writes, on which every record depends. */
 import { ignore } from '../../domain/async.js';
-import { CoppiceError } from '../../domain/errors.js';
 import { randomId } from '../../domain/keys.js';
 import type { ObjectStore } from './object-store.js';
+import { UnsafeStore } from './store-check.js';
 
 export type Condition = { readonly IfNoneMatch: '*' } | { readonly IfMatch: string };
 export const ifAbsent: Condition = { IfNoneMatch: '*' };
@@ -22,8 +22,7 @@ const spellings: Dialect['ifVersion'][] = [
   (version) => ({ IfMatch: bare(version) }),
 ];
 
-const unfit = (fault: string): CoppiceError =>
-  new CoppiceError('StoreRefused', `The object store ${fault}, and Coppice needs conditional writes`);
+const unfit = (fault: string): UnsafeStore => new UnsafeStore(`${fault}, and Coppice needs conditional writes`);
 
 /** A server that ignores the conditions would let a stale host overwrite a newer checkpoint. */
 export async function probeConditions(store: Pick<ObjectStore, 'get' | 'delete'>, write: Write): Promise<Dialect> {

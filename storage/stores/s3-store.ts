@@ -18,6 +18,7 @@ import {
 } from './object-store.js';
 import { type Condition, type Dialect, ifAbsent, probeConditions } from './s3-conditions.js';
 import { isNamed, S3Connection, type S3Server, type Send, statusOf } from './s3-connection.js';
+import { UnsafeStore } from './store-check.js';
 
 export interface S3Options extends S3Server {
   /** Empty, or ending with a slash. */
@@ -26,6 +27,8 @@ export interface S3Options extends S3Server {
 
 /** Where `Fleet` keeps the records by which leases are renewed and revoked. */
 const leasePrefix = 'hosts/';
+
+const notImplemented = 501;
 
 const isMissingKey = (error: unknown): boolean => isNamed(error, 'NoSuchKey');
 const isUnmetCondition = (error: unknown): error is S3ServiceException =>
@@ -110,10 +113,12 @@ export class S3Store implements ObjectStore {
         await client.send(new PutObjectCommand(input), options);
         return 'written';
       } catch (error) {
+        if (statusOf(error) === notImplemented) return 'unsupported';
         if (!isUnmetCondition(error)) throw error;
         return sends > 1 || (error.$metadata.attempts ?? 1) > 1 ? 'unknown' : 'refused';
       }
     });
+    if (outcome === 'unsupported') throw new UnsafeStore('does not implement conditional writes, which Coppice needs');
     return outcome === 'unknown' ? (await this.#head(key))?.Metadata?.write === mark : outcome === 'written';
   }
 

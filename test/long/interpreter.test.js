@@ -10,6 +10,7 @@ import { extraPackage, findSdkPython, serveWheels } from '../support/interpreter
 import { Local } from '../support/local.js';
 import { repository, runToEnd } from '../support/processes.js';
 import { runPython } from '../support/python.js';
+import { rlClient } from '../support/rl.js';
 import { withoutPython } from '../support/tools.js';
 import { timeScale, until } from '../support/wait.js';
 
@@ -131,6 +132,22 @@ describe('the code interpreter', { skip: !findSdkPython() && withoutPython }, ()
       assert.deepEqual([await statusOf(sandbox), await statusOf(sandbox, sandbox.trafficAccessToken)], [403, 200]);
     }
     assert.equal(await statusOf(child, source.trafficAccessToken), 403);
+  });
+
+  test("its port needs the token in an episode's sandbox too", async () => {
+    const episode = await rlClient(local).reset({
+      id: 'a',
+      instruction: 'b',
+      verify: 'true',
+      template: 'code-interpreter-v1',
+    });
+    const { sandboxId } = await episode.describe();
+    assert.equal((await request({ sandboxId }, 49999, '/contexts')).status, 403);
+    const fork = await local.call('POST', `/coppice/v1/episodes/${episode.episodeId}/fork`, {});
+    const headers = { 'e2b-traffic-access-token': fork.trafficAccessToken };
+    assert.equal((await request(fork, 49999, '/contexts')).status, 403);
+    assert.equal((await request(fork, 49999, '/contexts', { headers })).status, 200);
+    await episode.close();
   });
 
   test('a run is interrupted when its caller gives up', async () => {

@@ -40,6 +40,8 @@ describe('a fleet of ten', { skip: !findSeaweed() && withoutSeaweed }, () => {
       return (await fleet.historyOf(fleet.standingWorkflowIds)).events === events;
     });
     const requests = () => fleet.storeRequests(/area="hosts"/, ['replica']);
+    // The first scrape runs the replica's check of the store.
+    await requests();
     const earlier = await requests();
     assert.equal((await fleet.replica.call('GET', '/coppice/v1/hosts')).length, 10);
     assert.equal((await requests()) - earlier, 1);

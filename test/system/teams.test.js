@@ -22,7 +22,7 @@ const operations = Object.entries((await openApiDocument()).paths).flatMap(([pat
     security,
   })),
 );
-const forAdmins = /^\/coppice\/v1\/(hosts|gc|teams|keys|reseal)\b/;
+const forAdmins = /^\/coppice\/v1\/(hosts|check|gc|teams|keys|reseal)\b/;
 
 let local;
 let red;

@@ -10,23 +10,12 @@ import { readConfig } from '../../dist/domain/process/config.js';
 import { Checkpoints } from '../../dist/storage/catalog/checkpoints.js';
 import { openStore } from '../../dist/storage/stores/open-store.js';
 import { Records } from '../../dist/storage/stores/records.js';
-import { startMinio } from '../support/minio.js';
+import { checkStore } from '../../dist/storage/stores/store-check.js';
 import { scratchFolder } from '../support/processes.js';
-import { S3 } from '../support/s3.js';
-import { findMinio, findSeaweed, withoutMinio, withoutSeaweed } from '../support/tools.js';
+import { storeKinds } from '../support/stores.js';
 
-const kinds = {
-  async folder() {
-    const folder = scratchFolder();
-    return { variables: { COPPICE_STORE: folder }, stop: () => rmSync(folder, { recursive: true }) };
-  },
-  SeaweedFS: () => S3.start(),
-  MinIO: startMinio,
-};
-const skips = { SeaweedFS: !findSeaweed() && withoutSeaweed, MinIO: !findMinio() && withoutMinio };
-
-for (const [kind, start] of Object.entries(kinds)) {
-  describe(kind, { skip: skips[kind] }, () => {
+for (const { kind, start, skip } of storeKinds) {
+  describe(kind, { skip }, () => {
     let backend;
     let store;
     before(async () => {
@@ -49,6 +38,11 @@ for (const [kind, start] of Object.entries(kinds)) {
         [await store.get('a/b'), await store.getRange('a/b', 0, 1), await store.list('a/')],
         [undefined, undefined, []],
       );
+    });
+
+    test('it passes the check that each role makes at its start, which leaves nothing', async () => {
+      await checkStore(store);
+      assert.deepEqual(await store.list('probes/'), []);
     });
 
     test('a listing has every object under its prefix, past one page', async () => {

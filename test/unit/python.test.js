@@ -24,6 +24,7 @@ describe('the Python package', { skip: !python && withoutPython }, () => {
       'examples/trainer_loop.py',
       'examples/stacks',
       'bench/gateway_agent.py',
+      'cli/selftest/busy_guest.py',
     ];
     await runMypy('without-frameworks', ['--config-file=python/mypy-without-frameworks.ini', ...sources]);
   });

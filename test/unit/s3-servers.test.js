@@ -8,6 +8,7 @@ import { deferred } from '../../dist/domain/async.js';
 import { readConfig, toVariables } from '../../dist/domain/process/config.js';
 import { Fleet } from '../../dist/storage/catalog/fleet.js';
 import { Records } from '../../dist/storage/stores/records.js';
+import { checkStore, UnsafeStore } from '../../dist/storage/stores/store-check.js';
 import { scratchFolder } from '../support/processes.js';
 import { awsVariables, s3Error, S3StandIn } from '../support/s3-stand-in.js';
 import { sleep, until } from '../support/wait.js';
@@ -62,6 +63,13 @@ test('a server whose conditions always pass, or never, is refused', async (t) =>
     await assert.rejects((await s3.open()).putIf('a', text('a'), undefined), { type: 'StoreRefused', message });
     assert.deepEqual([...s3.objects.keys()], []);
   }
+});
+
+test('a server that does not implement conditions is unsafe', async (t) => {
+  const s3 = await S3StandIn.start(t);
+  s3.intercept = ({ headers }, answerAsUsual) =>
+    headers['if-none-match'] ? s3Error(501, 'NotImplemented') : answerAsUsual();
+  await assert.rejects(checkStore(await s3.open()), UnsafeStore);
 });
 
 test('a write outlasts several dropped connections', async (t) => {

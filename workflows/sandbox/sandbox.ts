@@ -126,8 +126,9 @@ export class Sandbox {
     const queueMs = input.firstQueueMs !== undefined && patched('first-queue') ? input.firstQueueMs : undefined;
     const isFork = spec.parentId !== undefined;
     const { hinted } = input;
+    const only = input.onlyOn && patched('named-host') ? input.onlyOn : undefined;
     if (this.quota.applies) await this.quota.takeForStart();
-    const placement = await this.placer.place({ snapshot: spec.origin, isCheckpoint: isFork, queueMs, hinted });
+    const placement = await this.placer.place({ snapshot: spec.origin, isCheckpoint: isFork, queueMs, hinted, only });
     this.ledger.apply('start', { placement, startedAt: Date.now(), endAt: Date.now() + input.timeoutMs });
   }
 

@@ -33,7 +33,7 @@ const handlers: Handlers = {
   snapshot,
   fork,
   rollback: (sandbox, { snapshot }) => rollback(sandbox, snapshot),
-  move: (sandbox, { operationId, hostId }) => move(sandbox, operationId, hostId),
+  move,
   kill,
 };
 

@@ -76,6 +76,7 @@ const needs = [
   // With one host, a sandbox has nowhere to go.
   [/^POST .*drain$/, (things) => things.local.killAll().then(() => ({ id: 'local-1' }))],
   [/task-sets$/, () => ({ body: tarOf([file('source/a.jsonl', JSON.stringify(lightTask))]) })],
+  [/hosts\/.*sandboxes$/, async (things) => ({ id: 'local-1', sandboxId: (await things.sandbox()).sandboxID })],
   [/hosts\/\{id/, () => ({ id: 'local-1' })],
   [
     /\/(tasks|episodes|rollouts)$/,
