@@ -10,7 +10,8 @@ RUN tar --extract --gzip --strip-components=1 --no-same-owner --file /tmp/coppic
 
 FROM node:22-bookworm-slim
 COPY --from=package /package /usr/local/lib/coppice
-RUN apt-get update && apt-get install -y --no-install-recommends tini \
+# curl is for Compose's health checks.
+RUN apt-get update && apt-get install -y --no-install-recommends tini curl ca-certificates \
   && ln -s /usr/local/lib/coppice/bin/coppice.js /usr/local/bin/coppice \
   && COPPICE_CACHE_DIR=/opt/coppice coppice setup --image \
   && ln -s /opt/coppice/firecracker-*/firecracker /opt/coppice/firecracker-*/jailer /usr/local/bin/ \

@@ -1,4 +1,4 @@
-/** `npm run test:firecracker`: the driver suite and the main scenarios on the real Firecracker binary. */
+/** `npm run test:firecracker`: the driver suite, the main scenarios and the faults, on the real Firecracker binary. */
 import { execFileSync } from 'node:child_process';
 import { readConfig } from '../dist/domain/process/config.js';
 import { findFirecracker, kvmObstacle } from '../dist/host/vmm/choose.js';
@@ -20,6 +20,10 @@ const suites = [
   'test/long/volumes.test.js',
   'test/long/header-rules.test.js',
   'test/long/bandwidth.test.js',
+  'test/long/selftest.test.js',
+  'test/long/crashes.test.js',
+  'test/long/recovery.test.js',
+  'test/system/chaos.test.js',
 ];
 
 const obstacle = kvmObstacle();

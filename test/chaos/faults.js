@@ -1,5 +1,4 @@
-import { signalIfAlive } from '../support/processes.js';
-import { sleep } from '../support/wait.js';
+import { sleep, timeScale } from '../support/wait.js';
 
 const recordPrefixes = ['hosts/reports/', 'hosts/reliances/', 'hosts/verdicts/', 'checkpoints/', 'lineage/trees/'];
 const damages = {
@@ -25,6 +24,12 @@ export function faultsOf(fleet, random, leaseMs, log) {
       () => fleet.start(name),
     );
   const onMachine = (fault) => () => fault(pick(fleet.machines));
+  const killOnMachine = (role) => onMachine(async (machine) => machine.signal(await machine.pidOf(role)));
+  const killVmm = async () => {
+    const vmsOn = async (machine) => (await machine.vms()).map(({ pid }) => ({ machine, pid }));
+    const vm = pick((await Promise.all(fleet.machines.map(vmsOn))).flat());
+    await vm?.machine.signal(vm.pid);
+  };
   const s3 = (mode) => () =>
     lasting(
       1,
@@ -46,7 +51,7 @@ export function faultsOf(fleet, random, leaseMs, log) {
       () => machine.setConnected(true),
     );
   const anotherLease = () => {
-    const seconds = Math.ceil((pick(leaseFactors) * leaseMs) / 1000);
+    const seconds = Math.ceil((pick(leaseFactors) * leaseMs) / 1000 / timeScale);
     log(`a lease of ${seconds} s`);
     return { COPPICE_LEASE_SECONDS: String(seconds) };
   };
@@ -77,9 +82,9 @@ export function faultsOf(fleet, random, leaseMs, log) {
     'kill an API': [2, () => kill(pick(['api', 'replica']))()],
     'kill the control worker': [2, kill('worker')],
     'kill Temporal': [2, kill('temporal')],
-    'kill a host worker': [3, onMachine((machine) => signalIfAlive(machine.pidOf('host')))],
-    'kill a storage daemon': [2, onMachine((machine) => signalIfAlive(machine.pidOf('storage')))],
-    'kill a VMM': [4, () => signalIfAlive(pick(fleet.machines.flatMap((machine) => machine.vms()))?.pid)],
+    'kill a host worker': [3, killOnMachine('host')],
+    'kill a storage daemon': [2, killOnMachine('storage')],
+    'kill a VMM': [4, killVmm],
     'reboot a host': [1, lose(false)],
     'lose a host and its disk': [1, lose(true)],
     'partition a host': [1, onMachine(partition)],

@@ -1,10 +1,10 @@
-/** `npm run chaos -- [--seed N] [--operations N] [--faults N]` */
+/** `npm run chaos -- [--seed N] [--operations N] [--faults N] [--rollouts N]` */
 import { parseArgs } from 'node:util';
 import { becomeRoot, runIsolated } from '../support/isolate.js';
 import { findSeaweed, installTools, withoutSeaweed } from '../support/tools.js';
 import { runChaos } from './chaos.js';
 
-const defaults = { seed: Math.floor(Math.random() * 1e6), operations: 1000, faults: 100 };
+const defaults = { seed: Math.floor(Math.random() * 1e6), operations: 1000, faults: 100, rollouts: 10 };
 const options = Object.fromEntries(
   Object.entries(defaults).map(([name, value]) => [name, { type: 'string', default: String(value) }]),
 );
@@ -12,7 +12,7 @@ const plan = Object.fromEntries(
   Object.entries(parseArgs({ options }).values).map(([name, text]) => [name, Number(text)]),
 );
 if (!Object.values(plan).every(Number.isSafeInteger)) {
-  throw new Error('--seed, --operations and --faults take whole numbers');
+  throw new Error('--seed, --operations, --faults and --rollouts take whole numbers');
 }
 
 if (!process.env.TEST_IS_ISOLATED) {
@@ -23,7 +23,7 @@ if (!process.env.TEST_IS_ISOLATED) {
 }
 console.log('Chaos', plan);
 console.log(
-  'Nothing durable lost, no two live copies, nothing stuck or leaked:',
+  'Nothing durable lost, no wrong reward, no two live copies, nothing stuck or leaked:',
   await runChaos({ ...plan, onProgress: console.log }),
 );
 process.exit(0);

@@ -1,3 +1,4 @@
+import { timeScale } from '../support/wait.js';
 import { Tracked } from './model.js';
 
 const maxSandboxes = 6;
@@ -54,7 +55,7 @@ export class Workload {
         method: body ? 'POST' : 'GET',
         headers,
         body,
-        signal: AbortSignal.timeout(60_000),
+        signal: AbortSignal.timeout(60_000 * timeScale),
       });
       const text = await response.text();
       return response.ok ? text : response.status === 404 ? 'none' : undefined;

@@ -2,13 +2,16 @@ import assert from 'node:assert/strict';
 import { after, afterEach, before, test } from 'node:test';
 import { crashPointNames } from '../../dist/host/crash-points.js';
 import { addToCounter, sh, startCounter } from '../support/client.js';
+import { areHostsEmulated } from '../support/fleet.js';
 import { forkWithNoHint } from '../support/hints.js';
-import { Local } from '../support/local.js';
-import { coppiceCommand, runToEnd, signalIfAlive } from '../support/processes.js';
+import { startOneHost } from '../support/one-host.js';
+import { coppiceCommand, runToEnd } from '../support/processes.js';
 import { until } from '../support/wait.js';
 
+const needsUp = { skip: areHostsEmulated && 'SKIPPED: `coppice up` would have Temporal inside the emulated machine.' };
+
 let local;
-before(async () => (local = await Local.start()));
+before(async () => (local = await startOneHost()));
 afterEach(() => local.killAll());
 after(() => local?.destroy());
 
@@ -56,17 +59,13 @@ async function forkThroughCrashes(cluster, staysInPlace, fork = (sandbox) => clu
   const ticksOf = async (each) => (await each.files.read('/dev/shm/ticks')).trim().split('\n');
   await (await sandbox.commands.run(ticker, { background: true, timeoutMs: 0 })).disconnect();
   await until('it ticks', () => sandbox.files.exists('/dev/shm/ticks'));
-  const runningIds = () =>
-    cluster
-      .vms()
-      .map(({ sandboxId }) => sandboxId)
-      .sort();
-  const sourceVm = () => cluster.vms().find(({ sandboxId }) => sandboxId === sandbox.sandboxId);
+  const runningIds = async () => (await cluster.vms()).map(({ sandboxId }) => sandboxId).sort();
+  const sourceVm = async () => (await cluster.vms()).find(({ sandboxId }) => sandboxId === sandbox.sandboxId);
   for (const point of crashPointNames) {
-    const { vmId } = sourceVm();
-    cluster.crashAt(point);
+    const { vmId } = await sourceVm();
+    await cluster.crashAt(point);
     const children = await fork(sandbox);
-    assert.deepEqual(cluster.pendingCrashes, [], `${point} was never reached`);
+    assert.deepEqual(await cluster.pendingCrashes, [], `${point} was never reached`);
     const [first, second] = await Promise.all(children.map((child) => cluster.record(child)));
     const source = await cluster.record(sandbox);
     assert.deepEqual(
@@ -82,9 +81,9 @@ async function forkThroughCrashes(cluster, staysInPlace, fork = (sandbox) => clu
     // One tick may have been read and not yet written.
     assert.ok(shared[0] > 0 && Math.abs(shared[0] - shared[1]) <= 1, `the children left after ${shared} ticks`);
     const expected = [sandbox, ...children].map(({ sandboxId }) => sandboxId).sort();
-    await until('just these have VMs', () => assert.deepEqual(runningIds(), expected) ?? true);
-    assert.equal(sourceVm().vmId === vmId, staysInPlace);
-    const restored = cluster.vms().filter((vm) => vm.vmId !== vmId);
+    await until('just these have VMs', async () => assert.deepEqual(await runningIds(), expected) ?? true);
+    assert.equal((await sourceVm()).vmId === vmId, staysInPlace);
+    const restored = (await cluster.vms()).filter((vm) => vm.vmId !== vmId);
     assert.deepEqual(new Set(restored.map(({ snapshotId }) => snapshotId)), new Set([first.bornFrom]));
     assert.deepEqual((await cluster.call('GET', '/v2/sandboxes')).map(({ sandboxID }) => sandboxID).sort(), expected);
     await Promise.all(children.map((child) => child.kill()));
@@ -100,18 +99,18 @@ test('the same holds when the hint is lost', () =>
 
 test('a source that ran on after a fork, and died with the worker, is reported as rolled back', async () => {
   const { sandbox, pid } = await countingSandbox(5);
-  const [source] = local.vms();
-  local.crashAt('capture-restored');
+  const [source] = await local.vms();
+  await local.crashAt('capture-restored');
   const forking = forkWithNoHint(local, sandbox, 1);
-  await until('the worker has died', () => local.pendingCrashes.length === 0);
-  signalIfAlive(source.pid);
+  await until('the worker has died', async () => (await local.pendingCrashes).length === 0);
+  await local.killVmm(source);
   const [child] = await forking;
   await until('it is recovered', async () => (await local.record(sandbox)).recoveryCount === 1);
   assert.deepEqual([await addToCounter(sandbox, pid, 0), await addToCounter(child, pid, 0)], [5, 5]);
 });
 
 test('a fork whose source moves to a new VMM ends with exactly N children too, at whichever phase the worker dies', async (t) => {
-  const moving = await Local.start({ COPPICE_IN_PLACE_MB: '0' });
+  const moving = await startOneHost({ COPPICE_IN_PLACE_MB: '0' });
   t.after(() => moving.destroy());
   await forkThroughCrashes(moving, false, (sandbox) => forkWithNoHint(moving, sandbox, 2));
 });
@@ -120,10 +119,10 @@ test('a crash at any step of a resume keeps the snapshot, and the resume finishe
   const { sandbox, pid } = await countingSandbox(7);
   for (const victim of ['vm-attached', 'vm-loaded', 'storage-local-1', 'worker']) {
     await local.call('POST', `/sandboxes/${sandbox.sandboxId}/pause?wait=local`);
-    if (victim.startsWith('vm-')) local.crashAt(victim);
+    if (victim.startsWith('vm-')) await local.crashAt(victim);
     const resuming = local.request('POST', `/v2/sandboxes/${sandbox.sandboxId}/connect`);
     if (!victim.startsWith('vm-')) {
-      await until('its VMM is starting', () => local.vms().length > 0);
+      await until('its VMM is starting', async () => (await local.vms()).length > 0);
       await local.killAndAwaitRestart(victim);
     }
     assert.equal((await resuming).status, 201);
@@ -154,30 +153,34 @@ test('a VMM that dies takes its sandbox back to its checkpoint', async () => {
   const { sandbox, pid } = await countingSandbox(1);
   await local.checkpoint(sandbox, 'local');
   await addToCounter(sandbox, pid, 1);
-  for (const vm of local.vms()) signalIfAlive(vm.pid);
+  for (const vm of await local.vms()) await local.killVmm(vm);
   await until('it is recovered', async () => (await local.record(sandbox)).recoveryCount === 1);
   assert.equal(await addToCounter(sandbox, pid, 0), 1);
 });
 
-test('Ctrl-C pauses running sandboxes to disk and leaves no process, and the next start has them', async () => {
-  const { sandbox, pid } = await countingSandbox(9);
-  const second = await runToEnd([...coppiceCommand, 'up', '--data-dir', local.dataDir, '--port', local.port + 20]);
-  assert.deepEqual([second.status, /already running/.test(second.stderr)], [1, true]);
-  const pids = ['api', 'worker', 'temporal', 'host-local-1', 'storage-local-1'].map((name) => local.pidOf(name));
-  pids.push(...local.vms().map((vm) => vm.pid));
-  assert.equal((await local.supervisor.kill('SIGINT')).status, 0);
-  for (const gone of pids) {
-    await until('the process is gone', () => assert.throws(() => process.kill(gone, 0)) ?? true, 5000);
-  }
+test(
+  'Ctrl-C pauses running sandboxes to disk and leaves no process, and the next start has them',
+  needsUp,
+  async () => {
+    const { sandbox, pid } = await countingSandbox(9);
+    const second = await runToEnd([...coppiceCommand, 'up', '--data-dir', local.dataDir, '--port', local.port + 20]);
+    assert.deepEqual([second.status, /already running/.test(second.stderr)], [1, true]);
+    const pids = ['api', 'worker', 'temporal', 'host-local-1', 'storage-local-1'].map((name) => local.pidOf(name));
+    pids.push(...local.vms().map((vm) => vm.pid));
+    assert.equal((await local.supervisor.kill('SIGINT')).status, 0);
+    for (const gone of pids) {
+      await until('the process is gone', () => assert.throws(() => process.kill(gone, 0)) ?? true, 5000);
+    }
 
-  const { stdout } = await runToEnd([...coppiceCommand, 'env', '--data-dir', local.dataDir]);
-  assert.ok(local.supervisor.stdout.includes(stdout) && stdout.includes(`E2B_API_URL=${local.url}\n`));
-  await local.up();
-  assert.equal((await sandbox.getInfo()).state, 'paused');
-  assert.equal(await addToCounter(await local.connect(sandbox.sandboxId), pid, 0), 9);
-});
+    const { stdout } = await runToEnd([...coppiceCommand, 'env', '--data-dir', local.dataDir]);
+    assert.ok(local.supervisor.stdout.includes(stdout) && stdout.includes(`E2B_API_URL=${local.url}\n`));
+    await local.up();
+    assert.equal((await sandbox.getInfo()).state, 'paused');
+    assert.equal(await addToCounter(await local.connect(sandbox.sandboxId), pid, 0), 9);
+  },
+);
 
-test('if `up` itself is killed, the next one adopts the running VMs', async () => {
+test('if `up` itself is killed, the next one adopts the running VMs', needsUp, async () => {
   const { sandbox, pid } = await countingSandbox(4);
   const [before] = local.vms();
   await local.supervisor.kill();

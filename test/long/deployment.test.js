@@ -1,4 +1,4 @@
-/** No container engine or systemd runs these. The real tools check the files, and their commands run as plain processes. */
+/** The deployment files' commands and variables, as plain processes on two hosts. test/machines runs the files themselves. */
 import assert from 'node:assert/strict';
 import { execFileSync } from 'node:child_process';
 import { mkdirSync, readdirSync, readFileSync, rmSync, writeFileSync } from 'node:fs';
@@ -135,7 +135,7 @@ async function exercise({ client, running, start }, stateWhileAway) {
   );
 }
 
-/** Temporal on PostgreSQL comes only as an image, so the unit's server, with the same settings, stands in for it. */
+/** The unit's Temporal, with the same settings, stands in for the one on PostgreSQL. */
 async function servers() {
   const { s3 } = await composeServices();
   return { temporal: unitOf('temporal'), s3: { command: ['weed', ...s3.command], variables: s3.environment } };

@@ -2,21 +2,22 @@
 import assert from 'node:assert/strict';
 import { after, afterEach, before, describe, test } from 'node:test';
 import { addToCounter, sh, startCounter } from '../support/client.js';
-import { isStopped, watchForLiveCopies } from '../support/copies.js';
+import { watchForLiveCopies } from '../support/copies.js';
 import { Fleet } from '../support/fleet.js';
 import { coppiceCommand, runToEnd } from '../support/processes.js';
 import { findSeaweed, withoutSeaweed } from '../support/tools.js';
-import { sleep, until } from '../support/wait.js';
+import { sleep, timeScale, until } from '../support/wait.js';
 
-/** The default. */
-const leaseMs = 8000;
+/** The default, unless time is stretched. */
+const leaseSeconds = timeScale === 1 ? 8 : 2;
+const leaseMs = 1000 * leaseSeconds * timeScale;
 
 describe('a cluster', { skip: !findSeaweed() && withoutSeaweed }, () => {
   let fleet;
   let small;
   let large;
   before(async () => {
-    fleet = await Fleet.start({ COPPICE_GC_GRACE_SECONDS: '0' });
+    fleet = await Fleet.start({ COPPICE_GC_GRACE_SECONDS: '0', COPPICE_LEASE_SECONDS: String(leaseSeconds) });
     // Room for six sandboxes.
     small = await fleet.addMachine({ COPPICE_HOST_MEMORY_MB: '3072', COPPICE_OVERCOMMIT: '1' });
     large = await fleet.addMachine();
@@ -140,13 +141,14 @@ describe('a cluster', { skip: !findSeaweed() && withoutSeaweed }, () => {
     await child.files.write('mark', 'after birth');
     const stopWatching = watchForLiveCopies(fleet.machines);
     await paused.pause();
-    small.setConnected(false);
+    await small.setConnected(false);
     try {
       const resuming = fleet.request('POST', `/v2/sandboxes/${paused.sandboxId}/connect`);
       const created = await fleet.create();
       assert.equal((await fleet.record(created)).hostId, large.hostId, 'creates go on');
       assert.equal(await child.files.read('mark'), 'at birth');
-      assert.ok(small.vms().length >= 3 && small.vms().every(({ pid }) => isStopped(pid)));
+      assert.ok((await small.vms()).length >= 3);
+      assert.deepEqual(await small.liveVms(), []);
       assert.match(
         await until('it has failed', async () => (await fleet.record(unsaved)).reason),
         /host host-1 was lost, and the sandbox has no saved checkpoint/,
@@ -158,11 +160,11 @@ describe('a cluster', { skip: !findSeaweed() && withoutSeaweed }, () => {
         body.message,
       );
     } finally {
-      small.setConnected(true);
+      await small.setConnected(true);
     }
     await until(
       'it has rejoined, empty',
-      async () => (await fleet.hostStates())['host-1'] === 'ready' && small.vms().length === 0,
+      async () => (await fleet.hostStates())['host-1'] === 'ready' && (await small.vms()).length === 0,
     );
     assert.deepEqual(stopWatching(), []);
   });
@@ -205,18 +207,18 @@ describe('a cluster', { skip: !findSeaweed() && withoutSeaweed }, () => {
     const pid = await startCounter(sandbox);
     await addToCounter(sandbox, pid, 3);
     await fleet.checkpoint(sandbox);
-    await small.restartWith({ COPPICE_LEASE_SECONDS: String((4 * leaseMs) / 1000) });
+    await small.restartWith({ COPPICE_LEASE_SECONDS: String(4 * leaseSeconds) });
     await sleep(leaseMs);
     const stopWatching = watchForLiveCopies(fleet.machines);
-    const worker = small.pidOf('host');
-    process.kill(worker, 'SIGSTOP');
+    const worker = await small.pidOf('host');
+    await small.signal(worker, 'SIGSTOP');
     try {
       await until('it has moved', async () => (await fleet.record(sandbox)).hostId === large.hostId, 180_000);
       assert.equal(await addToCounter(sandbox, pid, 0), 3);
       assert.deepEqual(stopWatching(), []);
     } finally {
-      process.kill(worker, 'SIGKILL');
-      await small.restartWith({ COPPICE_LEASE_SECONDS: String(leaseMs / 1000) });
+      await small.signal(worker);
+      await small.restartWith({ COPPICE_LEASE_SECONDS: String(leaseSeconds) });
     }
   });
 

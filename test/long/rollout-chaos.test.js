@@ -1,5 +1,6 @@
 import assert from 'node:assert/strict';
 import { test } from 'node:test';
+import { rewardOfSummingTask, summingScript, summingTask } from '../chaos/rollouts.js';
 import { startChatServer } from '../support/chat-server.js';
 import { Fleet } from '../support/fleet.js';
 import { signalIfAlive } from '../support/processes.js';
@@ -10,12 +11,6 @@ import { until } from '../support/wait.js';
 const groups = 8;
 const groupSize = 8;
 
-/** Each command depends on the last one's output, on a file and on a variable, so a lost or repeated step shows. */
-function script({ instruction, outputs }) {
-  const last = Number(outputs.at(-1) ?? instruction);
-  return outputs.length < 3 ? `sum=$((sum + ${last} + $(wc -l < log))); echo $sum | tee -a log` : undefined;
-}
-
 test(
   '64 episodes end with the rewards of a calm run, though every process is killed and a host is lost',
   { skip: !findSeaweed() && withoutSeaweed },
@@ -24,13 +19,10 @@ test(
     t.after(() => fleet.destroy());
     const kept = await fleet.addMachine();
     const doomed = await fleet.addMachine();
-    const chat = await startChatServer(script);
+    const chat = await startChatServer(summingScript);
     t.after(chat.stop);
     const coppice = rlClient(fleet);
-    const verify = 'echo "$(tail -1 log).$(wc -l < log)" > /logs/verifier/reward.txt';
-    const tasks = await coppice.addTasks(
-      Array.from({ length: groups }, (_, id) => ({ id, instruction: String(id), setup: 'echo set up >> log', verify })),
-    );
+    const tasks = await coppice.addTasks(Array.from({ length: groups }, (_, id) => summingTask(id)));
     const start = (size) =>
       coppice.startRollout({
         tasks,
@@ -43,7 +35,7 @@ test(
     const calm = await allResults(await start(1));
     assert.deepEqual(
       calm.map(({ reward }) => reward),
-      tasks.map((_, id) => Number(`${4 * id + 11}.4`)),
+      tasks.map((_, id) => rewardOfSummingTask(id)),
     );
 
     const rollout = await start(groupSize);

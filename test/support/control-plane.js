@@ -21,6 +21,8 @@ const namespace = 'coppice-test';
 export class ControlPlane extends Client {
   folder = scratchFolder();
   #commands = {};
+  /** Of the release that processes are started from. */
+  command = coppiceCommand;
   children = {};
   temporalFlags = [];
   /** By process, beyond those of all. */
@@ -47,9 +49,10 @@ export class ControlPlane extends Client {
     );
     this.#commands = {
       temporal: [...temporal, '--namespace', namespace, '--headless', ...this.temporalFlags],
-      worker: [...coppiceCommand, 'worker'],
-      api: [...coppiceCommand, 'api', '--port', this.port],
-      replica: [...coppiceCommand, 'api', '--port', this.port + 3],
+      worker: ['worker'],
+      'second-worker': ['worker'],
+      api: ['api', '--port', this.port],
+      replica: ['api', '--port', this.port + 3],
     };
     this.start('temporal');
     this.s3 = await S3.start(address);
@@ -69,8 +72,8 @@ export class ControlPlane extends Client {
     );
   }
 
-  static async start(address = '127.0.0.1', variables = {}) {
-    const plane = new this(await freePorts(4));
+  static async start(address = '127.0.0.1', variables = {}, fields = {}) {
+    const plane = Object.assign(new this(await freePorts(4)), fields);
     await plane.open(address, variables).catch(async (error) => {
       await plane.destroy();
       throw error;
@@ -79,7 +82,8 @@ export class ControlPlane extends Client {
   }
 
   start(name) {
-    const child = (this.children[name] = new Child(this.#commands[name], {
+    const command = [...(name === 'temporal' ? [] : this.command), ...this.#commands[name]];
+    const child = (this.children[name] = new Child(command, {
       ...this.ownSettings[name],
       ...this.settings,
     }));

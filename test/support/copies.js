@@ -1,6 +1,6 @@
 import { readdirSync, readFileSync } from 'node:fs';
 import { statOf } from '../../dist/domain/process/stat.js';
-import { StorageClient } from '../../dist/storage/daemon/client.js';
+import { sleep, timeScale } from './wait.js';
 
 const sigkillBit = 1n << 8n;
 
@@ -24,38 +24,33 @@ function threadStatesOf(pid) {
 /** Once one thread has stopped, no other returns from the kernel. */
 export const isStopped = (pid) => /T|^[ZX]*$/.test(threadStatesOf(pid));
 
-async function holdersOf(machine) {
-  const storage = await StorageClient.connect(machine.paths.socket, 0);
-  return (await storage.call('status').finally(() => storage.close())).holderIds;
-}
-
 /** Watches the hosts' processes from outside for a sandbox that runs under two epochs at once. */
 export function watchForLiveCopies(machines) {
   const violations = [];
   const look = async () => {
-    const running = machines
-      .flatMap((machine) => machine.vms().map((vm) => ({ ...vm, machine })))
-      .filter((vm) => vm.sandboxId && vm.pid && !isStopped(vm.pid));
+    const liveOn = async (machine) => (await machine.liveVms()).map((vm) => ({ ...vm, machine }));
+    const running = (await Promise.all(machines.map(liveOn))).flat();
     for (const older of running) {
       const newer = running.find((vm) => vm.sandboxId === older.sandboxId && vm.epoch > older.epoch);
       if (!newer) continue;
       // A holder's process is alive, but its guest is not.
-      const isHolder = (await holdersOf(older.machine).catch(() => [])).includes(older.vmId);
-      const isStillThere = older.machine.vms().some(({ pid }) => pid === older.pid) && !isStopped(older.pid);
-      if (!isHolder && isStillThere) {
+      const isHolder = (await older.machine.holderIds().catch(() => [])).includes(older.vmId);
+      if (!isHolder && (await older.machine.liveVms()).some(({ pid }) => pid === older.pid)) {
         violations.push(
           `${older.sandboxId} runs on ${older.hostId} (epoch ${older.epoch}) and ${newer.hostId} (epoch ${newer.epoch})` +
-            ` at ${new Date().toISOString()}, with the first one's threads in the states ${threadStatesOf(older.pid)}`,
+            ` at ${new Date().toISOString()}`,
         );
       }
     }
   };
-  const timer = setInterval(
-    () => void look().catch((error) => violations.push(`Cannot look: ${error.stack}`)),
-    100,
-  ).unref();
+  let isWatching = true;
+  void (async () => {
+    for (; isWatching; await sleep(100 * timeScale, undefined, { ref: false })) {
+      await look().catch((error) => violations.push(`Cannot look: ${error.stack}`));
+    }
+  })();
   return () => {
-    clearInterval(timer);
+    isWatching = false;
     return violations;
   };
 }

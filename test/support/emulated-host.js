@@ -16,7 +16,6 @@ import { buildInitramfs } from '../../dist/infra/setup/guest.js';
 import { Child, repository, scratchFolder } from './processes.js';
 import { until } from './wait.js';
 
-const memoryMb = 4096;
 const modules = [
   ...['virtio_pci', 'virtio_blk', 'virtio_net', 'virtio_console', 'virtiofs', 'kvm_amd', 'tun', 'veth'],
   ...['nf_tables', 'nft_chain_nat', 'nft_masq', 'nft_nat', 'nft_redir', 'nft_ct', 'nft_reject_inet', 'nft_fib_inet'],
@@ -46,7 +45,7 @@ function startFileServer(socket) {
   ]);
 }
 
-async function startQemu(folder, files, forwardedPort) {
+async function startQemu(folder, files, forwardedPort, memoryMb) {
   const append = [
     ...[
       'console=ttyS0',
@@ -100,21 +99,22 @@ export class EmulatedHost {
   guest = new Guest('emulated');
 
   /** With `forwardedPort` it has a network: that port of this machine's loopback leads to the same port inside. */
-  static async start(forwardedPort) {
+  static async start(forwardedPort, memoryMb = 4096) {
     const host = new EmulatedHost();
-    await host.#boot(forwardedPort).catch(async (error) => {
+    await host.#boot(forwardedPort, memoryMb).catch(async (error) => {
       await host.stop();
       throw error;
     });
     return host;
   }
 
-  async #boot(forwardedPort) {
+  async #boot(forwardedPort, memoryMb) {
     const folder = this.#folder;
     execFileSync(findOnPath('mke2fs'), ['-q', '-t', 'ext4', '-O', '^has_journal', join(folder, 'scratch'), '32G']);
     this.#children.push(startFileServer(join(folder, 'files')));
     await until('virtiofsd listens', () => existsSync(join(folder, 'files')));
-    const qemu = await startQemu(folder, guestFiles({ cacheDir: readConfig(process.env).cacheDir }), forwardedPort);
+    const files = guestFiles({ cacheDir: readConfig(process.env).cacheDir });
+    const qemu = await startQemu(folder, files, forwardedPort, memoryMb);
     this.#children.push(qemu);
     void qemu.closed.then(({ stdout, stderr }) =>
       this.guest.close(new Error(`The emulated host stopped:\n${stdout}${stderr}`)),
@@ -130,7 +130,11 @@ export class EmulatedHost {
   }
 
   /** Runs a command in the repository, and returns its exit status. */
-  async run(command, variables, onOutput, script = 'exec "$@"') {
+  async run(...launch) {
+    return (await (await this.spawn(...launch)).exit).code;
+  }
+
+  async spawn(command, variables, onOutput, script = 'exec "$@"') {
     const machine = {
       HOME: '/run/scratch',
       TMPDIR: '/run/scratch',
@@ -145,10 +149,10 @@ export class EmulatedHost {
       environment: { PATH: `${process.env.PATH}:/usr/sbin:/sbin` },
       user: 'root',
       directory: repository,
-      stdin: false,
+      stdin: true,
       timeoutMs: 0,
     };
-    return (await (await this.guest.commands.start(launch, onOutput)).command.exit).code;
+    return (await this.guest.commands.start(launch, onOutput)).command;
   }
 
   async stop() {

@@ -19,7 +19,9 @@ export const sendHint = (cluster, hostId, hint) => hostClientOf(cluster).tell(ho
 /** Straight through Temporal, so that no API sends a hint. */
 export const callWithNoHint = (cluster, { sandboxId }, name, request) =>
   cluster.withTemporal(({ workflow }) =>
-    workflow.getHandle(`sandbox-${sandboxId}`).executeUpdate(name, { args: [{ timeoutMs: 600_000, ...request }] }),
+    workflow
+      .getHandle(`sandbox-${sandboxId}`)
+      .executeUpdate(name, { args: [{ timeoutMs: 600_000 * timeScale, ...request }] }),
   );
 
 export async function forkWithNoHint(cluster, sandbox, count, operationId = randomId()) {

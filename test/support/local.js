@@ -6,7 +6,15 @@ import { Client as TemporalClient, Connection } from '@temporalio/client';
 import { hostPaths } from '../../dist/storage/host-paths.js';
 import { Client } from './client.js';
 import { recordHistories } from './histories.js';
-import { Child, coppiceCommand, killEverythingIn, scratchFolder, supervisedPid, vmsOf } from './processes.js';
+import {
+  Child,
+  coppiceCommand,
+  killEverythingIn,
+  scratchFolder,
+  signalIfAlive,
+  supervisedPid,
+  vmsOf,
+} from './processes.js';
 import { plantSeed } from './seeds.js';
 import { requireNone, strayTransitionsIn } from './transitions.js';
 import { until } from './wait.js';
@@ -81,6 +89,10 @@ export class Local extends Client {
 
   vms(hostId = 'local-1') {
     return vmsOf(this.dataDir, hostId);
+  }
+
+  killVmm({ pid }) {
+    signalIfAlive(pid);
   }
 
   logs() {

@@ -11,7 +11,7 @@ import { installNewerQemu } from './newer-qemu.js';
 import { repository } from './processes.js';
 import { installClients } from './tools.js';
 
-const inCache = (...names) => join(readConfig(process.env).cacheDir, ...names);
+export const inCache = (...names) => join(readConfig(process.env).cacheDir, ...names);
 const found = (prefix, marker, path) => existsSync(inCache(prefix, marker)) && inCache(prefix, path);
 
 export const findHarbor = () => found('harbor', 'has-harbor', 'bin/python');
@@ -35,6 +35,14 @@ export async function installLongTools() {
   writeFileSync(inCache('harbor/has-harbor'), '');
 }
 
+/** As a clone would have it, but with what has not been committed yet. */
+export async function copyCheckout(target) {
+  const names = await run(['git', 'ls-files', '-z', '--cached', '--others', '--exclude-standard'], { cwd: repository });
+  for (const name of String(names).split('\0')) {
+    if (name && existsSync(join(repository, name))) cpSync(join(repository, name), join(target, name));
+  }
+}
+
 export const installedFrom = (source) => inCache('installed-package', source);
 
 /** Installs this checkout's package in two empty projects: from its tarball, and from a git URL. */
@@ -42,14 +50,8 @@ export const installPackage = () =>
   step('Installing the package from its tarball and from git', async () => {
     const home = installedFrom('.');
     rmSync(home, { recursive: true, force: true });
-    // A copy, so that what has not been committed yet is tested too.
     const copy = join(home, 'repository');
-    const names = String(
-      await run(['git', 'ls-files', '-z', '--cached', '--others', '--exclude-standard'], { cwd: repository }),
-    );
-    for (const name of names.split('\0').filter((each) => each && existsSync(join(repository, each)))) {
-      cpSync(join(repository, name), join(copy, name));
-    }
+    await copyCheckout(copy);
     await run(
       ['sh', '-c', 'git init -q && git add -A && git -c user.name=test -c user.email=test@localhost commit -qm copy'],
       { cwd: copy },

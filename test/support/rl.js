@@ -1,6 +1,7 @@
 import { Coppice } from '../../dist/client/index.js';
 
-export const rlClient = (cluster) => new Coppice({ url: cluster.url, apiKey: cluster.options.apiKey });
+export const rlClient = (cluster, patienceMs) =>
+  new Coppice({ url: cluster.url, apiKey: cluster.options.apiKey, patienceMs });
 
 export async function allResults(rollout) {
   const results = [];

@@ -21,6 +21,8 @@ export class S3 {
   tamper;
   /** Writes whose path holds this are denied, as by a bucket's policy. */
   denied;
+  /** Writes whose path holds this are said to have succeeded, whatever their conditions. */
+  unconditional;
   /** Every request waits this long, as for a store that is further away. */
   delayMs = 0;
   /** Sees each request as it arrives. */
@@ -109,6 +111,9 @@ export class S3 {
     request.on('error', () => outgoing.destroy()).pipe(outgoing.on('error', () => response.destroy()));
     outgoing.on('response', async (answer) => {
       const body = Buffer.concat(await answer.toArray().catch(() => []));
+      if (answer.statusCode === 412 && this.unconditional && request.url.includes(this.unconditional)) {
+        return response.end();
+      }
       if (isData && request.method === 'GET') this.bytes.downloaded += body.length;
       response.writeHead(answer.statusCode, answer.headers).end(this.tamper?.(request, body) ?? body);
     });

@@ -19,8 +19,9 @@ test('the checker objects to a rollback that was not reported, or that goes behi
 
 test('a short run of chaos', { skip: !findSeaweed() && withoutSeaweed }, async (t) => {
   const firstFaults = ['fill a disk', 'restart a host with another lease', 'damage a record'];
-  const counts = await runChaos({ seed, operations: 48, faults: 7, firstFaults });
+  const counts = await runChaos({ seed, operations: 48, faults: 7, rollouts: 1, firstFaults });
   t.diagnostic(JSON.stringify(counts));
   assert.ok(counts.acknowledged >= 20 && counts.reads >= 20);
+  assert.equal(counts.episodes, 4);
   assert.ok(Object.keys(counts.hints).length > 1, 'hints met different fates');
 });
