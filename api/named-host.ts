@@ -7,8 +7,13 @@ import type { Fleet } from '../storage/catalog/fleet.js';
 
 export const notInFleet = (hostId: string) => new CoppiceError('NotFound', `Host ${hostId} is not in the fleet`);
 
+export function requireWellFormed(hostId: string): void {
+  if (!hostIdSchema.safeParse(hostId).success) throw notInFleet(hostId);
+}
+
 export async function reportOf(fleet: Fleet, hostId: string): Promise<HostReport> {
-  const report = hostIdSchema.safeParse(hostId).success ? await fleet.reports.get(hostId) : undefined;
+  requireWellFormed(hostId);
+  const report = await fleet.reports.get(hostId);
   if (!report) throw notInFleet(hostId);
   return report;
 }

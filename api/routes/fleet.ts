@@ -1,11 +1,10 @@
 import { z } from 'zod';
 import type { Host } from '../../domain/fleet/fleet.js';
 import { stateOfHost } from '../../domain/fleet/states.js';
-import { hostIdSchema } from '../../domain/fleet/machine.js';
 import { type HostView, hostViewSchema, jobViewSchema, unreadableHostViewSchema } from '../../domain/http/views.js';
 import { asUnreadable } from '../../storage/stores/records.js';
 import { type Api, idParams, noContent } from '../declarations.js';
-import { notInFleet } from '../named-host.js';
+import { notInFleet, requireWellFormed } from '../named-host.js';
 import type { Services } from '../services.js';
 import { isoTime } from '../views.js';
 
@@ -28,10 +27,6 @@ const hostView = (host: Host): HostView => ({
   cache: { usedMb: host.cache.usedMb, limitMb: host.cache.limitMb },
   snapshotsNotDurable: host.snapshotsNotDurable,
 });
-
-function requireWellFormed(hostId: string): void {
-  if (!hostIdSchema.safeParse(hostId).success) throw notInFleet(hostId);
-}
 
 export function fleetRoutes(app: Api, { catalog: { fleet }, jobs, config }: Services): void {
   async function requireInFleet(hostId: string): Promise<void> {
