@@ -2,7 +2,7 @@
 import { fstatSync } from 'node:fs';
 import { hostname } from 'node:os';
 import { join } from 'node:path';
-import { type Config, required } from '../domain/process/config.js';
+import { type Config, isBucket, required } from '../domain/process/config.js';
 import { type Choice, chooseDriver } from '../host/vmm/choose.js';
 import { findTemporal } from '../infra/setup/programs.js';
 import { setUp } from '../infra/setup/setup.js';
@@ -95,7 +95,7 @@ export async function serveRole(role: 'api' | 'worker', config: Config): Promise
   requireCluster(config);
   if (role === 'api') required(config, 'apiKey');
   // A folder store takes its locks through the addon. A bucket needs no native code.
-  if (!config.store?.startsWith('s3://')) await setUp(config, { temporal: false, vms: false });
+  if (!isBucket(config)) await setUp(config, { temporal: false, vms: false });
   await runRole(role, config);
 }
 

@@ -1,4 +1,4 @@
-import type { Config } from '../domain/process/config.js';
+import { type Config, isBucket } from '../domain/process/config.js';
 import { createLogger } from '../domain/process/log.js';
 import { readyWhen } from '../domain/process/readiness.js';
 
@@ -25,7 +25,7 @@ export async function runRole(role: Role, config: Config): Promise<void> {
   if (config.monitorPort !== undefined && role !== 'storage') {
     await (await import('./monitor.js')).serveMonitor(role, config.listen, config.monitorPort).catch(die);
   }
-  if (role !== 'storage' && config.store?.startsWith('s3://')) {
+  if (role !== 'storage' && isBucket(config)) {
     (await import('./store-guard.js')).refuseUnsafeStore(config, log).catch(die);
   }
   if (role !== 'storage' && config.tracesUrl !== undefined) {

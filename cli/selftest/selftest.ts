@@ -2,7 +2,7 @@
 import { deferred, mapLimited } from '../../domain/async.js';
 import { checkOf, type Checks } from '../../domain/fleet/checks.js';
 import type { HostView, UnreadableHostView } from '../../domain/http/views.js';
-import type { Config } from '../../domain/process/config.js';
+import { type Config, isBucket } from '../../domain/process/config.js';
 import type { Connection } from '../../client/connection.js';
 import { openStore } from '../../storage/stores/open-store.js';
 import { checkStore } from '../../storage/stores/store-check.js';
@@ -21,7 +21,7 @@ export interface SelfTestOptions {
 
 /** From here too, since an API that has refused its store is not there to say why. */
 async function checkBucket(config: Config, report: Report): Promise<void> {
-  if (!config.store?.startsWith('s3://')) return;
+  if (!isBucket(config)) return;
   report.addCheck('store', 'here', await checkOf(async () => checkStore(await openStore(config))));
 }
 

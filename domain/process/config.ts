@@ -183,4 +183,7 @@ export function required<Key extends keyof Config>(config: Config, key: Key): No
   return value;
 }
 
+/** Any URL counts, so that one of another scheme is refused and not taken for a folder. */
+export const isBucket = ({ store }: Config): boolean => store?.includes('://') ?? false;
+
 export const leaseMsOf = (config: Config): number => config.leaseSeconds * 1000 * config.timeScale;

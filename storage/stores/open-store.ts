@@ -1,11 +1,9 @@
 import { resolve } from 'node:path';
-import { type Config, required } from '../../domain/process/config.js';
+import { type Config, isBucket, required } from '../../domain/process/config.js';
 import { CoppiceError } from '../../domain/errors.js';
 import { counted } from './counted-store.js';
 import { FolderStore } from './folder-store.js';
 import type { ObjectStore } from './object-store.js';
-
-export const isBucket = (config: Config): boolean => required(config, 'store').includes('://');
 
 export async function openStore(config: Config): Promise<ObjectStore> {
   const location = required(config, 'store');

@@ -186,6 +186,33 @@ describe('a cluster', { skip: !findSeaweed() && withoutSeaweed }, () => {
     assert.equal(await sh(sandbox, 'sudo sh -c "sync; echo 3 > /proc/sys/vm/drop_caches"; md5sum f?'), digests.trim());
   });
 
+  test('of two sandboxes that are moved into room for one, the other runs on where it was', async () => {
+    await on(small, () => Promise.all(Array.from({ length: 5 }, () => fleet.create())));
+    const movers = await on(large, () => Promise.all([fleet.create(), fleet.create()]));
+    const pids = await Promise.all(movers.map((sandbox) => startCounter(sandbox)));
+    await Promise.all(movers.map((sandbox, at) => addToCounter(sandbox, pids[at], 3)));
+    await until('both take sandboxes', async () => (await fleet.hostStates())[small.hostId] === 'ready');
+
+    // The API finds room for each, so it is the host that refuses.
+    const outcomes = await Promise.all(
+      movers.map(async (sandbox, at) => {
+        const { sandboxId } = sandbox;
+        const { status, body } = await fleet.request('POST', `/coppice/v1/hosts/${small.hostId}/sandboxes`, {
+          sandboxId,
+        });
+        const { state, hostId, recoveryCount } = await fleet.record(sandbox);
+        assert.deepEqual([state, recoveryCount, await addToCounter(sandbox, pids[at], 0)], ['running', 0, 3]);
+        return { status, hostId, message: body.message };
+      }),
+    );
+    const [moved, refused] = outcomes.sort((a, b) => a.status - b.status);
+    assert.deepEqual(
+      [moved.status, moved.hostId, refused.status, refused.hostId],
+      [200, small.hostId, 503, large.hostId],
+    );
+    assert.match(refused.message, /^No host can take the sandbox\. host-1: /);
+  });
+
   test('a capture with no disk space to reserve fails with the cause, and the sandbox runs on', async () => {
     const sandbox = await fleet.create();
     const pid = await startCounter(sandbox);
