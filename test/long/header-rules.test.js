@@ -14,6 +14,7 @@ import { build } from '../support/builds.js';
 import { sh } from '../support/client.js';
 import { coppiceCommand, runToEnd, scratchFolder } from '../support/processes.js';
 import { rlClient } from '../support/rl.js';
+import { findingsOf, requireAllPassed, runSelfTest } from '../support/selftest.js';
 import { sitesAddress, startSites } from '../support/sites.js';
 import { startTwoHosts } from '../support/two-hosts.js';
 import { until } from '../support/wait.js';
@@ -152,6 +153,12 @@ test('a domain opens that name, and not its neighbours at the same address', asy
   assert.equal(await statusOf(sandbox, '-H "Host: neighbour.test:a.wild.test" http://a.wild.test/'), '403');
   await sandbox.updateNetwork(only('api.test', sitesAddress));
   assert.equal(await statusOf(sandbox, `--resolve neighbour.test:443:${sitesAddress} https://neighbour.test/`), '200');
+});
+
+test("the self-test's network rules pass on a site that is given by name, as its default is", async () => {
+  const report = await runSelfTest(cluster.variables, { url: 'http://api.test' }, '--rounds', '1');
+  requireAllPassed(report);
+  assert.equal(findingsOf(report, 'passed').filter((line) => line.includes('api.test is open, denied')).length, 2);
 });
 
 test(
