@@ -11,6 +11,9 @@ export const hubAddress = '10.77.0.1';
 /** Set by `npm run test:firecracker` where there is no KVM. */
 export const areHostsEmulated = process.env.TEST_HOSTS === 'emulated';
 
+/** A test may start a fleet beside its file's own. They share the hub. */
+let fleetsOnHub = 0;
+
 /** A host in a network namespace of its own, behind a cable. */
 class Machine extends HostProcesses {
   constructor(fleet, number, variables) {
@@ -49,9 +52,11 @@ export class Fleet extends ControlPlane {
 
   static start(variables, fields) {
     requireIsolation();
-    ip('link', 'add', 'hub', 'address', '02:00:00:77:00:01', 'type', 'bridge');
-    ip('address', 'add', `${hubAddress}/24`, 'dev', 'hub');
-    ip('link', 'set', 'hub', 'up');
+    if (fleetsOnHub++ === 0) {
+      ip('link', 'add', 'hub', 'address', '02:00:00:77:00:01', 'type', 'bridge');
+      ip('address', 'add', `${hubAddress}/24`, 'dev', 'hub');
+      ip('link', 'set', 'hub', 'up');
+    }
     return super.start(hubAddress, variables, fields);
   }
 
@@ -77,6 +82,6 @@ export class Fleet extends ControlPlane {
   async destroy() {
     for (const machine of this.machines) await machine.destroy();
     await super.destroy();
-    ip('link', 'delete', 'hub');
+    if (--fleetsOnHub === 0) ip('link', 'delete', 'hub');
   }
 }
